@@ -1,0 +1,62 @@
+"""Write a JAX experiment once, as a graph; run it compiled, batched and resumable."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that the command line can answer without importing JAX.
+_EXPORTS = {
+    "core.errors": (
+        "BindingToNonInputNode",
+        "BranchError",
+        "ConfigError",
+        "DuplicateBinding",
+        "ExecutionError",
+        "GraphError",
+        "InputShapeMismatch",
+        "InvalidBindingNode",
+        "JaxplanError",
+        "KernelExecutionFailed",
+        "KernelNotFound",
+        "LoopError",
+        "MissingInput",
+        "PlanError",
+        "StoreError",
+    ),
+    "core.status": ("Status",),
+    "graph.builder": ("Graph",),
+    "graph.kernels": ("KernelRegistry", "kernel"),
+    "graph.ref": ("Ref",),
+    "graph.results": ("Next",),
+    "program": ("Program", "compile"),
+    "reference": ("Executor",),
+}
+_SUBMODULES = ("plan",)
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted([*_HOMES, *_SUBMODULES])
+
+if TYPE_CHECKING:
+    from jaxplan import plan as plan
+    from jaxplan.core.errors import *  # noqa: F403
+    from jaxplan.core.status import Status as Status
+    from jaxplan.graph.builder import Graph as Graph
+    from jaxplan.graph.kernels import KernelRegistry as KernelRegistry
+    from jaxplan.graph.kernels import kernel as kernel
+    from jaxplan.graph.ref import Ref as Ref
+    from jaxplan.graph.results import Next as Next
+    from jaxplan.program import Program as Program
+    from jaxplan.program import compile as compile
+    from jaxplan.reference import Executor as Executor
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return import_module(f"jaxplan.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'jaxplan' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"jaxplan.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""What every other part shares: errors, statuses, values, keys and fingerprints."""

@@ -1,0 +1,79 @@
+"""Every error that jaxplan raises. A message gives the place, the cause and the way out."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class JaxplanError(Exception):
+    """The base of all jaxplan errors. `node` is the id of the node at fault, if there is one."""
+
+    def __init__(self, message: str, fix: str | None = None, node: str | None = None) -> None:
+        super().__init__(message if fix is None else f"{message}\n  {fix}")
+        self.node = node
+
+
+class GraphError(JaxplanError):
+    """A graph is built or used in a way that has no meaning."""
+
+
+class PlanError(JaxplanError, ValueError):
+    """A plan, or its JSON, is malformed."""
+
+
+class ExecutionError(JaxplanError):
+    """A graph could not run on the given bindings."""
+
+
+class DuplicateBinding(ExecutionError):
+    """One input was given two values."""
+
+
+class InvalidBindingNode(ExecutionError):
+    """A binding names nothing in the graph."""
+
+
+class BindingToNonInputNode(ExecutionError):
+    """A binding names a node that is not an input."""
+
+
+class InputShapeMismatch(ExecutionError):
+    """A value does not have the shape or dtype that its input declares."""
+
+
+class MissingInput(ExecutionError):
+    """An input with no default was given no value."""
+
+
+class KernelNotFound(ExecutionError):
+    """A node calls a name that is not in the registry."""
+
+
+class KernelExecutionFailed(ExecutionError):
+    """A kernel raised, while running or being traced. `__cause__` is what it raised."""
+
+
+class LoopError(ExecutionError):
+    """A loop's carry changed type, or the loop reached its cap under `on_cap="raise"`."""
+
+
+class BranchError(ExecutionError):
+    """A selector matched no arm, or the arms disagree in type."""
+
+
+class StoreError(JaxplanError):
+    """A store cannot be opened, read or written."""
+
+
+class ConfigError(JaxplanError):
+    """A config, an override or a data file is wrong."""
+
+
+def suggest(name: object, known: Iterable[str], what: str) -> str:
+    """Advice for an unknown name: the nearest of `known`, or else a list of them."""
+    names = list(known)
+    if nearest := difflib.get_close_matches(str(name), names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    if not names:
+        return f"There are no {what}."
+    shown = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
+    return f"The {what} are {shown}."

@@ -1,0 +1,115 @@
+"""Which leaves of a pytree are data, and which are static.
+
+Arrays and numbers are data. Everything else is static. Python numbers held by an Equinox module
+are static too, as they are to Equinox: they are settings such as `Dropout.inference`.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_array(leaf: object) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OUSMm"
+    return isinstance(leaf, jax.Array)
+
+
+def is_number(leaf: object) -> bool:
+    """Whether `leaf` is a Python number. (`np.float64` subclasses `float`, but is an array.)"""
+    return isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic)
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Whether an array, or an array's type, can have a derivative."""
+    return jax.dtypes.issubdtype(leaf.dtype, np.inexact)
+
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, eqx.Module)
+
+
+def data_mask(tree: Any) -> list[bool]:
+    """For each leaf of `tree`, whether it is data."""
+    mask: list[bool] = []
+    for item in jax.tree.leaves(tree, is_leaf=_is_module):
+        if _is_module(item):
+            mask += map(is_array, jax.tree.leaves(item))
+        else:
+            mask.append(is_array(item) or is_number(item))
+    return mask
+
+
+def to_jax(leaf: Any) -> jax.Array:
+    """A data leaf as a JAX array. Python numbers become weakly typed."""
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if isinstance(leaf, int) and not isinstance(leaf, bool):
+        return jnp.asarray(int(leaf))  # An IntEnum would not be weakly typed.
+    return jnp.array(leaf)  # A copy: on CPU, `asarray` may alias a buffer that is later refilled.
+
+
+def normalise(tree: Any) -> Any:
+    """`tree` as a kernel sees it: data as JAX arrays, and dict keys sorted."""
+    if isinstance(tree, jax.Array):
+        return tree
+    data, skeleton = split(tree)
+    return skeleton.fill([to_jax(leaf) for leaf in data])
+
+
+def static_key(leaf: object) -> Hashable:
+    """Equal for static leaves that may stand in for each other, so 1, 1.0 and True differ."""
+    if isinstance(leaf, float):
+        return float, leaf.hex()
+    try:
+        hash(leaf)
+    except TypeError:
+        return type(leaf), id(leaf)
+    return type(leaf), leaf
+
+
+@dataclass(frozen=True, eq=False)
+class Skeleton:
+    """A pytree with its data taken out. Hashable. `None` in `statics` marks a place for data."""
+
+    treedef: Any
+    statics: tuple[Any, ...]
+
+    def fill(self, data: Sequence[Any]) -> Any:
+        rest = iter(data)
+        return self.treedef.unflatten([next(rest) if s is None else s for s in self.statics])
+
+    def _key(self) -> Hashable:
+        return self.treedef, tuple(s if s is None else static_key(s) for s in self.statics)
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Skeleton) and self._key() == other._key()
+
+
+def split(tree: Any, mask: Sequence[bool] | None = None) -> tuple[list[Any], Skeleton]:
+    """The data leaves of `tree`, or those in `mask`, and the skeleton that they fill."""
+    leaves, treedef = jax.tree.flatten(tree)
+    pairs = list(zip(leaves, data_mask(tree) if mask is None else mask, strict=True))
+    statics = tuple(None if is_data else leaf for leaf, is_data in pairs)
+    return [leaf for leaf, is_data in pairs if is_data], Skeleton(treedef, statics)
+
+
+def leaf_names(tree: Any, root: str) -> list[str]:
+    """A name for each leaf, such as `carry['x'][0]`."""
+    return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def describe(leaf: Any) -> str:
+    """A leaf's type for an error message, such as `float32[3,2]`."""
+    if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+        return f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
+    text = repr(leaf)
+    return text if len(text) <= 60 else f"a {type(leaf).__name__}"

@@ -1,0 +1,1 @@
+"""What to compute: nodes, refs, the builder and the kernel registry."""

@@ -1,0 +1,332 @@
+"""`Graph`: the methods that an experiment is written with."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxplan.core.errors import GraphError, suggest
+from jaxplan.graph import nodes
+from jaxplan.graph.draft import Draft
+from jaxplan.graph.inline import inline
+from jaxplan.graph.kernels import function_name
+from jaxplan.graph.nodes import BodyFunction, Marker
+from jaxplan.graph.ref import Ref
+from jaxplan.graph.results import LoopResult, Next
+from jaxplan.graph.template import Use
+
+MAX_COUNT = 2**31 - 1
+"""Passes are counted in int32."""
+
+
+class Graph:
+    """An experiment, written as nodes. Pass it to `jaxplan.compile`.
+
+    Every method takes a pytree of refs and literals wherever it takes a value. A body is a Python
+    function over refs, called once, while building.
+    """
+
+    def __init__(self, name: str = "graph") -> None:
+        if not isinstance(name, str) or not name:
+            raise GraphError(f"a graph's name is a string, but got {name!r}.", "Pass a name.")
+        self._draft = Draft(name)
+
+    @property
+    def name(self) -> str:
+        return self._draft.name
+
+    def __repr__(self) -> str:
+        draft = self._draft
+        return f"Graph({draft.name!r}, inputs={list(draft.inputs)}, outputs={list(draft.outputs)})"
+
+    def input(
+        self,
+        name: str,
+        shape: Sequence[int | str] | None = None,
+        dtype: Any = None,
+        default: Any = Marker.REQUIRED,
+        host: bool = False,
+        *,
+        id: str | None = None,
+    ) -> Ref:
+        """Declare an input.
+
+        Args:
+            shape: each dim is a size or a name; equal names must agree. None takes any pytree.
+            dtype: values are converted to it, unless that would change their kind for the worse.
+            host: the value stays on the host, to be streamed.
+        """
+        draft = self._draft
+        if not isinstance(name, str) or not name:
+            raise GraphError(f"an input's name is a string, but got {name!r}.", "Pass a name.")
+        if name == "seed":
+            raise GraphError(
+                "the input name 'seed' is reserved.",
+                "Every program takes seed=... already; draw from it with g.key().",
+                name,
+            )
+        if name in draft.inputs:
+            raise GraphError(f"input {name!r} is declared twice.", "Reuse the first ref.", name)
+        dims, dtype = _dims(shape, name), _dtype(dtype, name)
+        if any(isinstance(leaf, Ref) for leaf in jax.tree.leaves(default)):
+            raise GraphError(f"the default of input {name!r} is a ref.", "Give a value.", name)
+        id = draft.claim(id, name)
+        draft.inputs[name] = nodes.Input(id, name, dims, dtype, default, host)
+        return Ref(draft.scopes[0], Use(id))
+
+    def call(self, kernel: Any, /, *args: Any, id: str | None = None, **kwargs: Any) -> Any:
+        """Call a JAX function or a registered name, or inline a `Graph`.
+
+        Literal floats and arrays are traced; other literals are static. An inlined graph takes
+        its inputs as keywords, and gives its outputs by name.
+        """
+        if not isinstance(kernel, Graph):
+            return self._draft.call(kernel, args, kwargs, id)
+        if args or kernel is self:
+            problem = "was given positional arguments" if args else "cannot call itself"
+            raise GraphError(
+                f"graph {kernel.name!r} {problem}.",
+                "Call another graph, with its inputs as keywords.",
+                id or kernel.name,
+            )
+        return inline(self._draft, definition(kernel), kwargs, id)
+
+    def loop(
+        self,
+        body: BodyFunction,
+        init: Any,
+        max_iterations: int | None = None,
+        over: Any = None,
+        gradient: Literal["passes", "implicit"] = "passes",
+        on_cap: Literal["warn", "raise", "ignore"] = "warn",
+        record_every: int = 1,
+        save_every: int | None = None,
+        *,
+        id: str | None = None,
+    ) -> Ref:
+        """Repeat `body(carry)`, or `body(carry, row)` for each row of `over`.
+
+        The body returns the new carry, or `Next(carry, until=, record=)`. The result has `carry`,
+        `iterations`, `status`, `history` and `history_mask`.
+        """
+        draft = self._draft
+        with draft.node(id, _stem(body, "loop")) as id:
+            _choice(gradient, ("passes", "implicit"), "gradient", id)
+            _choice(on_cap, ("warn", "raise", "ignore"), "on_cap", id)
+
+            def build(carry: Any, row: Any) -> tuple[Any, ...]:
+                result = body(carry) if over is None else body(carry, row)
+                result = result if isinstance(result, Next) else Next(result)
+                return result.carry, result.until, result.record
+
+            node = nodes.Loop(
+                id=id,
+                max_iterations=_optional_count(max_iterations, 0, "max_iterations", id),
+                gradient=gradient,
+                on_cap=on_cap,
+                record_every=_count(record_every, 1, "record_every", id),
+                save_every=_optional_count(save_every, 1, "save_every", id),
+                args=(draft.template(init, id), draft.template(over, id)),
+                bodies=(draft.body(id, build, {"carry": init, "row": over}),),
+            )
+            _check_loop(node)
+            record = node.body.results[2].tree()
+            return draft.add(node, LoopResult(_like(init), None, None, record, None))
+
+    def branch(
+        self,
+        selector: Any,
+        arms: Mapping[str, BodyFunction],
+        operand: Any = None,
+        *,
+        id: str | None = None,
+    ) -> Ref:
+        """Run one of `arms` on `operand`.
+
+        The selector is a position among the arms ("default" not counted), a bool ("true",
+        "false") or a label. No match goes to "default", or else raises `BranchError`.
+        """
+        draft = self._draft
+        with draft.node(id, "branch") as id:
+            if not isinstance(arms, Mapping) or not arms:
+                raise GraphError(
+                    f"branch {id!r} needs a dict of arms, but got {arms!r}.",
+                    'Pass {"label": function, ...}.',
+                    id,
+                )
+            args = (draft.template(selector, id), draft.template(operand, id))
+            bodies = tuple(self._arm(id, label, arm, operand) for label, arm in arms.items())
+            like = bodies[0].results[0].tree()
+            return draft.add(nodes.Branch(id=id, args=args, bodies=bodies), like)
+
+    def map(self, body: BodyFunction, xs: Any, *, id: str | None = None) -> Ref:
+        """`body` on each row of `xs`, with the results stacked."""
+        draft = self._draft
+        with draft.node(id, _stem(body, "map")) as id:
+            args = (draft.template(xs, id),)
+            inner = draft.body(id, lambda row: (body(row),), {"row": xs})
+            return draft.add(nodes.Map(id=id, args=args, bodies=(inner,)), inner.results[0].tree())
+
+    def value_and_grad(
+        self, fn: BodyFunction, x: Any, has_aux: bool = False, *, id: str | None = None
+    ) -> Ref:
+        """`(value, gradient)` of the subgraph that `fn` builds, or `((value, aux), gradient)`.
+
+        Leaves of `x` that are not floating-point get None as their gradient.
+        """
+        like = ((None, None) if has_aux else None, _like(x))
+        return self._derivative(fn, x, "value_and_grad", has_aux, id, "value_and_grad", like)
+
+    def jacobian(
+        self,
+        fn: BodyFunction,
+        x: Any,
+        mode: Literal["forward", "reverse"] = "forward",
+        has_aux: bool = False,
+        *,
+        id: str | None = None,
+    ) -> Ref:
+        """The Jacobian of the subgraph that `fn` builds, or `(jacobian, aux)`."""
+        _choice(mode, ("forward", "reverse"), "mode", id or "jacobian")
+        like = (None, None) if has_aux else None
+        return self._derivative(fn, x, mode, has_aux, id, "jacobian", like)
+
+    def key(self, *, id: str | None = None) -> Ref:
+        """A PRNG key from the seed, this node's id, and the enclosing passes, rows and calls."""
+        draft = self._draft
+        with draft.node(id, "key") as id:
+            return draft.add(nodes.Key(id=id, args=(draft.template(None, id),)))
+
+    def output(self, /, **named: Any) -> None:
+        """Name values that calling the program returns."""
+        draft = self._draft
+        if (owner := draft.scopes[-1].owner) is not None:
+            raise GraphError(
+                f"g.output is called inside {owner!r}.",
+                "Return the value from the body, and name it outside.",
+                owner,
+            )
+        for name in named.keys() & draft.outputs.keys():
+            raise GraphError(f"output {name!r} is named twice.", "Choose another name.", name)
+        draft.outputs |= {name: draft.template(value, name) for name, value in named.items()}
+
+    def _arm(self, owner: str, label: Any, arm: BodyFunction, operand: Any) -> nodes.Body:
+        if not isinstance(label, str) or not callable(arm):
+            raise GraphError(
+                f"node {owner!r} needs a string label and a function, but got {label!r}: {arm!r}.",
+                'Write labels as strings ("true", not True), and each arm as a function.',
+                owner,
+            )
+        return self._draft.body(owner, lambda value: (arm(value),), {"operand": operand}, label)
+
+    def _derivative(
+        self,
+        fn: BodyFunction,
+        x: Any,
+        mode: Any,
+        has_aux: bool,
+        id: str | None,
+        stem: str,
+        like: Any,
+    ) -> Ref:
+        draft = self._draft
+        _stem(fn, stem)
+        with draft.node(id, stem) as id:
+            args = (draft.template(x, id),)
+            body = draft.body(id, lambda x: (fn(x),), {"x": x})
+            node = nodes.Grad(id=id, args=args, bodies=(body,), mode=mode, has_aux=bool(has_aux))
+            return draft.add(node, like)
+
+
+def definition(graph: Graph) -> nodes.Definition:
+    """A snapshot of `graph`. Building more on the graph does not change it."""
+    if not isinstance(graph, Graph):
+        raise GraphError(
+            f"expected a Graph, but got a {type(graph).__name__}.", "Pass the jp.Graph itself."
+        )
+    draft = graph._draft
+    body = nodes.Body((), tuple(draft.scopes[0].nodes), tuple(draft.outputs.values()))
+    return nodes.Definition(draft.name, tuple(draft.inputs.values()), body, tuple(draft.outputs))
+
+
+def _like(value: Any) -> Any:
+    return value._like if isinstance(value, Ref) else value
+
+
+def _stem(body: Any, kind: str) -> str:
+    """The default id of a node with a body: the body's name, or `kind` for a lambda."""
+    if not callable(body):
+        raise GraphError(
+            f"g.{kind} takes a function first, but got {body!r}.",
+            "Pass a Python function over refs.",
+            kind,
+        )
+    name = function_name(body)
+    return kind if name == "lambda" else name
+
+
+def _choice(value: Any, options: tuple[str, ...], name: str, node: str) -> None:
+    if not isinstance(value, str) or value not in options:
+        raise GraphError(
+            f"node {node!r} has {name}={value!r}, but expected one of {', '.join(options)}.",
+            suggest(value, options, "choices"),
+            node,
+        )
+
+
+def _count(value: Any, least: int, name: str, node: str) -> int:
+    is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not (is_integer and least <= value <= MAX_COUNT):
+        raise GraphError(
+            f"node {node!r} has {name}={value!r}, but expected an integer from {least} to "
+            f"{MAX_COUNT}.",
+            "Pass a Python integer. For a bound that the graph computes, use until=.",
+            node,
+        )
+    return int(value)
+
+
+def _optional_count(value: Any, least: int, name: str, node: str) -> int | None:
+    return None if value is None else _count(value, least, name, node)
+
+
+def _dims(shape: Any, name: str) -> tuple[int | str, ...] | None:
+    if shape is None:
+        return None
+    if not isinstance(shape, tuple | list) or not all(
+        isinstance(dim, str) or (isinstance(dim, int | np.integer) and dim >= 0) for dim in shape
+    ):
+        raise GraphError(
+            f"input {name!r} has shape={shape!r}, but expected a tuple of sizes and names.",
+            'Write, for example, shape=("n", 3), or shape=() for a scalar.',
+            name,
+        )
+    return tuple(dim if isinstance(dim, str) else int(dim) for dim in shape)
+
+
+def _dtype(dtype: Any, name: str) -> np.dtype | None:
+    try:
+        return None if dtype is None else np.dtype(dtype)
+    except TypeError as error:
+        raise GraphError(
+            f"input {name!r} has dtype={dtype!r}, which is not a dtype.",
+            "Write, for example, dtype=jnp.float32, or dtype=float for the precision in use.",
+            name,
+        ) from error
+
+
+def _check_loop(node: nodes.Loop) -> None:
+    bounded = node.max_iterations is not None or node.has_over
+    if not bounded and not node.has_until:
+        problem = "would never end"
+        fix = "Pass max_iterations= or over=, or return jp.Next(carry, until=flag)."
+    elif not bounded and node.has_record:
+        problem = "has records but no cap, so its history has no size"
+        fix = "Pass max_iterations= or over=."
+    elif node.gradient == "implicit" and node.has_over:
+        problem = 'has gradient="implicit", but a loop over rows has no fixed point'
+        fix = 'Use gradient="passes".'
+    else:
+        return
+    raise GraphError(f"loop {node.id!r} {problem}.", fix, node.id)

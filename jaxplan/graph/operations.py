@@ -1,0 +1,79 @@
+"""What the nodes without control flow compute. Every executor evaluates them through here."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxplan.core.errors import KernelExecutionFailed
+from jaxplan.core.values import is_array, normalise
+from jaxplan.graph.bindings import Dims, conform
+from jaxplan.graph.kernels import Kernel
+from jaxplan.graph.nodes import Bind, Index, Marker
+
+
+@contextmanager
+def blame(node: str, what: str) -> Iterator[None]:
+    """Report any exception as the failure of `node`."""
+    try:
+        yield
+    except Exception as error:
+        fix = "The traceback above shows where; jp.Executor() runs the graph node by node."
+        if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+            fix = (
+                "A kernel is traced by JAX: choose with jnp.where or g.branch, or mark plain "
+                "Python with @jp.kernel(host=True)."
+            )
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise KernelExecutionFailed(
+            f"node {node!r} failed in {what}: {cause}", fix, node
+        ) from error
+
+
+def stop_gradient(tree: Any) -> Any:
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def call_kernel(node: str, kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    with blame(node, f"kernel {kernel.name!r}"):
+        if kernel.differentiable:
+            return normalise(kernel.fn(*args, **kwargs))
+        # On the way in too, so that the kernel needs no derivative rule.
+        args, kwargs = stop_gradient((args, kwargs))
+        return stop_gradient(normalise(kernel.fn(*args, **kwargs)))
+
+
+def check_inputs(node: Bind, values: Mapping[str, Any]) -> dict[str, Any]:
+    dims: Dims = {}
+    return normalise({d.name: conform(d, values[d.name], dims) for d in node.inputs})
+
+
+def indexed_axes(index: Sequence[Any], ndim: int) -> dict[int, int]:
+    """For each place in `index` that consumes an axis, that axis."""
+    count = sum(item is not None and item is not Ellipsis for item in index)
+    if count > ndim:
+        raise IndexError(f"{count} indices were given for an array of {ndim} dims")
+    axes, axis = {}, 0
+    for place, item in enumerate(index):
+        if item is Ellipsis:
+            axis += ndim - count
+        elif item is not None:
+            axes[place] = axis
+            axis += 1
+    return axes
+
+
+def take(node: Index, operand: Any, arrays: Sequence[Any], index: Sequence[Any]) -> Any:
+    """`operand[index]`, where an integer out of range is an error and is not clamped."""
+    with blame(node.id, "indexing"):
+        rest = iter(arrays)
+        items = tuple(next(rest) if item is Marker.OPERAND else item for item in index)
+        if not is_array(operand):
+            return operand[items[0] if len(items) == 1 else items]
+        for place, axis in indexed_axes(index, operand.ndim).items():
+            size = operand.shape[axis]
+            if isinstance(index[place], int) and not -size <= index[place] < size:
+                raise IndexError(f"index {index[place]} is outside axis {axis}, of size {size}")
+        return operand[items]

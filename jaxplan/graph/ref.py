@@ -1,0 +1,155 @@
+"""Refs: the values that a graph is written with."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaxplan.core.errors import GraphError
+from jaxplan.graph.template import Access, Use
+
+if TYPE_CHECKING:
+    from jaxplan.graph.draft import Scope
+
+
+def _operator(fn: Callable[..., Any], reflected: bool = False) -> Callable[..., "Ref"]:
+    def method(self: "Ref", *other: Any) -> "Ref":
+        operands = (*other, self) if reflected else (self, *other)
+        return self._scope.draft.operate(fn, operands)
+
+    return method
+
+
+_UFUNCS: dict[Any, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.power: operator.pow,
+    np.matmul: operator.matmul,
+    np.bitwise_and: operator.and_,
+    np.bitwise_or: operator.or_,
+    np.bitwise_xor: operator.xor,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+}
+
+
+class Ref:
+    """A value that exists only when the graph runs.
+
+    Operators, `ref[key]`, `ref.field`, `ref(...)` and `ref.unpack(n)` give new refs. Everything
+    else goes through `g.call`. Its own attributes start with `_`, to leave every field name free.
+    """
+
+    __slots__ = ("_like", "_scope", "_use")
+
+    def __init__(self, scope: "Scope", use: Use, like: Any = None) -> None:
+        self._scope = scope
+        self._use = use
+        self._like = like  # The value's outer structure, where that is known while building.
+
+    def _step(self, access: Access, like: Any = None) -> "Ref":
+        return Ref(self._scope, Use(self._use.node, (*self._use.path, access)), like)
+
+    def __getitem__(self, key: Any) -> "Ref":
+        if isinstance(key, np.integer):
+            key = int(key)
+        if not isinstance(key, int | str):
+            return self._scope.draft.index(self, key)
+        try:
+            like = self._like[key] if isinstance(self._like, tuple | list | dict) else None
+        except (LookupError, TypeError):
+            like = None
+        return self._step(Access("item", key), like)
+
+    def __getattr__(self, name: str) -> "Ref":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._step(Access("field", name), getattr(self._like, name, None))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> "Ref":
+        return self._scope.draft.call(self, args, kwargs, None)
+
+    def unpack(self, n: int) -> tuple["Ref", ...]:
+        """Refs to the `n` items of this value. Running fails if it has another number."""
+        checked = self._step(Access("unpack", n), self._like)
+        return tuple(checked[i] for i in range(n))
+
+    def __iter__(self) -> Iterator["Ref"]:
+        if not isinstance(self._like, tuple | list):
+            self._refuse("has no length to iterate over", "Write ref.unpack(n), or g.map.")
+        return (self[i] for i in range(len(self._like)))
+
+    def _refuse(self, problem: str, fix: str) -> NoReturn:
+        raise GraphError(f"{self!r} {problem} while the graph is built.", fix, self._use.node)
+
+    def __bool__(self) -> NoReturn:
+        self._refuse(
+            "is neither true nor false",
+            "Choose with g.branch, stop a loop with jp.Next(carry, until=flag), "
+            "and combine flags with & | ~.",
+        )
+
+    def _no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._refuse(
+            "has no value",
+            "Apply functions through the graph: write g.call(jnp.sin, ref), not jnp.sin(ref).",
+        )
+
+    __array__ = __float__ = __int__ = __complex__ = __index__ = _no_value
+    # JAX asks for this, or for `__jax_array__`, when it is handed an unknown object.
+    dtype = property(_no_value)
+
+    @property
+    def __jax_array__(self) -> NoReturn:
+        # `array * ref` asks too, and defers to `__rmul__` only if the attribute is missing.
+        asker = sys._getframe(1).f_locals
+        if asker.get("other") is self and isinstance(asker.get("self"), jax.Array):
+            raise AttributeError("__jax_array__")
+        self._no_value()
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> "Ref":
+        if method != "__call__" or kwargs or ufunc not in _UFUNCS:
+            self._no_value()
+        return self._scope.draft.operate(_UFUNCS[ufunc], inputs)
+
+    def __repr__(self) -> str:
+        return f"Ref({self._use})"
+
+    __hash__ = object.__hash__
+    __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
+    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, True)
+    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, True)
+    __floordiv__, __rfloordiv__ = _operator(operator.floordiv), _operator(operator.floordiv, True)
+    __mod__, __rmod__ = _operator(operator.mod), _operator(operator.mod, True)
+    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, True)
+    __matmul__, __rmatmul__ = _operator(operator.matmul), _operator(operator.matmul, True)
+    __and__, __rand__ = _operator(operator.and_), _operator(operator.and_, True)
+    __or__, __ror__ = _operator(operator.or_), _operator(operator.or_, True)
+    __xor__, __rxor__ = _operator(operator.xor), _operator(operator.xor, True)
+    __neg__, __pos__ = _operator(operator.neg), _operator(operator.pos)
+    __abs__, __invert__ = _operator(operator.abs), _operator(operator.invert)
+    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
+    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
+    __eq__ = _operator(operator.eq)  # type: ignore[assignment]
+    __ne__ = _operator(operator.ne)  # type: ignore[assignment]
+
+
+class Outputs(dict[str, Any]):
+    """The outputs of an inlined graph, by key or by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the graph has no output {name!r}; it has {list(self)}")
+        return self[name]

@@ -1,0 +1,23 @@
+"""What a loop's body returns, and what a loop gives."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True, eq=False)
+class Next:
+    """A loop body's result: the new carry, whether to stop, and a value for the history."""
+
+    carry: Any
+    until: Any = None
+    record: Any = None
+
+
+class LoopResult(NamedTuple):
+    """The value of a loop. `history` and `history_mask` are None if it records nothing."""
+
+    carry: Any
+    iterations: Any
+    status: Any
+    history: Any
+    history_mask: Any

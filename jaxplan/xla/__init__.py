@@ -1,0 +1,1 @@
+"""Pure nodes as JAX functions: loops, branches, lanes and the executable cache."""

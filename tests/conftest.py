@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """The folder of published answers. Tests that need it skip without it."""
+    folder = os.environ.get("JAXPLAN_REFERENCE_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("JAXPLAN_REFERENCE_DATA is not set")
+    return Path(folder).resolve()
