@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import jax
 import numpy as np
 
 from jaxplan.core.errors import GraphError
@@ -112,9 +111,11 @@ class Ref:
 
     @property
     def __jax_array__(self) -> NoReturn:
-        # `array * ref` asks too, and defers to `__rmul__` only if the attribute is missing.
-        asker = sys._getframe(1).f_locals
-        if asker.get("other") is self and isinstance(asker.get("self"), jax.Array):
+        # `jnp.where(ref, ...)` gives up unless this raises. But `array * ref` defers to `__rmul__`
+        # only if it is missing, and JAX's C++ prints any other exception as "ignored".
+        asker = sys._getframe(1)
+        in_operator = asker.f_locals.get("other") is self
+        if in_operator or "__jax_array__" not in asker.f_code.co_consts:
             raise AttributeError("__jax_array__")
         self._no_value()
 
