@@ -1,0 +1,269 @@
+"""What each kind of object consists of: a label, and the objects that it holds."""
+
+import builtins
+import dataclasses
+import enum
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import re
+import uuid
+import weakref
+from collections.abc import Mapping, Sequence
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxplan.core.fingerprint.bytecode import Import, Read, Summary, summarise
+from jaxplan.core.fingerprint.libraries import holder, public_name, release
+
+
+class Content(NamedTuple):
+    label: str
+    parts: Sequence[Any] = ()
+    ordered: bool = True
+
+
+_ABSENT, _DATA = Content("absent"), Content("data")
+_JIT = type(jax.jit(abs))
+_PLAIN_TREE = re.compile(r"PyTreeDef(?:[*,:()\[\]{} ]|None|'\w*')*")
+_HEAP_TYPE = 1 << 9
+# Names, places, documentation and caches. `update_wrapper` copies `_jit_info` onto wrappers.
+_NOTES = frozenset(
+    """__module__ __name__ __qualname__ __doc__ __annotations__ __annotate__ __annotate_func__
+    __annotations_cache__ __type_params__ __firstlineno__ __static_attributes__ __dict__ __weakref__
+    __slotnames__ __orig_bases__ __orig_class__ __parameters__ __dataclass_params__ __signature__
+    __file__ __cached__ __path__ __spec__ __loader__ __package__ __builtins__ __warningregistry__
+    _abc_impl _jit_info""".split()  # noqa: SIM905
+)
+
+
+def atom(obj: Any) -> bytes | None:
+    """The bytes that stand for a value with no parts. None for any other."""
+    kind = type(obj)
+    if kind is str:
+        return b"s" + obj.encode(errors="surrogatepass")
+    if kind is int:
+        return b"i%x" % obj
+    if obj is None or obj is ... or kind is bool or kind is float or kind is complex:
+        return b"r" + repr(obj).encode()
+    return b"b" + obj if kind is bytes else None
+
+
+class Reader:
+    def __init__(self, captured: bool) -> None:
+        self._captured = captured
+        self._summaries: dict[int, tuple[CodeType, Summary]] = {}
+
+    def read(self, obj: Any) -> Content:
+        kind = type(obj)
+        if kind is tuple or kind is list:
+            return Content(kind.__name__, tuple(obj))
+        if kind is dict or kind is MappingProxyType:
+            return Content("dict", (*obj, *obj.values()))
+        if kind is Content:
+            return obj
+        if kind is set or kind is frozenset:
+            return Content("set", tuple(obj), ordered=False)
+        try:
+            return self._read(obj)
+        except Exception:  # Any object may refuse to be read, in any way.
+            return _identity(obj)
+
+    def _read(self, obj: Any) -> Content:
+        if isinstance(obj, jax.tree_util.PyTreeDef):
+            if _PLAIN_TREE.fullmatch(text := str(obj)):
+                return Content(text)
+            return Content("tree", (obj.node_data(), *obj.children()))
+        if hasattr(type(obj), "__fingerprint__"):
+            return Content("custom", (type(obj), obj.__fingerprint__()))
+        if isinstance(obj, jax.core.Tracer):
+            return _identity(obj)
+        if isinstance(obj, jax.Array | np.generic) or type(obj) in (np.ndarray, np.memmap):
+            return _array(obj)
+        if callable(obj) and (name := public_name(obj)):
+            return Content(name)
+        match obj:
+            case FunctionType():
+                return self._function(obj)
+            case type():
+                return self._class(obj)
+            case ModuleType():
+                if library := release(obj.__name__):
+                    return Content(f"{obj.__name__} of {library}")
+                return self._attributes(vars(obj), captures=True)
+            case MethodType():
+                return Content("method", (obj.__func__, self._capture(obj.__self__)))
+            case functools.partial():
+                arguments = Content("arguments", [self._capture(arg) for arg in obj.args])
+                keywords = {key: self._capture(value) for key, value in obj.keywords.items()}
+                return Content("partial", (type(obj), obj.func, arguments, keywords))
+            case staticmethod() | classmethod():
+                return Content(type(obj).__name__, (obj.__func__,))
+            case property():
+                return Content("property", (obj.fget, obj.fset, obj.fdel))
+            case functools.cached_property():
+                return Content("property", (obj.func,))
+            case enum.Enum():
+                return Content("member", (type(obj), obj.name, obj.value))
+            case dataclasses.Field():
+                return Content("field", (obj.name, obj.default, obj.default_factory, obj.metadata))
+            case inspect.Signature():
+                return Content("signature", [p.default for p in obj.parameters.values()])
+            case CodeType():
+                return Content(self._summary(obj).digest)
+            case weakref.ref():
+                return Content("weak", (obj(),))
+        if type(obj) is _JIT:
+            state = obj.__getstate__()  # type: ignore[attr-defined]
+            return Content("jit", (state["fun"], state["static_argnums"]))
+        return self._instance(obj)
+
+    def _capture(self, value: Any) -> Any:
+        """A value that code holds, or a placeholder if only code counts and this is data."""
+        if self._captured or isinstance(value, ModuleType | Content | property | classmethod):
+            return value
+        if callable(value):
+            owner = getattr(value, "__self__", None) if inspect.isbuiltin(value) else None
+            return value if owner is None or isinstance(owner, ModuleType) else _DATA
+        items = list(value.values()) if type(value) is dict else value
+        is_table = type(items) in (list, tuple) and items and all(map(callable, items))
+        return value if is_table else _DATA
+
+    def _attributes(self, state: Mapping[str, Any], captures: bool) -> Content:
+        names = sorted(state.keys() - _NOTES)
+        values = [self._capture(state[name]) if captures else state[name] for name in names]
+        if not self._captured:  # Data may come and go, as well as change.
+            names = [name for name, value in zip(names, values, strict=True) if value is not _DATA]
+            values = [value for value in values if value is not _DATA]
+        return Content(repr(names), values)
+
+    def _summary(self, code: CodeType) -> Summary:
+        if id(code) not in self._summaries:
+            self._summaries[id(code)] = code, summarise(code)
+        return self._summaries[id(code)][1]
+
+    def _function(self, fn: FunctionType) -> Content:
+        code = fn.__code__
+        cells = dict(zip(code.co_freevars, map(_cell, fn.__closure__ or ()), strict=True))
+        positional = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(positional, reversed(fn.__defaults__ or ()), strict=False))
+        defaults |= fn.__kwdefaults__ or {}
+        parts: list[Any] = [{name: self._capture(value) for name, value in defaults.items()}]
+        module = fn.__globals__.get("__name__")
+        if not code.co_filename.startswith("<") and (library := release(module)):
+            # The line tells lambdas apart, unless they share it.
+            label = f"{module}.{code.co_qualname}:{code.co_firstlineno} of {library}"
+            return Content(label, (code, *parts, *map(self._capture, cells.values())))
+        summary = self._summary(code)
+        parts.append(self._attributes(vars(fn), captures=True))
+        parts += [self._capture(_resolve(read, fn.__globals__, cells)) for read in summary.reads]
+        for statement in summary.imports:
+            parts += map(self._capture, _imported(statement, fn.__globals__.get("__package__")))
+        if any(part is builtins.globals or part is builtins.eval for part in parts):
+            parts.append(self._attributes(fn.__globals__, captures=True))
+        return Content(summary.digest, parts)
+
+    def _class(self, cls: type) -> Content:
+        if not cls.__flags__ & _HEAP_TYPE:
+            return Content(f"{cls.__module__}.{cls.__qualname__} of {release(cls.__module__)}")
+        members = {
+            name: member
+            for name, member in vars(cls).items()
+            if type(member).__name__ not in ("member_descriptor", "_tuplegetter")
+        }
+        # The name counts: two empty classes differ to `isinstance`.
+        parts = (cls.__name__, type(cls), cls.__bases__, self._attributes(members, captures=True))
+        return Content("class", parts)
+
+    def _instance(self, obj: Any) -> Content:
+        """An object's attributes, and whatever else `copy` would rebuild it from."""
+        kind = type(obj)
+        state = getattr(obj, "__dict__", {})
+        if (kind.__module__, kind.__name__) == ("jaxplan.graph.kernels", "Kernel"):
+            state = {key: state[key] for key in ("fn", "differentiable", "host", "cache")}
+            return Content("kernel", tuple(state.values()))
+        if kind is object:
+            return _identity(obj)
+        attributes = self._attributes(state, captures=callable(obj))
+        if state and dataclasses.is_dataclass(kind) and not hasattr(kind, "__slots__"):
+            return Content("instance", (kind, attributes))
+        recipe = obj.__reduce_ex__(4)
+        if isinstance(recipe, str):
+            if "__wrapped__" in state:
+                return Content("wrapper", (kind, attributes))
+            library = holder(obj, recipe)
+            return Content(f"{recipe} of {library}", (kind,)) if library else _identity(obj)
+        make, arguments, saved, items, pairs = (*recipe, None, None, None)[:5]
+        if isinstance(saved, dict) and saved.keys() == state.keys():
+            saved = None
+        elif kind.__reduce__ is not object.__reduce__ and release(kind.__module__):
+            attributes = _ABSENT  # The library knows which of its attributes matter.
+        rest = (saved, list(items or ()), list(pairs or ()))
+        return Content("instance", (kind, attributes, make, arguments, *rest))
+
+
+def _cell(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
+
+
+def _resolve(read: Read, scope: Mapping[str, Any], cells: Mapping[str, Any]) -> Any:
+    """What `read` gives. Of a user's module, only the attribute that is taken counts."""
+    if not read.is_global:
+        value = cells[read.name]
+    elif read.name == "__name__":
+        return _ABSENT
+    else:
+        value = scope.get(read.name, vars(builtins).get(read.name, _ABSENT))
+    for name in read.attributes:
+        if not isinstance(value, ModuleType) or release(value.__name__):
+            break
+        value = getattr(value, name, _ABSENT)
+    return value
+
+
+def _imported(statement: Import, package: str | None) -> list[Any]:
+    """What an import inside a function gives. A user's module is imported to see that."""
+    try:
+        name = importlib.util.resolve_name(statement.module, package)
+        if library := release(name):
+            return [Content(library)]
+        module = builtins.__import__(name, fromlist=statement.names)
+    except ImportError:
+        return [_ABSENT]
+    return [getattr(module, item, _ABSENT) for item in statement.names] or [module]
+
+
+def _array(array: Any) -> Content:
+    label = f"{array.dtype!r}{array.shape}"
+    if isinstance(array, jax.Array):
+        label += f" jax, weak={jax.typeof(array).weak_type}"
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            with jax.ensure_compile_time_eval():
+                array = jax.random.key_data(array)
+    elif array.dtype.hasobject:
+        return Content(label, (array.tolist(),))
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return Content(label + hashlib.sha256(data.data).hexdigest())
+
+
+_identities: dict[int, tuple[Any, Content]] = {}
+
+
+def _identity(obj: Any) -> Content:
+    """Content that no other object has, in this process or another, even after `obj` has died."""
+    key = id(obj)
+    if key not in _identities:
+        try:
+            anchor: Any = weakref.ref(obj, lambda _, forget=_identities.pop: forget(key, None))  # type: ignore[misc]
+        except TypeError:
+            anchor = obj
+        _identities.setdefault(key, (anchor, Content(uuid.uuid4().hex)))
+    return _identities[key][1]
