@@ -141,7 +141,8 @@ def _one_array(declared: Input, value: Any) -> Any:
     return array
 
 
-def _kind(dtype: Any) -> int:
+def kind_of(dtype: Any) -> int:
+    """Bool, integer, float, complex: a value fits its own kind and those after it."""
     kinds = (np.bool_, np.integer, np.floating, np.complexfloating)
     return next((i for i, kind in enumerate(kinds) if jax.dtypes.issubdtype(dtype, kind)), 4)
 
@@ -149,7 +150,7 @@ def _kind(dtype: Any) -> int:
 def _convert(declared: Input, leaf: Any) -> Any:
     """A data leaf, strongly typed, in the declared dtype or else in the precision in use."""
     source = leaf if is_array(leaf) else np.asarray(leaf)
-    if declared.dtype is not None and _kind(source.dtype) > _kind(declared.dtype):
+    if declared.dtype is not None and kind_of(source.dtype) > kind_of(declared.dtype):
         problem = f"expects dtype {declared.dtype}, but got {describe(source)}"
         raise _mismatch(declared, problem, "Convert the value first; doing so would lose data.")
     if (

@@ -15,10 +15,12 @@ from jaxplan.graph.nodes import Bind, Index, Marker
 
 
 @contextmanager
-def blame(node: str, what: str) -> Iterator[None]:
-    """Report any exception as the failure of `node`."""
+def blame(node: str, what: str, spare: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    """Report any exception, except those of class `spare`, as the failure of `node`."""
     try:
         yield
+    except spare:
+        raise
     except Exception as error:
         fix = "The traceback above shows where; jp.Executor() runs the graph node by node."
         if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):

@@ -1,0 +1,47 @@
+"""The plan for each kind of node."""
+
+from collections.abc import Mapping
+
+from jaxplan import plan
+from jaxplan.compiler.dag import Dag
+from jaxplan.compiler.order import order
+from jaxplan.graph.nodes import Body, Branch, Definition, Grad, Loop, Map, Node
+
+
+def emit_plan(definition: Definition, dags: Mapping[Body, Dag]) -> plan.ExecutionPlan:
+    def of_body(body: Body, depth: int) -> plan.ExecutionPlan:
+        def of_unit(unit: int, depth: int) -> plan.ExecutionPlan:
+            nodes = [body.nodes[place] for place in dags[body].units[unit].places]
+            if len(nodes) > 1:
+                return plan.Composite([node.id for node in nodes])
+            return _of_node(nodes[0], [of_body(inner, depth + 1) for inner in nodes[0].bodies])
+
+        return order(dags[body], of_unit, depth)
+
+    return of_body(definition.body, 0)
+
+
+def _of_node(node: Node, bodies: list[plan.ExecutionPlan]) -> plan.ExecutionPlan:
+    match node:
+        case Loop():
+            return plan.Loop(node.id, bodies[0], node.max_iterations, _until(node), _carry(node))
+        case Branch():
+            return plan.Branch(node.id, list(zip(node.labels, bodies, strict=True)))
+        case Map():
+            return plan.Map(node.id, bodies[0])
+        case Grad():
+            return plan.Grad(node.id, bodies[0])
+    return plan.Execute(node.id)
+
+
+def _until(node: Loop) -> plan.WhenSignaled | plan.Exhaust:
+    """A literal flag has no node, so the loop itself gives the signal."""
+    if not node.has_until:
+        return plan.Exhaust()
+    return plan.WhenSignaled(next((use.node for use in node.body.results[1].uses()), node.id))
+
+
+def _carry(node: Loop) -> str | None:
+    sources = {use.node for use in node.body.results[0].uses()}
+    producers = [inner.id for inner in node.body.nodes if inner.id in sources]
+    return producers[0] if len(producers) == 1 else None

@@ -1,0 +1,220 @@
+"""Evaluating a graph with Python control flow."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplan.compiler.effects import find_effects, resolve_kernels
+from jaxplan.core.keys import derive_key, salt
+from jaxplan.core.status import NAN_CHECK_EVERY, Status
+from jaxplan.core.values import is_array, is_inexact, normalise, split, to_jax
+from jaxplan.graph import operations, rules
+from jaxplan.graph.bindings import Bindings, bind
+from jaxplan.graph.builder import Graph, definition
+from jaxplan.graph.derivatives import differentiate
+from jaxplan.graph.kernels import KernelRegistry
+from jaxplan.graph.nodes import Bind, Body, Branch, Call, Grad, Index, Key, Loop, Map, Node
+from jaxplan.graph.results import LoopResult
+from jaxplan.graph.template import Template
+from jaxplan.reference.carry import reconcile
+from jaxplan.reference.implicit import with_implicit_gradient
+from jaxplan.reference.rows import pad, row, stack, zero_row
+
+
+class Executor:
+    """Runs a graph one node at a time, earliest-made first, with nothing compiled or dropped.
+
+    Kernels see concrete arrays, so `print` and breakpoints work in them. So do `jax.grad` and
+    `jax.jvp` around `execute`.
+    """
+
+    def __init__(self, registry: KernelRegistry | None = None) -> None:
+        self.registry = KernelRegistry.default() if registry is None else registry
+
+    def execute(self, graph: Graph, bindings: Bindings = ()) -> dict[str, Any]:
+        """The graph's outputs. `bindings` is a mapping, or a list of `(name or ref, value)`."""
+        written = resolve_kernels(definition(graph), self.registry)
+        bound = bind(graph, written, bindings)
+        values = {id: normalise(value) for id, value in bound.values.items()}
+        frame = _Frame(self.registry, find_effects(written), bound.seed, values)
+        return dict(zip(written.outputs, frame.run(written.body), strict=True))
+
+
+class _Place(NamedTuple):
+    node: Loop | Map
+    number: int
+
+    def __str__(self) -> str:
+        unit = "pass" if isinstance(self.node, Loop) else "row"
+        return f" in {unit} {self.number} of {self.node.id!r}"
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """Where evaluation stands. Ids are unique, so one dict holds the values of every scope."""
+
+    registry: KernelRegistry
+    effectful: frozenset[str]
+    seed: Any
+    values: dict[str, Any]
+    position: tuple[_Place, ...] = ()
+    types_only: bool = False
+    """Values are abstract: a loop or a map takes one turn, and a branch its first arm."""
+
+    def at(self, node: Loop | Map, number: int) -> "_Frame":
+        return replace(self, position=(*self.position, _Place(node, number)))
+
+    @property
+    def place(self) -> str:
+        return ",".join(map(str, reversed(self.position)))
+
+    def run(self, body: Body, *operands: Any) -> list[Any]:
+        for param, operand in zip(body.params, operands, strict=True):
+            self.values.update(param.match(operand))
+        for node in body.nodes:
+            args = [arg.fill(self.values, to_jax) for arg in node.args]
+            # A ref may give a Python number (`x.ndim`), which is data wherever no kernel takes it.
+            args = normalise(args) if node.bodies else args
+            self.values[node.id] = self.evaluate(node, args)
+        return [normalise(result.fill(self.values, to_jax)) for result in body.results]
+
+    def evaluate(self, node: Node, args: Sequence[Any]) -> Any:
+        match node:
+            case Call():
+                return self.call(node, *args)
+            case Index():
+                return operations.take(node, args[0], args[1], node.index)
+            case Bind():
+                return operations.check_inputs(node, *args)
+            case Key():
+                seed = self.seed if args[0] is None else args[0]
+                return derive_key(seed, salt(node.id), [place.number for place in self.position])
+            case Grad():
+                return differentiate(node, lambda x: (self.run(node.body, x)[0], None), *args)[0]
+            case Branch():
+                return self.branch(node, *args)
+            case Map():
+                return self.map(node, *args)
+            case Loop():
+                return self.loop(node, *args)
+        raise NotImplementedError(type(node))
+
+    def call(self, node: Call, args: Any, kwargs: Any) -> Any:
+        kernel = self.registry.resolve(node.kernel, node.id)
+        if kernel.host:
+            with operations.blame(node.id, f"kernel {kernel.name!r}"):
+                args, kwargs = jax.tree.map(_to_numpy, operations.stop_gradient((args, kwargs)))
+        return operations.call_kernel(node.id, kernel, args, kwargs)
+
+    def branch(self, node: Branch, selector: Any, operand: Any) -> Any:
+        rules.check_selector(node, selector)
+        arm = node.bodies[0] if self.types_only else self.choose(node, selector)
+        return self.run(arm, operand)[0]
+
+    def choose(self, node: Branch, selector: Any) -> Body:
+        arms: dict[int | str, Body] = dict(zip(node.labels, node.bodies, strict=True))
+        arms.update(enumerate(arm for arm in node.bodies if arm.label != "default"))
+        if not isinstance(selector, str):
+            selector = str(bool(selector)).lower() if selector.dtype == bool else int(selector)
+        if selector not in arms and "default" not in arms:
+            raise rules.no_arm(node.id, node.labels, selector, self.place)
+        return arms[selector if selector in arms else "default"]
+
+    def map(self, node: Map, xs: Any) -> Any:
+        count = rules.row_count(node.id, xs, "xs")
+        if count == 0 or self.types_only:
+            if node.id in self.effectful:
+                return _untyped_rows(node.body.results[0])
+            result = self.zeros(node, lambda frame: frame.run(node.body, zero_row(xs))[0])
+            return pad(stack(node.id, [result]), count)
+        return stack(
+            node.id, [self.at(node, i).run(node.body, row(xs, i))[0] for i in range(count)]
+        )
+
+    def loop(self, node: Loop, carry: Any, over: Any) -> LoopResult:
+        limit = rules.pass_limit(node, over)
+        if limit == 0 or self.types_only:
+            return self.loop_without_passes(node, carry, over, limit)
+        passes, fired, records = 0, False, []
+        while not fired and passes != limit:
+            _, carry, until, record = self.at(node, passes).take_pass(
+                node, carry, row(over, passes)
+            )
+            if passes % node.record_every == 0:
+                records.append(record)
+            passes += 1
+            fired = node.has_until and bool(until)
+            if node.has_until and passes % NAN_CHECK_EVERY == 0 and _has_nan(carry):
+                break
+        history = stack(node.id, records)
+        if node.gradient == "implicit" and node.id not in self.effectful:
+            last = self.at(node, passes - 1)
+            carry = with_implicit_gradient(lambda x: last.take_pass(node, x, None)[1], carry)
+            history = operations.stop_gradient(history)
+        return self.finish(node, carry, passes, fired, history, limit)
+
+    def take_pass(self, node: Loop, carry: Any, given: Any) -> tuple[Any, Any, Any, Any]:
+        """The carry before and after one pass, in the types that the body gives; until; record."""
+        in_shell = node.id in self.effectful
+        while True:
+            after, until, record = self.run(node.body, carry, given)
+            if node.has_until:
+                rules.check_until(node, until)
+            carry, after, retyped = reconcile(node, carry, after, may_reshape=in_shell)
+            # A compiled loop has one type from its first pass on, so that pass is taken again.
+            if in_shell or not retyped:
+                return carry, after, until, record
+
+    def loop_without_passes(
+        self, node: Loop, carry: Any, over: Any, limit: int | None
+    ) -> LoopResult:
+        if node.id in self.effectful:
+            return self.finish(node, carry, 0, False, _untyped_rows(node.body.results[2]), limit)
+        typed, _, _, record = self.zeros(
+            node, lambda frame: frame.take_pass(node, carry, zero_row(over))
+        )
+        carry, _, _ = reconcile(node, carry, typed, may_reshape=False)
+        return self.finish(node, carry, 0, False, pad(stack(node.id, [record]), 0), limit)
+
+    def finish(
+        self, node: Loop, carry: Any, passes: int, fired: bool, records: Any, limit: int | None
+    ) -> LoopResult:
+        status = Status.CAPPED if node.has_until and not fired else Status.DONE
+        if not self.types_only:
+            status = Status.NAN if _has_nan(carry) else status
+            if status == Status.CAPPED and node.on_cap == "raise":
+                raise rules.cap_reached(node.id, passes, self.place)
+        history = mask = None
+        if node.has_record and limit is not None:
+            length = rules.history_length(node, limit)
+            history = pad(records, length)
+            mask = jnp.asarray(np.arange(length) < rules.history_length(node, passes))
+        return LoopResult(carry, jnp.int32(passes), jnp.int32(status), history, mask)
+
+    def zeros(self, node: Loop | Map, fn: Callable[["_Frame"], Any]) -> Any:
+        """Zeros of the types that `fn` gives, in a turn of `node` that is never taken."""
+        frame = replace(self.at(node, 0), types_only=True)
+        found = eqx.filter_eval_shape(lambda: fn(frame))
+        return jax.tree.map(
+            lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x,
+            found,
+        )
+
+
+def _untyped_rows(result: Template) -> Any:
+    """No rows of a result whose type only an effect could tell."""
+    return result.treedef.unflatten([jnp.zeros(0) for _ in result.leaves])
+
+
+def _to_numpy(leaf: Any) -> Any:
+    is_plain = is_array(leaf) and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.array(leaf) if is_plain else leaf
+
+
+def _has_nan(carry: Any) -> bool:
+    return any(bool(jnp.isnan(leaf).any()) for leaf in split(carry)[0] if is_inexact(leaf))
