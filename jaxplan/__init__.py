@@ -31,6 +31,8 @@ _EXPORTS = {
     "graph.results": ("Next",),
     "program": ("Program", "compile"),
     "reference": ("Executor",),
+    "sweep.results": ("load",),
+    "sweep.run": ("run_config",),
 }
 _SUBMODULES = ("plan",)
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -48,6 +50,8 @@ if TYPE_CHECKING:
     from jaxplan.program import Program as Program
     from jaxplan.program import compile as compile
     from jaxplan.reference import Executor as Executor
+    from jaxplan.sweep.results import load as load
+    from jaxplan.sweep.run import run_config as run_config
 else:
 
     def __getattr__(name: str) -> Any:

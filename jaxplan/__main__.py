@@ -1,0 +1,3 @@
+from jaxplan.cli import main
+
+main()

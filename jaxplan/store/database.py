@@ -1,0 +1,99 @@
+"""The store's SQLite file: opening it, its format version, and transactions."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from jaxplan.core.errors import StoreError
+from jaxplan.store.codec import Codec
+from jaxplan.store.failures import reporting
+from jaxplan.store.lock import writer_lock
+
+FORMAT = 1
+"""Adding a table keeps the format; changing the meaning of what is stored does not."""
+FILE = "store.sqlite"
+_APPLICATION = int.from_bytes(b"jxpl")
+_PATIENCE = 120
+"""Seconds that a reader waits for a commit, or a commit for readers."""
+
+
+class Store:
+    """An open store, which threads may share. Only `write=True` creates and locks one."""
+
+    def __init__(self, folder: str | os.PathLike[str], write: bool = False) -> None:
+        self.folder = Path(folder).absolute()
+        self.codec = Codec(self.folder)
+        self._turn = threading.RLock()
+        with reporting(self.folder), ExitStack() as stack:
+            if write:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(writer_lock(self.folder))
+            elif not (self.folder / FILE).is_file():
+                raise StoreError(
+                    f"there is no store in {self.folder}: it has no {FILE}.",
+                    "Give the folder that a run wrote to.",
+                )
+            # A reader opens it for writing too if it may, to roll back a killed writer's commit.
+            self._connection = sqlite3.connect(
+                self.folder / FILE, timeout=_PATIENCE, isolation_level=None, check_same_thread=False
+            )
+            stack.callback(self._connection.close)
+            # The journal stays SQLite's default. A write-ahead log needs shared memory, which a
+            # network file system does not give.
+            self._connection.execute("PRAGMA synchronous = FULL")
+            self._connection.execute(f"PRAGMA query_only = {not write}")
+            self._check_format(write)
+            self._resources = stack.pop_all()
+
+    def _check_format(self, write: bool) -> None:
+        [(application, version, tables)] = self.query(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        )
+        if not (application or version or tables):
+            if write:
+                with self.transaction() as connection:
+                    connection.execute(f"PRAGMA application_id = {_APPLICATION}")
+                    connection.execute(f"PRAGMA user_version = {FORMAT}")
+        elif application != _APPLICATION:
+            raise StoreError(f"{self.folder / FILE} is not a jaxplan store.", "Use another folder.")
+        elif version > FORMAT:
+            raise StoreError(
+                f"the store {self.folder} has format version {version}, but this jaxplan reads "
+                f"format version {FORMAT}.",
+                "Upgrade jaxplan, or use another folder.",
+            )
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """All of the block's writes, durably, or none. One inside another joins it."""
+        with self._turn, reporting(self.folder):
+            connection = self._connection
+            if connection.in_transaction:
+                yield connection
+                return
+            connection.execute("BEGIN IMMEDIATE")
+            with connection:
+                yield connection
+
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """Every row at once, because an open cursor would keep the writer waiting."""
+        with self._turn, reporting(self.folder):
+            return self._connection.execute(sql, parameters).fetchall()
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
+
+    def close(self) -> None:
+        with self._turn:
+            self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""From a config to stored results: trials, their batches, and reading them back."""

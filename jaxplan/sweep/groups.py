@@ -1,0 +1,191 @@
+"""Sorting trials into groups that one executable can run, with every check made before any work."""
+
+import copy
+import hashlib
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxplan.core.errors import ExecutionError, MissingInput, suggest
+from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.values import is_number, split
+from jaxplan.graph.bindings import conform
+from jaxplan.graph.builder import Graph
+from jaxplan.graph.nodes import Input, Marker
+from jaxplan.program import Program, compile
+from jaxplan.sweep.config import Config
+from jaxplan.sweep.experiment import explain
+from jaxplan.sweep.params import Param
+from jaxplan.sweep.trials import Trial
+
+
+class Member(NamedTuple):
+    trial: Trial
+    inputs: dict[str, Any]
+    """Trials with the same value of an input hold the same object."""
+
+
+@dataclass
+class Group:
+    """Trials whose inputs agree in structure, shape and dtype. `error` is why build() failed."""
+
+    members: list[Member]
+    program: Program | None = None
+    error: str | None = None
+
+
+def group_trials(config: Config, build: Callable[..., Any], trials: list[Trial]) -> list[Group]:
+    """Build each distinct graph, check its bindings, and give every trial its id."""
+    names = list(trials[0].params)
+    named, arguments = _arguments(config, build, names)
+    alike: dict[tuple[str, ...], list[Trial]] = defaultdict(list)
+    for trial in trials:
+        alike[tuple(trial.params[name].digest for name in arguments)].append(trial)
+
+    groups: list[Group] = []
+    declared: set[str] = set()
+    for same in alike.values():
+        try:
+            graph = build(**{name: _own_copy(same[0].params[name].value) for name in arguments})
+            if not isinstance(graph, Graph):
+                raise TypeError(f"it must return a Graph, but returned {type(graph).__name__}")
+            program = compile(graph)
+        except (Exception, SystemExit) as error:
+            _identify(config, "unbuilt", same)
+            groups.append(Group([Member(trial, {}) for trial in same], error=explain(error)))
+            continue
+        _check_objective(config, program)
+        _identify(config, fingerprint(program.definition, jax), same)
+        declared |= {item.name for item in program.definition.inputs}
+        groups += _by_shape(config, program, same, named)
+
+    if all(group.error for group in groups):
+        problem = f"cannot build {config.settings.experiment}: {groups[0].error}"
+        raise config.place("experiment").error(problem)
+    for name in names:
+        if name not in declared and name not in arguments:
+            fix = suggest(name, [*named, *sorted(declared)], "parameters")
+            raise config.place_of_param(name).error(
+                f"unknown parameter {name!r}: it is neither an argument of the experiment's "
+                "function nor an input of its graph.",
+                "Write seed at the top level." if name == "seed" else fix,
+            )
+    for group in groups:
+        _check_bindings(config, group)
+    return groups
+
+
+def _arguments(config: Config, build: Any, names: list[str]) -> tuple[list[str], list[str]]:
+    """The arguments that `build` names, and the parameters that go to it."""
+    parameters = inspect.signature(build).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    known = [p.name for p in named]
+    for parameter in named:
+        if parameter.default is parameter.empty and parameter.name not in names:
+            given = suggest(parameter.name, set(names).difference(known), "other parameters given")
+            raise config.place("params").error(
+                f"{config.settings.experiment} needs the argument {parameter.name!r}.",
+                f"Add it under params. {given.replace('Did you mean', 'Is it misspelt as')}",
+            )
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return known, [name for name in names if takes_all or name in known]
+
+
+def _own_copy(value: Any) -> Any:
+    """What one build() does to its argument must not reach another."""
+    if isinstance(value, dict):
+        return {key: _own_copy(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_own_copy(item) for item in value]
+    return value if isinstance(value, np.memmap) else copy.copy(value)
+
+
+def _identify(config: Config, code: str, trials: list[Trial]) -> None:
+    names = sorted(trials[0].params)
+    stem = f"{code} {config.settings.precision} {names!a}"
+    for trial in trials:
+        content = " ".join([stem, str(trial.seed), *(trial.params[name].digest for name in names)])
+        trial.id = hashlib.blake2b(content.encode(), digest_size=10).hexdigest()
+
+
+def _check_objective(config: Config, program: Program) -> None:
+    objective, outputs = config.settings.sweep.objective, program.definition.outputs
+    if objective and objective.output not in outputs:
+        direction = "minimize" if objective.minimize else "maximize"
+        raise config.place("sweep", "objective", direction).error(
+            f"the objective {objective.output!r} is not an output of the graph.",
+            suggest(objective.output, outputs, "outputs"),
+        )
+
+
+def _by_shape(
+    config: Config, program: Program, trials: list[Trial], named: list[str]
+) -> Iterable[Group]:
+    columns = {
+        declared.name: _conformed(config, declared, [t.params[declared.name] for t in trials])
+        for declared in program.definition.inputs
+        # An argument of build() is an input as well only if the input has no other value.
+        if declared.name in trials[0].params
+        and (declared.name not in named or declared.default is Marker.REQUIRED)
+    }
+    groups: dict[Hashable, Group] = defaultdict(lambda: Group([], program))
+    for trial in trials:
+        found = {name: column[trial.params[name].digest] for name, column in columns.items()}
+        wide_seed = None if abs(trial.seed) < 2**31 else trial.seed  # Lanes hold int32 seeds.
+        group = groups[wide_seed, *(kind for _, kind in found.values())]
+        group.members.append(Member(trial, {name: value for name, (value, _) in found.items()}))
+    return groups.values()
+
+
+def _conformed(config: Config, declared: Input, params: list[Param]) -> dict[str, tuple[Any, int]]:
+    """By digest, each value as the input declares it, and a number for its kind of shape."""
+    values = {param.digest: _as_arrays(param.value) for param in params}
+    if {getattr(v, "dtype", np.dtype(type(v))).kind for v in values.values()} == {"i", "f"}:
+        values = {digest: value * 1.0 for digest, value in values.items()}  # As in [1, 0.5].
+    kinds: dict[Hashable, int] = {}
+    conformed = {}
+    for digest, value in values.items():
+        try:
+            value = conform(declared, value, {})
+        except ExecutionError as error:
+            raise _located(config, error, declared.name) from error
+        data, skeleton = split(value)
+        kind = skeleton, tuple((np.shape(leaf), np.result_type(leaf)) for leaf in data)
+        conformed[digest] = value, kinds.setdefault(kind, len(kinds))
+    return conformed
+
+
+def _as_arrays(value: Any) -> Any:
+    """`value` with its rectangular lists of numbers as arrays."""
+    if isinstance(value, dict):
+        return {key: _as_arrays(item) for key, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    items = [_as_arrays(item) for item in value]
+    numeric = all(is_number(item) or isinstance(item, np.ndarray) for item in items)
+    return np.array(items) if numeric and len({np.shape(item) for item in items}) <= 1 else items
+
+
+def _check_bindings(config: Config, group: Group) -> None:
+    if group.program is None:
+        return
+    try:
+        group.program.check(group.members[0].inputs)
+    except ExecutionError as error:
+        names = {item.id: item.name for item in group.program.definition.inputs}
+        raise _located(config, error, names.get(error.node or "", error.node or "")) from error
+
+
+def _located(config: Config, error: ExecutionError, name: str) -> Exception:
+    problem, _, fix = str(error).partition("\n  ")
+    if isinstance(error, MissingInput):
+        fix = f"Add {name}: ... under params, or pass {name}=... on the command line."
+    fix = fix.replace("use jax.vmap(program)", "use sweep.grid")
+    located = config.place_of_param(name).error(f"{type(error).__name__}: {problem}", fix)
+    located.node = error.node
+    return located
