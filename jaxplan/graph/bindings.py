@@ -50,7 +50,8 @@ def bind(graph: Graph, definition: Definition, bindings: Bindings) -> Bound:
     seen: set[Any] = set()
     for key, _ in pairs:
         name = _name(key)
-        if (mark := name if isinstance(key, str) else id(key)) in seen:
+        is_own = isinstance(key, Ref) and key._scope.draft is graph._draft
+        if (mark := str(key._use) if is_own else key if isinstance(key, str) else id(key)) in seen:
             raise DuplicateBinding(f"{name!r} is bound twice.", "Give it one value.", name)
         seen.add(mark)
 

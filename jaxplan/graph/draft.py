@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,11 @@ from jaxplan.core.values import data_mask, is_array, is_number
 from jaxplan.graph.kernels import Kernel, as_kernel, function_name
 from jaxplan.graph.nodes import MAX_DEPTH, Body, Call, Index, Input, Marker, Node
 from jaxplan.graph.ref import Outputs, Ref
+from jaxplan.graph.results import Next
 from jaxplan.graph.template import Leaf, Static, Template, Traced, Use
+
+running_kernel: ContextVar[Kernel | None] = ContextVar("running_kernel", default=None)
+"""A kernel may build a graph of its own, but not add to one that was begun outside it."""
 
 
 @dataclass(eq=False)
@@ -55,6 +60,7 @@ class Draft:
         self.scopes = [Scope(self, None)]
         self.ids: dict[str, None] = {}  # Ordered, so that a failed step can give its ids back.
         self._suffixes: dict[str, int] = {}
+        self._begun_in = running_kernel.get()
 
     def claim(self, id: str | None, stem: str) -> str:
         """Reserve `id`, or else the first free one of `stem`, `stem_1`, `stem_2`, ..."""
@@ -91,6 +97,12 @@ class Draft:
 
     def use(self, ref: Ref) -> Use:
         scope, node = ref._scope, ref._use.node
+        if running_kernel.get() not in (None, self._begun_in):
+            raise GraphError(
+                f"a kernel computes with {ref!r}; pass it as an argument: g.call(kernel, ref).",
+                "A kernel takes arrays. Only a body may use the refs around it.",
+                node,
+            )
         if scope.draft is not self:
             raise GraphError(
                 f"{ref!r} belongs to graph {scope.draft.name!r}, not to {self.name!r}.",
@@ -121,6 +133,12 @@ class Draft:
         def convert(leaf: Any, is_data: bool) -> Leaf:
             if isinstance(leaf, Ref):
                 return self.use(leaf)
+            if isinstance(leaf, Next):
+                raise GraphError(
+                    f"node {owner!r} got a jp.Next as a value, but only a loop's body returns one.",
+                    "Return the parts as a tuple, and make the jp.Next last in the loop's body.",
+                    owner,
+                )
             return Traced(leaf) if is_data and not (static and static(leaf)) else Static(leaf)
 
         leaves, treedef = jax.tree.flatten(tree)

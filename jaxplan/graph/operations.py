@@ -10,6 +10,7 @@ from jax import lax
 from jaxplan.core.errors import KernelExecutionFailed
 from jaxplan.core.values import is_array, normalise
 from jaxplan.graph.bindings import Dims, conform
+from jaxplan.graph.draft import running_kernel
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Bind, Index, Marker
 
@@ -39,12 +40,16 @@ def stop_gradient(tree: Any) -> Any:
 
 
 def call_kernel(node: str, kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    with blame(node, f"kernel {kernel.name!r}"):
-        if kernel.differentiable:
-            return normalise(kernel.fn(*args, **kwargs))
-        # On the way in too, so that the kernel needs no derivative rule.
-        args, kwargs = stop_gradient((args, kwargs))
-        return stop_gradient(normalise(kernel.fn(*args, **kwargs)))
+    token = running_kernel.set(kernel)
+    try:
+        with blame(node, f"kernel {kernel.name!r}"):
+            if kernel.differentiable:
+                return normalise(kernel.fn(*args, **kwargs))
+            # On the way in too, so that the kernel needs no derivative rule.
+            args, kwargs = stop_gradient((args, kwargs))
+            return stop_gradient(normalise(kernel.fn(*args, **kwargs)))
+    finally:
+        running_kernel.reset(token)
 
 
 def check_inputs(node: Bind, values: Mapping[str, Any]) -> dict[str, Any]:

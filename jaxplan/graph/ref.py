@@ -65,8 +65,9 @@ class Ref:
             key = int(key)
         if not isinstance(key, int | str):
             return self._scope.draft.index(self, key)
+        known: Any = self._like if isinstance(self._like, tuple | list | dict) else ()
         try:
-            like = self._like[key] if isinstance(self._like, tuple | list | dict) else None
+            like = known[key]
         except (LookupError, TypeError):
             like = None
         return self._step(Access("item", key), like)

@@ -13,9 +13,10 @@ from jaxplan.graph.rules import carry_mismatch
 
 def reconcile(node: Loop, before: Any, after: Any, may_reshape: bool) -> tuple[Any, Any, bool]:
     """`before` and `after` in the same types, and whether that changed a type in `before`."""
-    (olds, structure), (news, new_structure) = jax.tree.flatten(before), jax.tree.flatten(after)
-    if structure != new_structure:
+    structure: Any = jax.tree.structure(before)
+    if structure != jax.tree.structure(after):
         raise _structure_mismatch(node, before, after)
+    olds, news = jax.tree.leaves(before), jax.tree.leaves(after)
     retyped = False
     for i, (old, new) in enumerate(zip(olds, news, strict=True)):
         if (pair := _reconcile_leaf(old, new, may_reshape)) is None:
