@@ -1,0 +1,112 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import jaxplan as jp
+from jaxplan_kernels import levenberg_marquardt
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def graph(residuals, **options):
+    g = jp.Graph()
+    x0, args = g.input("x0"), g.input("args", default=())
+    g.output(fit=levenberg_marquardt(g, lambda x: g.call(residuals, x, args), x0, **options))
+    return g
+
+
+def fitter(residuals, **options):
+    program = jp.compile(graph(residuals, **options))
+    return lambda x0, *args: program(x0=x0, args=args)["fit"]
+
+
+def linear(x, args):
+    return args[0] @ x - args[1]
+
+
+def rosenbrock(x, args):
+    return 10 * (x["b"] - x["a"] ** 2), 1 - x["a"]
+
+
+fit_linear = fitter(linear)
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 2**31))
+def test_a_linear_fit_matches_lstsq_in_any_units(seed):
+    rng = np.random.default_rng(seed)
+    matrix, target, units = rng.normal(size=(8, 3)), rng.normal(size=8), 10 ** rng.uniform(-9, 9, 3)
+    expected, loss, *_ = np.linalg.lstsq(matrix, target)
+    fit = fit_linear(np.zeros(3), matrix * units, target)
+    assert fit.status == jp.Status.DONE
+    assert_allclose(fit.x * units, expected, atol=1e-7)
+    assert_allclose(fit.loss, loss[0], rtol=1e-12)
+
+
+def test_a_start_on_the_floor_of_a_narrow_valley_still_moves():
+    matrix = np.zeros((8, 3))
+    matrix[:3] = [[1, 1, 0], [0, 1e-9, 0], [0, 0, 1]]
+    fit = fit_linear(np.array([2.0, 0.0, 1.0]), matrix, matrix @ np.ones(3))
+    assert_allclose(fit.x, 1, rtol=1e-5)
+
+
+def test_parameters_that_the_residuals_cannot_tell_apart_or_ignore_do_no_harm():
+    fit = fitter(lambda x, _: x[0] + x[1] - 4)(np.array([1.0, 1.0, 7.0]))
+    assert fit.status == jp.Status.DONE
+    assert_allclose(fit.x, [2, 2, 7], rtol=1e-8)
+
+
+def test_pytrees_on_lanes_agree_with_the_reference_executor():
+    starts = {"a": np.array([-1.2, 1.0, 3.0]), "b": np.array([1.0, 1.0, -2.0])}
+    fits = jax.vmap(fitter(rosenbrock))(starts)
+    reference = jp.Executor().execute(graph(rosenbrock), {"x0": {"a": -1.2, "b": 1}})["fit"]
+    assert_allclose([fits.x["a"], fits.x["b"]], 1, rtol=1e-9)
+    assert_allclose(reference.x["a"], fits.x["a"][0], rtol=1e-12)
+    assert fits.iterations[:2].tolist() == [reference.iterations, 1]
+
+
+def test_a_loose_tolerance_in_float32_does_not_stop_at_the_first_damped_step():
+    with jax.enable_x64(False):
+        fit = fitter(lambda x, _: x - 1, rtol=1e-2)(1.2)
+    assert fit.x.dtype == np.float32
+    assert_allclose(fit.x, 1, rtol=2e-2)
+
+
+def test_nan_is_a_rejected_step_and_only_a_dead_end_is_reported():
+    def root(x, args):
+        return jnp.where(x > args[0], jnp.log(x) + 20, jnp.nan)
+
+    starts, walls = np.array([9.0, -1.0, 9.0]), np.array([0.0, 0.0, 2.0])
+    fits = jax.vmap(fitter(root))(starts, walls)
+    assert fits.status.tolist() == [jp.Status.DONE, jp.Status.NAN, jp.Status.NAN]
+    assert_allclose(fits.x, [np.exp(-20), -1, 2], rtol=1e-7)
+    assert (fits.loss[1], fits.iterations[1]) == (np.inf, 1)
+
+
+def test_the_cap_keeps_the_best_point_so_far():
+    fit = fitter(rosenbrock, max_iterations=5, on_cap="ignore")({"a": -1.2, "b": 1.0})
+    assert (fit.status, fit.iterations) == (jp.Status.CAPPED, 5)
+    assert fit.loss < 24.2
+    assert_allclose(fit.loss, np.sum(np.square(rosenbrock(fit.x, ()))))
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_the_derivative_of_a_fit_in_its_data_matches_finite_differences(jacobian):
+    ts = np.arange(4.0)
+    fit = fitter(lambda x, args: x[0] * jnp.exp(-x[1] * ts) - args[0], max_iterations=100)
+
+    def best(ys):
+        return fit(np.array([0.0, 1.0]), ys).x  # The Jacobian is singular at this start.
+
+    ys = np.array([2.0, 1.3, 0.7, 0.5])
+    differences = [(best(ys + step) - best(ys - step)) / 2e-3 for step in 1e-3 * np.eye(4)]
+    assert_allclose(jacobian(best)(ys), np.transpose(differences), atol=2e-5)
+
+
+def test_complex_residuals_are_refused():
+    with pytest.raises(jp.KernelExecutionFailed, match="complex128"):
+        fitter(lambda x, _: 1j * x)(1.0)

@@ -1,0 +1,177 @@
+import json
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import jaxplan as jp
+from jaxplan_kernels import adaptive_runge_kutta
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def graph(field, **options):
+    g = jp.Graph()
+    y0, ts, args = g.input("y0"), g.input("ts"), g.input("args", default=None)
+    g.output(solution=adaptive_runge_kutta(g, field, y0, ts, args, **options))
+    return g
+
+
+def solver(field, **options):
+    program = jp.compile(graph(field, **options))
+    return lambda y0, ts, args=None: program(y0=y0, ts=jnp.asarray(ts), args=args)["solution"]
+
+
+def logistic(t, y, rate):
+    return rate * y * (1 - y)
+
+
+def exact_logistic(y0, ts, rate):
+    return 1 / (1 + (1 / y0 - 1) * jnp.exp(-rate * (ts - ts[0])))
+
+
+def square(t, y, args):
+    return y**2
+
+
+solve_logistic = solver(logistic, rtol=1e-10, atol=1e-12)
+
+
+@settings(max_examples=25)
+@given(st.floats(0.05, 0.95), st.lists(st.floats(-2, 2), min_size=4, max_size=4), st.floats(-2, 2))
+def test_times_in_any_order_match_the_closed_form(y0, ts, rate):
+    solution = solve_logistic(y0, ts, rate)
+    assert solution.status == jp.Status.DONE
+    assert_allclose(solution.ys, exact_logistic(y0, np.array(ts), rate), rtol=1e-6)
+
+
+def test_steps_grow_as_the_fifth_root_of_the_accuracy():
+    g = jp.Graph()
+    tol = g.input("tol")
+    solution = adaptive_runge_kutta(g, lambda t, y, _: y * jnp.cos(t), 1, [0, 30], rtol=tol, atol=0)
+    g.output(end=solution.ys[1], steps=solution.steps)
+    loose, tight = (jp.compile(g)(tol=tol) for tol in (1e-7, 1e-12))
+    assert 7 < tight["steps"] / loose["steps"] < 12
+    assert_allclose(tight["end"], np.exp(np.sin(30)), rtol=1e-10)
+
+
+def test_a_pytree_state_keeps_its_structure_and_dtypes():
+    def field(t, y, args):
+        return {"spin": 1j * args["rate"] * y["spin"], "clock": (2 * t, -y["clock"][1])}
+
+    y0 = {"spin": 1 + 0j, "clock": (0, np.ones(2, np.float32))}
+    ts = np.array([0.0, 1.0, 2.0])
+    ys = solver(field)(y0, ts, {"rate": 3.0, "label": "static"}).ys
+    assert ys["clock"][1].dtype == np.float32
+    assert_allclose(ys["spin"], np.exp(3j * ts), atol=1e-5)
+    assert_allclose(ys["clock"][0], ts**2)
+    assert_allclose(ys["clock"][1][:, 1], np.exp(-ts), rtol=1e-5)
+
+
+def test_a_module_is_a_field_with_a_gradient():
+    class Decay(eqx.Module):
+        rate: jax.Array
+
+        def __call__(self, t, y, args):
+            return -self.rate * y
+
+    g = jp.Graph()
+    end = g.value_and_grad(
+        lambda field: adaptive_runge_kutta(g, field, 1.0, [0.0, 2.0]).ys[1], Decay(jnp.array(0.5))
+    )
+    g.output(slope=end[1].rate)
+    assert_allclose(jp.compile(g)()["slope"], -2 / np.e, rtol=1e-5)
+
+
+def test_float32_is_solved_to_its_own_precision():
+    with jax.enable_x64(False):
+        ts = jnp.array([1900.0, 1901.0, 1910.0])
+        solution = solver(logistic)(0.1, ts, 0.5)
+        assert solution.ys.dtype == np.float32
+        assert_allclose(solution.ys, exact_logistic(0.1, ts, 0.5), rtol=1e-5)
+
+
+def test_the_arenstorf_orbit_closes(reference_data):
+    def field(t, state, mu):
+        position, (u, v) = state[:2], state[2:]
+        earth, moon = position + jnp.array([mu, 0]), position - jnp.array([1 - mu, 0])
+        pull = (1 - mu) * earth / (earth @ earth) ** 1.5 + mu * moon / (moon @ moon) ** 1.5
+        return jnp.concatenate([state[2:], position + 2 * jnp.array([v, -u]) - pull])
+
+    case = json.loads((reference_data / "ode_references.json").read_text())["arenstorf"]
+    solve = solver(field, rtol=1e-12, atol=1e-12)
+    solution = solve(np.array(case["y0"]), [case["t0"], case["t1"]], case["parameters"]["mu"])
+    assert_allclose(solution.ys[1], case["y1"], atol=1e-6)
+
+
+@pytest.mark.parametrize("y0", [0.1, 1.0], ids=["finite", "blows up"])
+def test_the_reference_executor_agrees(y0):
+    g = graph(square, rtol=1e-2)
+    inputs = {"y0": y0, "ts": np.array([0.0, 0.5, 2.0])}
+    compiled, reference = jp.compile(g)(**inputs), jp.Executor().execute(g, inputs)
+    assert compiled["solution"].status == reference["solution"].status
+    assert_allclose(compiled["solution"].ys, reference["solution"].ys, rtol=1e-12)
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_derivatives_in_the_start_times_and_args_match_finite_differences(jacobian):
+    def ys(x):
+        return solve_logistic(x[0], x[1:5], x[5]).ys
+
+    x = np.array([0.2, 0.0, 1.0, 1.0, 3.0, 1.5])  # A repeated time is a step of no length.
+    differences = [(ys(x + step) - ys(x - step)) / 2e-5 for step in 1e-5 * np.eye(6)]
+    assert_allclose(jacobian(ys)(x), np.transpose(differences), atol=1e-7)
+
+
+def test_a_step_rejected_outside_the_domain_leaves_derivatives_finite():
+    # Long steps overshoot to a negative y, where the root and its derivative are NaN.
+    solve = solver(lambda t, y, rate: -rate * jnp.sqrt(y) ** 2, rtol=1e-6, atol=1e-3)
+    unguarded = solver(lambda t, y, rate: -rate * y, rtol=1e-6, atol=1e-3)
+    assert solve(1.0, [0.0, 20.0], 1.0).steps > unguarded(1.0, [0.0, 20.0], 1.0).steps
+
+    def end(y0):
+        return solve(y0, [0.0, 20.0], 1.0).ys[1]
+
+    value, slope = jax.value_and_grad(end)(1.0)
+    assert value > 0
+    assert_allclose(slope, value, rtol=1e-9)  # With its steps fixed, the solution is linear in y0.
+
+
+def test_a_lane_that_blows_up_stops_early_and_spares_the_others():
+    solve, ts = solver(square, max_steps=10**6), np.array([0.0, 0.5, 2.0, 3.0])
+    solution = jax.vmap(lambda y0: solve(y0, ts))(jnp.array([0.25, 1.0, np.nan]))
+    assert solution.status.tolist() == [jp.Status.DONE, jp.Status.NAN, jp.Status.NAN]
+    assert solution.steps.max() < 1000
+    assert_allclose(solution.ys[:2], [1 / (4 - ts), [1, 2, np.nan, np.nan]], rtol=1e-4)
+
+
+def test_running_out_of_steps_is_capped_and_leaves_later_times_nan():
+    solution = solver(logistic, max_steps=8, on_cap="ignore")(0.1, [0.0, 0.1, 500.0, 501.0], 1.0)
+    assert solution.status == jp.Status.CAPPED
+    assert np.isnan(solution.ys).tolist() == [False, False, True, True]
+    with pytest.raises(jp.LoopError):
+        solver(logistic, max_steps=8, on_cap="raise")(0.1, [0.0, 500.0], 1.0)
+
+
+@pytest.mark.parametrize(
+    ("field", "ts", "message"),
+    [
+        (square, 1.0, "expected a vector"),
+        (lambda t, y, _: jnp.ones(3), [0.0, 1.0], r"float64\[3\] for a state of float64\[\]"),
+        (lambda t, y, _: 1j * y, [0.0, 1.0], "complex128"),
+        (lambda t, y, _: (y, y), [0.0, 1.0], "must match"),
+    ],
+)
+def test_a_malformed_problem_names_its_fault(field, ts, message):
+    with pytest.raises(jp.KernelExecutionFailed, match=message):
+        solver(field)(1.0, ts)
+
+
+def test_a_negative_tolerance_is_refused():
+    with pytest.raises(jp.GraphError, match="rtol=-1"):
+        graph(square, rtol=-1)
