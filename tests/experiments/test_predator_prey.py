@@ -1,0 +1,63 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from numpy.testing import assert_allclose
+
+import jaxplan as jp
+from experiments import predator_prey
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+def jaxplan(*args):
+    command = [Path(sys.executable).with_name("jaxplan"), *args]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def best_outputs(out, *overrides):
+    jaxplan("run", CONFIGS / "predator_prey.yaml", *overrides, "--out", out)
+    trials = json.loads(jaxplan("results", out, "--format", "json"))
+    assert [trial["status"] for trial in trials] == ["completed"] * 64
+    assert len({tuple(trial["outputs"]["theta"]) for trial in trials}) == 64
+    return min((trial["outputs"] for trial in trials), key=lambda outputs: outputs["loss"])
+
+
+def test_the_hudson_bay_table_reaches_its_optimum(reference_data, tmp_path):
+    table = reference_data / "lynx_hare" / "hudson-bay-lynx-hare.csv"
+    best = best_outputs(tmp_path, f"data.file={table}")
+    assert_allclose(best["loss"], 2.018661, atol=1e-6)
+    assert_allclose(
+        best["theta"], [0.540159, 0.0271654, 0.796386, 0.0236946, 34.6024, 5.84451], 1e-5
+    )
+
+
+def test_the_default_table_gives_back_its_parameters_to_within_its_noise(tmp_path):
+    best = best_outputs(tmp_path)
+    assert best["status"] == jp.Status.DONE
+    assert_allclose(best["theta"], predator_prey.SYNTHETIC_THETA, rtol=0.15)
+
+
+def test_the_default_table_is_what_the_experiment_generates():
+    table = np.loadtxt(CONFIGS / "predator_prey_synthetic.csv", delimiter=",", skiprows=2)
+    assert_allclose(table, predator_prey.synthetic_table(), atol=0.006)
+
+
+def test_another_table_is_fitted_while_wild_starts_end_with_a_status(x64):
+    theta = (1.1, 0.004, 0.4, 0.0002, 900.0, 120.0)
+    years = np.delete(np.arange(1845, 1890), [3, 20, 21])
+    newest_first = predator_prey.synthetic_table(theta, years, noise=0)[::-1]
+    program = jp.compile(predator_prey.build())
+    fits = jax.vmap(lambda seed, spread: program(data=newest_first, seed=seed, spread=spread))(
+        np.arange(24), np.repeat([0.5, 30.0], [16, 8])
+    )
+    assert_allclose(fits["theta"][fits["loss"].argmin()], theta, rtol=1e-5)
+    diverged = fits["loss"] == predator_prey.DIVERGED
+    assert diverged.any()
+    assert (fits["status"][diverged] == jp.Status.NAN).all()
+    assert (fits["iterations"][diverged] == 1).all()
