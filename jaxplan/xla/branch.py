@@ -1,0 +1,121 @@
+"""From a `Branch` node to the switch primitive."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplan.core.errors import BranchError
+from jaxplan.core.values import describe, is_array, is_inexact, leaf_names, normalise
+from jaxplan.graph import rules
+from jaxplan.graph.nodes import Body, Branch
+from jaxplan.xla import unify
+from jaxplan.xla.capture import Captured, capture
+from jaxplan.xla.frame import Frame
+from jaxplan.xla.report import NOTHING, Report
+from jaxplan.xla.staging import Arrays, Staged, scatter, type_of, zeros
+from jaxplan.xla.switch import Arms, switch
+
+
+class Arm(NamedTuple):
+    """A traced arm: `() -> (*arrays of its result, *report)`."""
+
+    label: str | None
+    body: Captured
+    treedef: Any
+    types: Arrays
+    report: Report
+
+
+def evaluate_branch(node: Branch, frame: Frame) -> Any:
+    selector, operand = map(frame.read, node.args)
+    selector = normalise(selector)
+    rules.check_selector(node, selector)
+    index, can_miss = _choose(node, selector)
+    if isinstance(selector, str) and not can_miss:
+        (result,), report = frame.run(node.bodies[index], operand)
+        frame.add(report)
+        return result
+    if can_miss:
+        kind = selector if isinstance(selector, str) else bool if selector.dtype == bool else int
+        frame.context.findings.selectors[frame.context.sites[node.id]] = kind
+        frame.fail_if(index == len(node.bodies), node, 0 if isinstance(kind, str) else selector)
+
+    arms = [_trace(body, frame, operand) for body in node.bodies]
+    types = _common_types(node, arms)
+    empty = functools.reduce(lambda a, arm: a.then(arm.report).cleared(), arms, NOTHING)
+    captured = {id(x): x for arm in arms for x in arm.body.consts}
+
+    def run(arm: Arm, *operands: Any) -> Arrays:
+        given = dict(zip(captured, operands, strict=True))
+        outs = iter(arm.body.fn(*(given[id(x)] for x in arm.body.consts)))
+        leaves = scatter(outs, tuple(map(unify.is_type, arm.types)), arm.types)
+        report = jax.tree.unflatten(jax.tree.structure(arm.report), outs)
+        return (*unify.cast_all(leaves, types), *jax.tree.leaves(report.then(empty)))
+
+    def no_arm(*operands: Any) -> Arrays:
+        data = filter(unify.is_type, types)
+        outs = [zeros(t) + jnp.nan if is_inexact(t) else zeros(t) for t in data]
+        return (*outs, *jax.tree.leaves(empty))
+
+    functions = [functools.partial(run, arm) for arm in arms] + [no_arm] * can_miss
+    operands = list(captured.values())
+    staged = tuple(Staged(fn, [type_of(x) for x in operands]) for fn in functions)
+    outs = switch(Arms(staged), jnp.asarray(index, np.int32), operands)
+    count = sum(map(unify.is_type, types))
+    frame.add(jax.tree.unflatten(jax.tree.structure(empty), outs[count:]))
+    return unify.fill(arms[0].treedef, types, outs[:count])
+
+
+def _choose(node: Branch, selector: Any) -> tuple[Any, bool]:
+    """The chosen arm's place, or one past the last; and whether it may be that."""
+    places = {label: i for i, label in enumerate(node.labels)}
+    miss = len(places)
+    otherwise = places.get("default", miss)
+    if isinstance(selector, str):
+        return places.get(selector, otherwise), places.get(selector, otherwise) == miss
+    if selector.dtype == bool:
+        yes, no = places.get("true", otherwise), places.get("false", otherwise)
+        return jnp.where(selector, yes, no), miss in (yes, no)
+    count = miss - ("default" in places)
+    is_known = (selector >= 0) & (selector <= min(count - 1, jnp.iinfo(selector.dtype).max))
+    position = selector.astype(np.int32)
+    index = jnp.where(is_known & (count > 0), position + (position >= otherwise), otherwise)
+    return index, otherwise == miss
+
+
+def _trace(body: Body, frame: Frame, operand: Any) -> Arm:
+    found: list[Any] = []
+
+    def run() -> Arrays:
+        (result,), report = frame.run(body, operand)
+        leaves, treedef = jax.tree.flatten(result)
+        found[:] = treedef, [unify.leaf_type(leaf) for leaf in leaves], report.cleared()
+        return (*filter(is_array, leaves), *jax.tree.leaves(report))
+
+    return Arm(body.label, capture(run, ()), *found)
+
+
+def _common_types(node: Branch, arms: list[Arm]) -> Arrays:
+    first, types = arms[0], list(arms[0].types)
+
+    def mismatch(where: str, arm: Arm, expected: str, found: str) -> BranchError:
+        return BranchError(
+            f"the arms of branch {node.id!r} disagree: {where} is {expected} in arm "
+            f"{first.label!r}, but {found} in arm {arm.label!r}.",
+            "Give every arm's result the same structure, shapes and dtypes.",
+            node.id,
+        )
+
+    for arm in arms[1:]:
+        if arm.treedef != first.treedef:
+            raise mismatch("the result", arm, str(first.treedef), str(arm.treedef))
+        for place, (a, b) in enumerate(zip(types, arm.types, strict=True)):
+            try:
+                types[place] = unify.unify(a, b)
+            except unify.Disagreement:
+                name = leaf_names(arm.treedef.unflatten(arm.types), "result")[place]
+                raise mismatch(name, arm, describe(first.types[place]), describe(b)) from None
+    return types

@@ -1,0 +1,99 @@
+"""Reverse mode: pulling cotangents back along the passes that a loop took."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplan.xla.loop.forward import State, advance, get_row, set_row
+from jaxplan.xla.loop.iteration import Iteration, Operands
+from jaxplan.xla.loop.tape import Tape, layout_of
+from jaxplan.xla.staging import (
+    Arrays,
+    Mask,
+    both,
+    present,
+    pull_back,
+    scatter,
+    select,
+    zeros,
+)
+
+
+class Adjoint(NamedTuple):
+    passes: Any
+    """How many are still to be reversed."""
+    cts: Operands
+
+
+def reached_operands(it: Iteration, wrt: Mask, results: Mask) -> Mask:
+    """The operands that `pull` gives a cotangent for."""
+    return both(wrt, it.reached(wrt, results).operands)
+
+
+def pull(
+    it: Iteration, operands: Operands, passes: Any, tape: Tape | None, wrt: Mask, cts: Arrays
+) -> list[Any]:
+    """The cotangents of the `reached_operands`, given `cts` for the carry and the history."""
+    layout = layout_of(it)
+    flow = it.reached(wrt, present(cts))
+    live_carry, live_history = it.groups(flow.results)
+    carry_cts, history_cts = it.groups(cts)
+    live = it.split(flow.operands)._replace(carry=live_carry)
+
+    def record_ct(ct: Any, index: Any) -> Any:
+        row = lax.div(index, np.int32(it.record_every))
+        is_due = it.record_every == 1 or row * it.record_every == index
+        return jnp.where(is_due, get_row(ct, row), 0)
+
+    def reverse_pass(ring: Arrays, a: Adjoint) -> Adjoint:
+        index = a.passes - 1
+        carry = scatter([get_row(r, layout.slot(index)) for r in ring], layout.kept, operands.carry)
+        args = (*operands.consts, *carry, *[get_row(x, index) for x in operands.rows], index)
+        records = [record_ct(ct, index) for ct in select(history_cts, live_history)]
+        out_cts = (*a.cts.carry, *scatter(records, tuple(live_history)), None)
+        found = it.split(pull_back(it.step, args, (*flow.operands, False), out_cts))
+
+        def combine(old: Arrays, new: Arrays, update: Any) -> list[Any]:
+            pairs = zip(old, new, strict=True)
+            return [x if x is None else update(x, ct) for x, ct in pairs]
+
+        return Adjoint(
+            index,
+            Operands(
+                combine(a.cts.consts, found.consts, lambda x, ct: x if ct is None else x + ct),
+                combine(a.cts.carry, found.carry, lambda x, ct: zeros(x) if ct is None else ct),
+                combine(
+                    a.cts.rows, found.rows, lambda x, ct: x if ct is None else set_row(x, index, ct)
+                ),
+            ),
+        )
+
+    def reverse_segment(state: tuple[Adjoint, Tape]) -> tuple[Adjoint, Tape]:
+        a, tape = state
+        first = a.passes - 1 - layout.slot(a.passes - 1)
+        # The ring already holds the last segment. A blank tape is filled from the start.
+        resume = jnp.where(tape.is_filled, jnp.where(a.passes == passes, passes, first), 0)
+        carry = list(operands.carry)
+        if tape.checkpoints:
+            slot = lax.div(first, np.int32(layout.segment))
+            pairs = zip(tape.checkpoints, select(carry, layout.kept), strict=True)
+            saved = [jnp.where(tape.is_filled, get_row(c, slot), x) for c, x in pairs]
+            carry = scatter(saved, layout.kept, carry)
+        start = State(resume, carry, [], np.False_, tape.ring, tape.checkpoints)
+        end = advance(it.as_differentiated(wrt).counted(), operands, start, a.passes, layout)
+        a = lax.while_loop(lambda a: a.passes > first, lambda a: reverse_pass(end.ring, a), a)
+        return a, Tape(np.True_, end.ring, list(end.checkpoints))
+
+    given = Operands([None] * it.n_consts, carry_cts, [None] * len(operands.rows))
+    start = [
+        None if not is_live else zeros(x) if ct is None else ct
+        for x, ct, is_live in zip(operands.flat(), given.flat(), live.flat(), strict=True)
+    ]
+    state = Adjoint(passes, it.split(start)), layout.blank() if tape is None else tape
+    if layout.checkpoints:
+        state = lax.while_loop(lambda state: state[0].passes > 0, reverse_segment, state)
+    else:
+        state = reverse_segment(state)
+    return select(state[0].cts.flat(), reached_operands(it, wrt, present(cts)))

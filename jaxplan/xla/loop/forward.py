@@ -1,0 +1,96 @@
+"""Running one loop, with or without a tape for reverse mode."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplan.core.status import NAN_CHECK_EVERY
+from jaxplan.core.values import is_inexact
+from jaxplan.graph.builder import MAX_COUNT
+from jaxplan.xla.loop.iteration import Iteration, Operands
+from jaxplan.xla.loop.tape import Layout, Tape
+from jaxplan.xla.staging import Arrays, select, zeros
+
+
+class State(NamedTuple):
+    passes: Any
+    carry: Arrays
+    history: Arrays
+    done: Any
+    ring: Arrays = ()
+    checkpoints: Arrays = ()
+
+
+def get_row(x: Any, index: Any) -> Any:
+    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+
+
+def set_row(x: Any, index: Any, row: Any) -> Any:
+    return lax.dynamic_update_index_in_dim(x, row, index, 0, allow_negative_indices=False)
+
+
+def has_nan(leaves: Arrays, lanes: int = 0) -> Any:
+    """Whether any leaf holds a NaN, for each lane of the first `lanes` axes."""
+    found: Any = np.False_
+    for leaf in filter(is_inexact, leaves):
+        # Not `isnan(max)` or `isnan(sum)`: one can drop a NaN, the other makes one of inf - inf.
+        found = found | jnp.isnan(leaf).any(range(lanes, leaf.ndim))
+    return found
+
+
+def _record(it: Iteration, history: Any, index: Any, record: Any) -> Any:
+    if it.record_every == 1:
+        return set_row(history, index, record)
+    row = lax.div(index, np.int32(it.record_every))
+    is_due = row * it.record_every == index
+    return set_row(history, row, jnp.where(is_due, record, get_row(history, row)))
+
+
+def advance(
+    it: Iteration, operands: Operands, state: State, end: Any, layout: Layout | None
+) -> State:
+    """Take passes until `it` is done or has taken `end`. An empty history stays empty."""
+
+    def one_pass(s: State) -> State:
+        ring = s.ring
+        if layout is not None:
+            slot = layout.slot(s.passes)
+            ring = [
+                set_row(r, slot, x) for r, x in zip(ring, select(s.carry, layout.kept), strict=True)
+            ]
+        row = [get_row(x, s.passes) for x in operands.rows]
+        carry, records, done = it.run_pass(Operands(operands.consts, s.carry, row), s.passes)
+        history = [_record(it, h, s.passes, r) for h, r in zip(s.history, records, strict=False)]
+        return State(s.passes + 1, list(carry), history, done, ring)
+
+    def repeat(body: Any, s: State, end: Any) -> State:
+        return lax.while_loop(lambda s: (s.passes < end) & ~s.done, body, s)
+
+    def one_block(s: State) -> State:
+        checkpoints = s.checkpoints
+        if layout is not None and checkpoints:
+            slot, kept = layout.next_checkpoint(s.passes), select(s.carry, layout.kept)
+            checkpoints = [set_row(c, slot, x) for c, x in zip(checkpoints, kept, strict=True)]
+        block_end = s.passes + jnp.minimum(end - s.passes, NAN_CHECK_EVERY)
+        s = repeat(one_pass, s._replace(checkpoints=()), block_end)
+        return s._replace(done=s.done | has_nan(select(s.carry, it.watch)), checkpoints=checkpoints)
+
+    if any(it.watch) or state.checkpoints:
+        return repeat(one_block, state, end)
+    return repeat(one_pass, state._replace(checkpoints=()), end)
+
+
+def run(it: Iteration, operands: Operands, layout: Layout | None = None) -> list[Any]:
+    """`(*carry, *history, passes, done)`, followed by the tape if there is a `layout`."""
+    history = [zeros(t) for t in it.history_types]
+    state = State(np.int32(0), list(operands.carry), history, np.False_)
+    if layout is not None:
+        blank = layout.blank()
+        state = state._replace(ring=blank.ring, checkpoints=blank.checkpoints)
+    end = np.int32(MAX_COUNT if it.limit is None else it.limit)
+    state = advance(it, operands, state, end, layout)
+    tape = [] if layout is None else Tape(np.True_, state.ring, state.checkpoints)
+    return [*state.carry, *state.history, state.passes, state.done, *jax.tree.leaves(tape)]

@@ -1,0 +1,142 @@
+"""A region: pure nodes that run as one XLA computation."""
+
+from collections import ChainMap
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxplan.core.errors import JaxplanError
+from jaxplan.core.values import Skeleton, split
+from jaxplan.graph import nodes, rules
+from jaxplan.xla.cache import CACHE, Executable, Signature
+from jaxplan.xla.evaluate import evaluate
+from jaxplan.xla.frame import Context, Findings, Frame
+from jaxplan.xla.guard import guard
+from jaxplan.xla.lifted import LITERALS, Data, Lifted
+from jaxplan.xla.report import Fault, Report
+from jaxplan.xla.staging import Arrays
+from jaxplan.xla.structure import Structure
+
+MAX_REMEMBERED = 32
+"""Executables that one region keeps at hand, beside the shared cache."""
+
+
+class Arguments(NamedTuple):
+    """A call of a region. Python and NumPy numbers in it must be strongly typed already."""
+
+    leaves: Arrays
+    seed: Any
+    position: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prepared:
+    """A region's executable for one signature, with the region's own numbers."""
+
+    region: "Region"
+    executable: Executable
+    data: Data
+
+    def run(self, arguments: Arguments) -> tuple[Arrays, Report]:
+        """The data leaves of the results, and what went wrong. Nothing is raised."""
+        return self.executable.function(self.data, *arguments)
+
+    def checked(self, outs: Arrays, report: Report) -> list[Any]:
+        """The results, unless there was a fault."""
+        if report.fault is not None:
+            outs = guard(report.fault, outs, self.explain)
+        return self.executable.results.fill(outs)
+
+    def explain(self, fault: Fault, lane: tuple[int, ...] = ()) -> JaxplanError:
+        node = self.region.node_at(fault.site)
+        places = [f"pass {fault.index - 1}"] * (fault.index > 0)
+        places += [f"lane {fault.row - 1} of its map"] * (fault.row > 0)
+        places += [f"lane {lane[0] if len(lane) == 1 else lane}"] if lane else []
+        place = f" (in {', '.join(places)})" if places else ""
+        if not isinstance(node, nodes.Branch):
+            return rules.cap_reached(node.id, fault.detail, place)
+        kind = self.executable.findings.selectors[fault.site]
+        selector = kind if isinstance(kind, str) else kind(fault.detail)
+        return rules.no_arm(node.id, node.labels, selector, place)
+
+
+class Region:
+    """`body` as a function of the values that it takes from outside, whose ids are `inputs`.
+
+    With `reports_caps`, its report says which `on_cap="warn"` loops reached their cap.
+    """
+
+    def __init__(self, body: nodes.Body, inputs: Sequence[str], reports_caps: bool = False) -> None:
+        self.lifted = Lifted(body, inputs)
+        self.structure = Structure(self.lifted)
+        self._reports_caps = reports_caps
+        self._remembered: dict[Hashable, Prepared] = {}
+
+    def node_at(self, site: int) -> nodes.Node:
+        return self.lifted.nodes[site - 1]
+
+    def prepare(
+        self, values: Sequence[Any], seed: Any, position: Sequence[Any] = (), named: bool = False
+    ) -> tuple[Prepared, Arguments]:
+        """Find or trace the executable for these values.
+
+        Args:
+            position: the enclosing passes and rows, as int32 arrays, for keys.
+            named: share no executable with a graph that has other ids. That is implied under a
+                transformation, where ids reach the caller's profiles and errors.
+        """
+        leaves, skeleton = split(list(values))
+        has_keys = bool(self.lifted.keys)
+        arguments = Arguments(leaves, seed if has_keys else None, tuple(position) * has_keys)
+        flat = jax.tree.leaves(arguments)
+        named = named or any(isinstance(x, jax.core.Tracer) for x in flat)
+        call = (jax.enable_x64.value, named, skeleton, *map(jax.typeof, flat))
+        if (prepared := self._remembered.get(call)) is not None:
+            CACHE.hits += 1
+            return prepared, arguments
+
+        data = self.lifted.pack()
+        types = [jax.typeof(x) for x in (*data.arrays, *flat)]
+        names = tuple(node.id for node in self.lifted.nodes) if named else None
+        signature = Signature(
+            self.structure.key(),
+            jax.enable_x64.value,
+            (self._reports_caps, names),
+            skeleton,
+            tuple((t.dtype, t.weak_type) for t in types),
+            tuple(t.shape for t in types),
+        )
+        executable = CACHE.get(
+            signature, self.lifted.ranges, lambda: self._trace(skeleton, data, arguments)
+        )
+        if len(self._remembered) >= MAX_REMEMBERED:
+            self._remembered.clear()
+        prepared = self._remembered[call] = Prepared(self, executable, data)
+        return prepared, arguments
+
+    def _trace(self, skeleton: Skeleton, data: Data, arguments: Arguments) -> Executable:
+        lifted, reports_caps, findings = self.lifted, self._reports_caps, Findings()
+        found: list[Skeleton] = []
+
+        def region(data: Data, leaves: Arrays, seed: Any, position: Any) -> tuple[Arrays, Report]:
+            context = Context(
+                evaluate=evaluate,
+                sites={node.id: site for site, node in enumerate(lifted.nodes, 1)},
+                first_range=lifted.first_range,
+                starts=data.starts,
+                salts={id: data.salts[i] for i, id in enumerate(lifted.keys)},
+                seed=seed,
+                reports_caps=reports_caps,
+                findings=findings,
+            )
+            values = dict(zip(lifted.inputs, skeleton.fill(leaves), strict=True))
+            frame = Frame(context, ChainMap(values | {LITERALS: lifted.unpack(data)}), position)
+            outs, results = split(frame.evaluate(lifted.body))
+            found[:] = [results]
+            return outs, frame.report
+
+        function = jax.jit(region)
+        function.trace(data, *arguments)
+        return Executable(function, found[0], findings)
