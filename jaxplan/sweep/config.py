@@ -1,6 +1,7 @@
 """A config file and its overrides, as checked settings."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 from jaxplan.sweep.document import MAX_DEPTH, Key, parse, scalar
 from jaxplan.sweep.schema import Settings, validate
 from jaxplan.sweep.text import Place, read_text
+
+_SYNTAX_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \u00a0]+", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,9 @@ class Config:
 
 def read_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     file = Place("config", Path()).find(os.fspath(path))
-    data, places = parse(read_text(file), lambda line: Place(f"{file}:{line}", file.parent))
+    # A space copied from a web page looks like any other, but YAML takes it for a letter.
+    text = _SYNTAX_SPACES.sub(lambda run: " " * len(run[0]), read_text(file))
+    data, places = parse(text, lambda line: Place(f"{file}:{line}", file.parent))
     places[()] = Place(f"{file}:1", file.parent)
     if not isinstance(data, dict):
         problem = "the config is empty." if data is None else "a config holds keys and values."

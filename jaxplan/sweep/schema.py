@@ -21,10 +21,11 @@ class _Section(BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _drop_empty_keys(cls, data: Any) -> Any:
-        """A key whose lines are all commented out is as good as absent."""
+        """A section whose lines are all commented out is as good as absent."""
         if not isinstance(data, dict):
             return data
-        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+        sections = {"params", "sweep", "grid"}.intersection(cls.model_fields)
+        return {k: v for k, v in data.items() if v is not None or k not in sections}
 
 
 class Objective(_Section):
@@ -74,7 +75,9 @@ def validate(data: Any, place_of: Callable[[Key], Place]) -> Settings:
     key = first["loc"]
     if key[:2] == ("sweep", "seeds"):
         problem = f"'sweep.seeds' is {describe(data['sweep']['seeds'])}."
-        raise place_of(key).error(problem, "Give a count of at least 1, or a list of integers.")
+        raise place_of(key).error(
+            problem, "Give a count of at least 1, or a list of integers, without quotes."
+        )
     name, place = ".".join(map(str, key)), place_of(key)
     if first["type"] == "extra_forbidden":
         fix = suggest(key[-1], _SECTIONS[key[:-1]].model_fields, "keys here")

@@ -17,7 +17,7 @@ from jaxplan.sweep.numbers import is_number, number
 from jaxplan.sweep.text import read_text
 
 _SEPARATORS = "\t;,| "
-_COMMENT = re.compile(r'\s*"?(#|//|%)+')
+_COMMENT = re.compile(r'\s*"?(#|//|%|```)+')
 _SAMPLE = 1000
 """The header is looked for in this many rows."""
 
@@ -189,13 +189,15 @@ def _guessed_layout(path: Path, lines: list[str]) -> _Layout:
         if not data:
             continue
         [(width, _)] = Counter(len(row.cells) for row in reversed(data)).most_common(1)
-        full = [row for row in rows if len(row.cells) == width]
-        first = next(row for row in full if any(map(is_number, row.cells)))
-        header = [row for row in full if row.line < first.line][-1:]
+        clean = [row for row in data if all(map(is_number, filter(None, row.cells)))]
+        # Of the rows of text above the numbers, the fullest is the header, and not a title.
+        top = (clean or data)[0].line
+        text = [row for row in rows if row.line < top and not any(map(is_number, row.cells))]
+        wide = [row for row in text if len(row.cells) >= width]
+        header = sorted(wide, key=lambda row: sum(map(bool, row.cells)))[-1:]
         names = header[0].cells if header else [str(i + 1) for i in range(width)]
         start = header[0].line + 1 if header else data[0].line
-        clean = sum(all(map(is_number, filter(None, row.cells))) for row in data)
-        if (rank := (clean, len(data), bool(header), width)) > best_rank:
+        if (rank := (len(clean), len(data), bool(header), width)) > best_rank:
             best, best_rank = _Layout(separator, names, start), rank
     if best is None:
         raise ConfigError(f"{path}: there is no table of numbers in it.", "Check the file.")

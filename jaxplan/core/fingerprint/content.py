@@ -1,6 +1,7 @@
 """What each kind of object consists of: a label, and the objects that it holds."""
 
 import builtins
+import copyreg
 import dataclasses
 import enum
 import functools
@@ -19,7 +20,7 @@ import jax
 import numpy as np
 
 from jaxplan.core.fingerprint.bytecode import Import, Read, Summary, summarise
-from jaxplan.core.fingerprint.libraries import holder, public_name, release
+from jaxplan.core.fingerprint.libraries import holder, public_name, release, sentinel_name
 
 
 class Content(NamedTuple):
@@ -30,7 +31,7 @@ class Content(NamedTuple):
 
 _ABSENT, _DATA = Content("absent"), Content("data")
 _JIT = type(jax.jit(abs))
-_PLAIN_TREE = re.compile(r"PyTreeDef(?:[*,:()\[\]{} ]|None|'\w*')*")
+_is_plain_tree = re.compile(r"PyTreeDef(?:[*,:()\[\]{} ]|None|'\w*')*+").fullmatch
 _HEAP_TYPE = 1 << 9
 # Names, places, documentation and caches. `update_wrapper` copies `_jit_info` onto wrappers.
 _NOTES = frozenset(
@@ -58,6 +59,7 @@ class Reader:
     def __init__(self, captured: bool) -> None:
         self._captured = captured
         self._summaries: dict[int, tuple[CodeType, Summary]] = {}
+        self._records: set[type] = set()
 
     def read(self, obj: Any) -> Content:
         kind = type(obj)
@@ -70,13 +72,15 @@ class Reader:
         if kind is set or kind is frozenset:
             return Content("set", tuple(obj), ordered=False)
         try:
+            if kind in self._records:
+                return _record(obj)
             return self._read(obj)
         except Exception:  # Any object may refuse to be read, in any way.
             return _identity(obj)
 
     def _read(self, obj: Any) -> Content:
         if isinstance(obj, jax.tree_util.PyTreeDef):
-            if _PLAIN_TREE.fullmatch(text := str(obj)):
+            if _is_plain_tree(text := str(obj)):
                 return Content(text)
             return Content("tree", (obj.node_data(), *obj.children()))
         if hasattr(type(obj), "__fingerprint__"):
@@ -184,15 +188,17 @@ class Reader:
         """An object's attributes, and whatever else `copy` would rebuild it from."""
         kind = type(obj)
         state = getattr(obj, "__dict__", {})
-        if (kind.__module__, kind.__name__) == ("jaxplan.graph.kernels", "Kernel"):
-            state = {key: state[key] for key in ("fn", "differentiable", "host", "cache")}
-            return Content("kernel", tuple(state.values()))
         if kind is object:
-            return _identity(obj)
+            name = sentinel_name(obj)
+            return Content(name) if name else _identity(obj)
+        is_data = dataclasses.is_dataclass(kind) and not callable(obj)
+        slots = any(getattr(base, "__slots__", ()) for base in kind.__mro__)
+        if _is_kernel(kind) or (is_data and not slots and kind.__new__ is object.__new__):
+            self._records.add(kind)
+            return _record(obj)
         attributes = self._attributes(state, captures=callable(obj))
-        if state and dataclasses.is_dataclass(kind) and not hasattr(kind, "__slots__"):
-            return Content("instance", (kind, attributes))
-        recipe = obj.__reduce_ex__(4)
+        reduce = copyreg.dispatch_table.get(kind)
+        recipe: Any = reduce(obj) if reduce else obj.__reduce_ex__(4)
         if isinstance(recipe, str):
             if "__wrapped__" in state:
                 return Content("wrapper", (kind, attributes))
@@ -205,6 +211,18 @@ class Reader:
             attributes = _ABSENT  # The library knows which of its attributes matter.
         rest = (saved, list(items or ()), list(pairs or ()))
         return Content("instance", (kind, attributes, make, arguments, *rest))
+
+
+def _is_kernel(kind: type) -> bool:
+    return kind.__name__ == "Kernel" and kind.__module__ == "jaxplan.graph.kernels"
+
+
+def _record(obj: Any) -> Content:
+    """The short way, for the dataclasses and kernels that a large graph is made of."""
+    if _is_kernel(type(obj)):
+        return Content(f"kernel {obj.differentiable} {obj.host} {obj.cache}", (obj.fn,))
+    state = obj.__dict__
+    return Content("record " + " ".join(state), (type(obj), *state.values()))
 
 
 def _cell(cell: Any) -> Any:

@@ -47,15 +47,14 @@ class Hasher:
         waiting: list[_Visit] = []
         orders: dict[int, int] = {}
 
-        def enter(obj: Any) -> None:
-            content = self._reader.read(obj)
-            self._alive += (obj, content)
+        def enter(obj: Any, content: Content) -> None:
             order = orders[id(obj)] = len(waiting)
             visit = _Visit(id(obj), content, iter(content.parts), order, order)
             path.append(visit)
             waiting.append(visit)
 
-        enter(root)
+        self._alive.append(root)
+        enter(root, self._reader.read(root))
         while path:
             visit = path[-1]
             for part in visit.rest:
@@ -63,11 +62,15 @@ class Hasher:
                     continue
                 if key in orders:
                     visit.low = min(visit.low, orders[key])
-                elif (text := atom(part)) is not None:
+                    continue
+                self._alive.append(part)
+                if (text := atom(part)) is not None:
                     digests[key] = _hash(text)
-                else:
-                    enter(part)
+                elif (content := self._reader.read(part)).parts:
+                    enter(part, content)
                     break
+                else:
+                    digests[key] = self._combine(content)
             else:
                 path.pop()
                 if visit.low < visit.order:
@@ -96,7 +99,7 @@ class Hasher:
         digests |= {key: _hash(whole + digest) for key, digest in refined.items()}
 
     def _combine(self, content: Content) -> bytes:
-        parts = [self._digests[id(part)] for part in content.parts]
+        parts = list(map(self._digests.__getitem__, map(id, content.parts)))
         if not content.ordered:
             parts.sort()
         return _hash(b"%d:%b%b" % (len(parts), b"".join(parts), content.label.encode()))

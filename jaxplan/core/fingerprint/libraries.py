@@ -64,3 +64,15 @@ def holder(obj: Any, name: str) -> str | None:
         if holds and (library := release(module)):
             return library
     return None
+
+
+@functools.cache
+def sentinel_name(sentinel: object) -> str | None:
+    """The name of a bare `object()` that a library keeps as a global."""
+    names = [
+        f"{name} of {library}"
+        for module, loaded in list(sys.modules.items())
+        for name, value in list(getattr(loaded, "__dict__", {}).items())
+        if value is sentinel and (library := release(module))
+    ]
+    return min(names, default=None)

@@ -1,0 +1,165 @@
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import jaxplan as jp
+from jaxplan.sweep import lanes
+
+EXPERIMENT = """
+import equinox as eqx, jax, jax.numpy as jnp
+import jaxplan as jp
+from helper import scale
+
+def build(power=1):
+    if power < 0:
+        raise ValueError("negative power")
+    g = jp.Graph()
+    x, data = g.input("x", shape=()), g.input("data", default=0.0)
+    noise = g.call(jax.random.uniform, g.key(id="noise"))
+    y = g.call(scale, x) ** power + g.call(jnp.sum, data)
+    g.output(y=y, noise=noise, loss=g.call(jnp.sqrt, x) + noise)
+    return g
+
+def faulty():
+    g = jp.Graph()
+    arm = g.branch(g.input("arm", shape=()), {"a": lambda x: x, "b": lambda x: x + 9}, 0.0)
+    loop = g.loop(lambda x: jp.Next(x + 1, until=x > 5), arm, max_iterations=2, id="climb")
+    g.output(y=loop.carry)
+    return g
+
+def network():
+    g = jp.Graph()
+    g.output(net=g.call(lambda key: eqx.nn.MLP(1, 1, 2, 1, key=key), g.key(id="k")))
+    return g
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs the experiment. `run.batches` and `run.lanes` record the last run's work."""
+    (tmp_path / "e.py").write_text(EXPERIMENT)
+    (tmp_path / "helper.py").write_text("def scale(x): return 2 * x")
+    (tmp_path / "c.yaml").write_text("experiment: e.py:build")
+    monkeypatch.chdir(tmp_path)
+
+    class Counted(lanes.Batch):
+        def __init__(self, program, shared, stacked):
+            run.batches.append((sorted(shared), sorted(stacked)))
+            super().__init__(program, shared, stacked)
+
+        def __call__(self, stacked):
+            if 13 in stacked.get("x", ()):
+                raise RuntimeError("unlucky")
+            run.lanes.update(np.asarray(stacked.get("x", [])).tolist())
+            return super().__call__(stacked)
+
+    def run(*overrides):
+        run.batches, run.lanes = [], set()
+        return jp.run_config("c.yaml", overrides, out="out")
+
+    monkeypatch.setattr(lanes, "Batch", Counted)
+    return run
+
+
+def values(results, name="y"):
+    return [trial.output(name).item() for trial in results]
+
+
+def test_trials_that_differ_in_inputs_and_seed_share_one_compile(run):
+    results = run("x=1,0.5,3", "data=[1,2]", "sweep.seeds=7", "sweep.lanes=4")
+    assert run.batches == [(["data"], ["seed", "x"])]
+    assert values(results) == [2 * x + 3 for x in (1, 0.5, 3) for _ in range(7)]
+    g = jp.Graph()
+    g.output(noise=g.call(jax.random.uniform, g.key(id="noise")))
+    noise = [jp.Executor().execute(g, {"seed": seed})["noise"].item() for seed in range(7)]
+    assert values(results, "noise") == 3 * noise
+    assert values(jp.load("out")) == values(results) == list(results.table()["y"])
+
+
+def test_build_arguments_and_shapes_split_trials_into_groups(run):
+    assert values(run("x=3.0", "power=1,2", "data=[1],[1,2]")) == [7, 9, 37, 39]
+    assert len(run.batches) == 4
+
+
+def test_float64_reaches_the_threads_and_is_part_of_a_trial(run):
+    tiny = f"x={1 + 2**-30},1.0"
+    assert values(run(tiny)) == [2, 2]
+    assert values(run(tiny, "precision=float64")) == [2 + 2**-29, 2]
+    assert not jax.config.jax_enable_x64
+
+
+def test_a_rerun_does_only_what_is_missing(run, tmp_path):
+    first = run("x=1.0,2.0")
+    (tmp_path / "helper.py").write_text("# A comment.\ndef scale(x):\n    return 2 * x")
+    assert [trial.id for trial in run("x=1.0,2.0")] == [trial.id for trial in first]
+    assert run.batches == []
+    assert values(run("x=2.0,3.0,4.0")) == [4, 6, 8]
+    assert run.lanes == {3, 4}
+
+
+def test_an_edit_to_a_helper_or_a_file_reruns(run, tmp_path):
+    (tmp_path / "t.csv").write_text("a\n1")
+    assert values(run("x=1.0", "data.file=t.csv")) == [3]
+    (tmp_path / "helper.py").write_text("def scale(x): return 3 * x")
+    assert values(run("x=1.0", "data.file=t.csv")) == [4]
+    (tmp_path / "t.csv").write_text("a\n2")
+    assert values(run("x=1.0", "data.file=t.csv")) == [5]
+
+
+def test_a_faulty_lane_fails_alone_and_caps_are_reported(run):
+    low, fault, high = run("experiment=e.py:faulty", "arm=0,2,1")
+    assert (low.output("y"), low.capped, high.output("y"), high.capped) == (2, ("climb",), 10, ())
+    assert (fault.status, fault.error.split(":")[0]) == ("failed", "BranchError")
+
+
+def test_an_exception_in_a_batch_or_a_build_fails_only_its_trials(run):
+    results = run("power=1,-1", "x=11.0,12.0,13.0,14.0")
+    errors = [trial.error and trial.error.splitlines()[0] for trial in results]
+    assert errors == [
+        None,
+        None,
+        "RuntimeError: unlucky",
+        None,
+        *4 * ["ValueError: negative power"],
+    ]
+
+
+def test_the_best_trial_follows_the_objective_and_nan_is_last(run):
+    sweep = "x=-1.0,0.0,0.01", "sweep.seeds=3"
+    results = run(*sweep, "sweep.objective.minimize=loss")
+    assert results.best().output("loss") == np.nanmin(values(results, "loss"))
+    assert run(*sweep, "sweep.objective.maximize=loss").best().params == {"x": 0.01}
+    with pytest.raises(jp.ConfigError, match="no objective"):
+        run(*sweep).best()
+
+
+def test_a_module_loads_back(run):
+    trial = run("experiment=e.py:network", "sweep.seeds=2")[1]
+    g = jp.Graph()
+    g.output(key=g.key(id="k"))
+    expected = eqx.nn.MLP(1, 1, 2, 1, key=jp.Executor().execute(g, {"seed": 1})["key"])
+    net = trial.output("net", like=eqx.nn.MLP(1, 1, 2, 1, key=jax.random.key(9)))
+    assert eqx.tree_equal(net, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([], r"c.yaml:1: MissingInput: input 'x'.*\n  Add x"),
+        (["x=[0]"], r"override .*input 'x' has shape \(1,\)"),
+        (
+            ["x=1", "powr=2"],
+            "override 'powr=2': unknown parameter 'powr'.*\n  Did you mean 'power'",
+        ),
+        (["x=1", "sweep.objective.minimize=los"], "Did you mean 'loss'"),
+        (["x=1", "power=-1"], r"negative power\n  At .*e.py:8, in build"),
+        (["experiment=e.py:biuld"], "Did you mean 'build'"),
+        (["experiment=f.py:build"], "f.py' does not exist"),
+        (["experiment=no_such.module:build"], "cannot import no_such.module"),
+    ],
+)
+def test_a_mistake_is_reported_before_any_work(run, tmp_path, overrides, message):
+    with pytest.raises(jp.ConfigError, match=message):
+        run(*overrides)
+    assert not (tmp_path / "out").exists()
