@@ -72,7 +72,7 @@ def load(folder: Path, stored: Stored) -> Any:
     if stored.kind in ("numpy", "scalar"):
         return array if stored.kind == "numpy" else array[()]
     if stored.kind.startswith("key:"):
-        return jax.random.wrap_key_data(array, impl=stored.kind.removeprefix("key:"))
+        return jax.random.wrap_key_data(to_device(array), impl=stored.kind.removeprefix("key:"))
     if stored.kind == "weak" and (weak := jnp.asarray(array.item())).dtype == array.dtype:
         return weak
     return to_device(array)

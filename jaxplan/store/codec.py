@@ -174,7 +174,8 @@ class Codec:
         kind = _loaded(origin)
         is_tuple = isinstance(kind, type) and issubclass(kind, tuple)
         if not is_tuple or getattr(kind, "_fields", None) != tuple(fields):
-            kind = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+            make: Any = collections.namedtuple
+            kind = make(name, fields, rename=True)
         return kind._make(values.values())
 
     def _outline(self, form: Any) -> Any:

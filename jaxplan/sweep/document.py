@@ -60,7 +60,7 @@ def parse(text: str, place_of: Callable[[int], Place]) -> tuple[Any, dict[Key, P
         line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         if (start := getattr(error, "context_mark", None)) and start.line != line:
-            problem += f" ({error.context} from line {start.line + 1})"  # type: ignore[attr-defined]
+            problem = f"{problem}, in what starts on line {start.line + 1}"
         raise place_of(line + 1).error(
             f"this is not valid YAML: {problem}.",
             "Indent with spaces, close every bracket, and quote text that holds : # or *.",

@@ -119,7 +119,7 @@ class _Runner:
             row = [
                 x[lane, ...] if is_data else x for x, is_data in zip(leaves, stacked, strict=True)
             ]
-            outputs = dict(zip(result.outputs, treedef.unflatten(row), strict=True))
+            outputs = dict(zip(result.outputs, jax.tree.unflatten(treedef, row), strict=True))
             capped = result.capped.get(lane)
             notes = self._codec.encode({"capped": list(capped)}) if capped else self._no_notes
             blob = self._codec.encode(outputs, statics=True)

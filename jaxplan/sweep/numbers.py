@@ -7,7 +7,9 @@ _SPACES = str.maketrans({"−": "-", "–": "-", **dict.fromkeys("\u00a0\u202f\u
 
 def _pattern(mark: str, group: str) -> re.Pattern[str]:
     whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group} ][0-9]{{3}})+)"
-    digits = rf"(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[ed][-+]?[0-9]+)?"
+    # `1.` and `.5` are numbers, but `1,` and `,5` are more likely rows with an empty cell.
+    plain = rf"{whole}(?:\.[0-9]*)?|\.[0-9]+" if mark == "." else rf"{whole}(?:,[0-9]+)?"
+    digits = rf"(?:{plain})(?:[ed][-+]?[0-9]+)?"
     return re.compile(rf"[-+]?(?:{digits}|inf(?:inity)?)", re.IGNORECASE)
 
 

@@ -123,7 +123,7 @@ class Reader:
             case weakref.ref():
                 return Content("weak", (obj(),))
         if type(obj) is _JIT:
-            state = obj.__getstate__()  # type: ignore[attr-defined]
+            state: Any = obj.__getstate__()
             return Content("jit", (state["fun"], state["static_argnums"]))
         return self._instance(obj)
 
