@@ -13,7 +13,7 @@ import jaxplan as jp
 from jaxplan_kernels import adaptive_runge_kutta, levenberg_marquardt
 
 DIVERGED = 1e12
-"""The loss of a start that cannot be solved: poor, but a number in any results table."""
+"""The cap on the loss, so that a start that cannot be solved still has a number in any table."""
 
 SYNTHETIC_THETA = (0.7, 0.035, 0.6, 0.015, 55.0, 9.0)
 

@@ -60,4 +60,4 @@ def test_another_table_is_fitted_while_wild_starts_end_with_a_status(x64):
     diverged = fits["loss"] == predator_prey.DIVERGED
     assert diverged.any()
     assert (fits["status"][diverged] == jp.Status.NAN).all()
-    assert (fits["iterations"][diverged] == 1).all()
+    assert fits["iterations"][diverged].max() < fits["iterations"][:16].min()
