@@ -53,6 +53,9 @@ class Program:
         """The nodes that it runs."""
         return self._compiled.definition
 
+    def __fingerprint__(self) -> nodes.Definition:
+        return self.definition
+
     def __repr__(self) -> str:
         inputs = [declared.name for declared in self.definition.inputs]
         return (

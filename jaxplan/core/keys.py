@@ -20,7 +20,7 @@ def salt(node_id: str) -> np.ndarray:
 def root_key(seed: Any) -> jax.Array:
     """The key for a seed, which is an integer or already a key. The same in either precision."""
     if isinstance(seed, int):
-        words = np.array(divmod(seed % 2**64, 2**32), np.uint32)
+        words = jnp.asarray(np.array(divmod(seed % 2**64, 2**32), np.uint32))
         return jax.random.wrap_key_data(words, impl=_IMPL)
     if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
         return seed

@@ -30,6 +30,11 @@ def is_inexact(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, np.inexact)
 
 
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose own annotation type checkers cannot resolve."""
+    return jax.tree.flatten(tree)
+
+
 def _is_module(value: object) -> bool:
     return isinstance(value, eqx.Module)
 
@@ -62,7 +67,7 @@ def normalise(tree: Any) -> Any:
     return skeleton.fill([to_jax(leaf) for leaf in data])
 
 
-def static_key(leaf: object) -> Hashable:
+def static_key(leaf: Any) -> tuple[type, Any]:
     """Equal for static leaves that may stand in for each other, so 1, 1.0 and True differ."""
     if isinstance(leaf, float):
         return float, leaf.hex()

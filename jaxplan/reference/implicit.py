@@ -8,23 +8,43 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxplan.core.values import is_inexact, split
-from jaxplan.graph.operations import stop_gradient
+from jaxplan.core.values import Skeleton, is_inexact, split
 
 ORDERS = 3
 """Derivatives are exact up to this order."""
 
 
 def with_implicit_gradient(step: Callable[[Any], Any], carry: Any) -> Any:
-    """`carry`, with the derivatives of the fixed point of `step` and not those of its passes.
+    """`carry`, with the derivatives of the fixed point of `step` and not those of its passes."""
+    data, skeleton = split(carry)
+    # A leaf that is only passed on is a parameter, and keeps the derivative that it came with.
+    moving = [i for i, leaf in enumerate(split(step(carry))[0]) if leaf is not data[i]]
+    perturbed = [i for i in _perturbed(step, carry) if i in moving]
+    data = [lax.stop_gradient(leaf) if i in perturbed else leaf for i, leaf in enumerate(data)]
+
+    def feeds_back(i: int) -> bool:
+        def moved(leaf: jax.Array) -> list[Any]:
+            after = split(step(skeleton.fill([*data[:i], leaf, *data[i + 1 :]])))[0]
+            return [after[j] for j in perturbed]
+
+        _, tangents = jax.jvp(moved, (data[i],), (jnp.full_like(data[i], jnp.nan),))
+        return any(bool(jnp.isnan(t).any()) for t in tangents)
+
+    unknown = list(filter(feeds_back, perturbed))
+    solved = _solve(step, data, skeleton, unknown) if unknown else skeleton.fill(data)
+    pairs = enumerate(zip(split(solved)[0], split(step(solved))[0], strict=True))
+    derived = set(perturbed) - set(unknown)
+    return skeleton.fill([_add_derivatives(x, new) if i in derived else x for i, (x, new) in pairs])
+
+
+def _solve(
+    step: Callable[[Any], Any], data: list[Any], skeleton: Skeleton, active: list[int]
+) -> Any:
+    """The carry, with the fixed point's derivatives in its `active` leaves.
 
     With A = I - d step / dx held constant, x + A⁻¹ (step(x) - x) has the fixed point's derivatives
     to one order more than x has. Only its derivatives are kept, so the value does not move.
     """
-    active = _active(step, carry)
-    if not active:
-        return carry
-    data, skeleton = split(stop_gradient(carry))
 
     def to_reals(tree: Any) -> list[Any]:
         leaves = (split(tree)[0][i] for i in active)
@@ -46,7 +66,7 @@ def with_implicit_gradient(step: Callable[[Any], Any], carry: Any) -> Any:
     return to_carry(point)
 
 
-def _active(step: Callable[[Any], Any], carry: Any) -> list[int]:
+def _perturbed(step: Callable[[Any], Any], carry: Any) -> list[int]:
     """The data leaves that depend on what is being differentiated, now or after more passes."""
     found: set[int] = set()
     while True:

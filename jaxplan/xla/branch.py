@@ -1,32 +1,22 @@
 """From a `Branch` node to the switch primitive."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.errors import BranchError
-from jaxplan.core.values import describe, is_array, is_inexact, leaf_names, normalise
+from jaxplan.core.values import describe, is_inexact, leaf_names, normalise
 from jaxplan.graph import rules
-from jaxplan.graph.nodes import Body, Branch
+from jaxplan.graph.nodes import Branch
 from jaxplan.xla import unify
-from jaxplan.xla.capture import Captured, capture
 from jaxplan.xla.frame import Frame
-from jaxplan.xla.report import NOTHING, Report
-from jaxplan.xla.staging import Arrays, Staged, scatter, type_of, zeros
+from jaxplan.xla.report import NOTHING
+from jaxplan.xla.staging import Arrays, Staged, type_of, zeros
 from jaxplan.xla.switch import Arms, switch
-
-
-class Arm(NamedTuple):
-    """A traced arm: `() -> (*arrays of its result, *report)`."""
-
-    label: str | None
-    body: Captured
-    treedef: Any
-    types: Arrays
-    report: Report
+from jaxplan.xla.traced_body import TracedBody, trace_body
 
 
 def evaluate_branch(node: Branch, frame: Frame) -> Any:
@@ -43,16 +33,14 @@ def evaluate_branch(node: Branch, frame: Frame) -> Any:
         frame.context.findings.selectors[frame.context.sites[node.id]] = kind
         frame.fail_if(index == len(node.bodies), node, 0 if isinstance(kind, str) else selector)
 
-    arms = [_trace(body, frame, operand) for body in node.bodies]
+    arms = [trace_body(body, frame, operand) for body in node.bodies]
     types = _common_types(node, arms)
     empty = functools.reduce(lambda a, arm: a.then(arm.report).cleared(), arms, NOTHING)
     captured = {id(x): x for arm in arms for x in arm.body.consts}
 
-    def run(arm: Arm, *operands: Any) -> Arrays:
+    def run(arm: TracedBody, *operands: Any) -> Arrays:
         given = dict(zip(captured, operands, strict=True))
-        outs = iter(arm.body.fn(*(given[id(x)] for x in arm.body.consts)))
-        leaves = scatter(outs, tuple(map(unify.is_type, arm.types)), arm.types)
-        report = jax.tree.unflatten(jax.tree.structure(arm.report), outs)
+        leaves, report = arm.unpack(arm.body.fn(*(given[id(x)] for x in arm.body.consts)))
         return (*unify.cast_all(leaves, types), *jax.tree.leaves(report.then(empty)))
 
     def no_arm(*operands: Any) -> Arrays:
@@ -86,22 +74,10 @@ def _choose(node: Branch, selector: Any) -> tuple[Any, bool]:
     return index, otherwise == miss
 
 
-def _trace(body: Body, frame: Frame, operand: Any) -> Arm:
-    found: list[Any] = []
-
-    def run() -> Arrays:
-        (result,), report = frame.run(body, operand)
-        leaves, treedef = jax.tree.flatten(result)
-        found[:] = treedef, [unify.leaf_type(leaf) for leaf in leaves], report.cleared()
-        return (*filter(is_array, leaves), *jax.tree.leaves(report))
-
-    return Arm(body.label, capture(run, ()), *found)
-
-
-def _common_types(node: Branch, arms: list[Arm]) -> Arrays:
+def _common_types(node: Branch, arms: list[TracedBody]) -> Arrays:
     first, types = arms[0], list(arms[0].types)
 
-    def mismatch(where: str, arm: Arm, expected: str, found: str) -> BranchError:
+    def mismatch(where: str, arm: TracedBody, expected: str, found: str) -> BranchError:
         return BranchError(
             f"the arms of branch {node.id!r} disagree: {where} is {expected} in arm "
             f"{first.label!r}, but {found} in arm {arm.label!r}.",

@@ -1,5 +1,6 @@
 """Tracing one node."""
 
+import functools
 import re
 from typing import Any
 
@@ -13,12 +14,15 @@ from jaxplan.graph import nodes, rules
 from jaxplan.graph.derivatives import differentiate
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.operations import call_kernel, check_inputs
+from jaxplan.xla import unify
 from jaxplan.xla.branch import evaluate_branch
+from jaxplan.xla.forward_mode import push_jointly, with_rule
 from jaxplan.xla.frame import Frame
 from jaxplan.xla.loop.node import evaluate_loop
 from jaxplan.xla.report import Report
 from jaxplan.xla.slices import evaluate_index
-from jaxplan.xla.staging import Arrays
+from jaxplan.xla.staging import Arrays, Staged, type_of
+from jaxplan.xla.traced_body import trace_body
 
 
 def evaluate(node: nodes.Node, frame: Frame) -> Any:
@@ -66,6 +70,16 @@ def _grad(node: nodes.Grad, frame: Frame) -> Any:
         (result,), report = frame.run(node.body, x)
         return result, report
 
-    value, report = differentiate(node, body, frame.read(node.args[0]))
+    def forward_only(x: Any) -> tuple[Any, Report]:
+        traced = trace_body(node.body, frame, x)
+        fn = Staged(traced.body.fn, [type_of(x) for x in traced.body.consts])
+        outs = with_rule(fn, functools.partial(push_jointly, fn))(*traced.body.consts)
+        leaves, report = traced.unpack(outs)
+        return unify.fill(
+            traced.treedef, traced.types, unify.cast_all(leaves, traced.types)
+        ), report
+
+    fn = forward_only if node.mode == "forward" else body
+    value, report = differentiate(node, fn, frame.read(node.args[0]))
     frame.add(report)
     return value

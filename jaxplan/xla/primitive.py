@@ -9,13 +9,19 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxplan.xla.staging import Arrays, aval_of, lanes_first
 
+Jvp = Callable[..., tuple[Arrays, Arrays]]
+
+TWINS: dict[Primitive, Primitive] = {}
+"""For each primitive with a `joint_jvp`, one that has that as its JVP rule."""
+
 
 def define(
     name: str,
     expand: Callable[..., Arrays],
     out_types: Callable[..., Arrays],
     batch: Callable[..., tuple[Arrays, Any]],
-    jvp: Callable[..., tuple[Arrays, Arrays]] | None = None,
+    jvp: Jvp | None = None,
+    joint_jvp: Jvp | None = None,
     effects: Callable[..., Any] = lambda **_: no_effects,
     lower: Callable[..., Any] | None = None,
 ) -> Primitive:
@@ -26,14 +32,11 @@ def define(
         out_types: `(*types) -> types`.
         batch: `(args, mask, size) -> (outs, mask)`, with lanes on axis 0 where the masks say.
         jvp: `(args, tangents) -> (outs, tangents)`, with None for a zero tangent.
+        joint_jvp: the same, for tangents that will not be transposed.
         lower: a lowering rule, if it is not to be `expand`.
     """
-    primitive = Primitive(name)
-    primitive.multiple_results = True
+    primitive = _declare(name, out_types, effects)
     primitive.def_impl(expand)
-    primitive.def_effectful_abstract_eval(
-        lambda *args, **params: (list(map(aval_of, out_types(*args, **params))), effects(**params))
-    )
     mlir.register_lowering(primitive, lower or mlir.lower_fun(expand, multiple_results=True))
 
     def batch_rule(axis: Any, args: Arrays, dims: Any, **params: Any) -> Any:
@@ -47,16 +50,31 @@ def define(
     batching.fancy_primitive_batchers[primitive] = batch_rule
 
     if jvp is not None:
-
-        def jvp_rule(args: Arrays, tangents: Arrays, **params: Any) -> Any:
-            outs, found = jvp(list(args), without_zeros(tangents), **params)
-            return list(outs), [
-                ad.Zero(jax.typeof(out).to_tangent_aval()) if t is None else t
-                for out, t in zip(outs, found, strict=True)
-            ]
-
-        ad.primitive_jvps[primitive] = jvp_rule
+        _set_jvp(primitive, jvp)
+    if joint_jvp is not None:
+        TWINS[primitive] = _declare(f"{name}_twin", out_types, effects)
+        _set_jvp(TWINS[primitive], joint_jvp)
     return primitive
+
+
+def _declare(name: str, out_types: Callable[..., Arrays], effects: Callable[..., Any]) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(
+        lambda *args, **params: (list(map(aval_of, out_types(*args, **params))), effects(**params))
+    )
+    return primitive
+
+
+def _set_jvp(primitive: Primitive, jvp: Jvp) -> None:
+    def rule(args: Arrays, tangents: Arrays, **params: Any) -> Any:
+        outs, found = jvp(list(args), without_zeros(tangents), **params)
+        return list(outs), [
+            ad.Zero(jax.typeof(out).to_tangent_aval()) if t is None else t
+            for out, t in zip(outs, found, strict=True)
+        ]
+
+    ad.primitive_jvps[primitive] = rule
 
 
 def without_zeros(tangents: Arrays) -> list[Any]:

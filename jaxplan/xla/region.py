@@ -51,7 +51,7 @@ class Prepared:
 
     def explain(self, fault: Fault, lane: tuple[int, ...] = ()) -> JaxplanError:
         node = self.region.node_at(fault.site)
-        places = [f"pass {fault.index - 1}"] * (fault.index > 0)
+        places = [f"pass {fault.turn - 1}"] * (fault.turn > 0)
         places += [f"lane {fault.row - 1} of its map"] * (fault.row > 0)
         places += [f"lane {lane[0] if len(lane) == 1 else lane}"] if lane else []
         place = f" (in {', '.join(places)})" if places else ""

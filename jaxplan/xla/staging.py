@@ -83,7 +83,8 @@ def _partial(fn: Flat, args: Arrays, free: Mask, wanted: Mask) -> Flat:
 
 def push_forward(fn: Flat, args: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     """`jax.jvp` with symbolic zeros, in and out."""
-    free, nonzero = present(tangents), []
+    free = present(tangents)
+    nonzero: list[bool] = []
 
     @jax.custom_jvp
     def probe(*outs: Any) -> Any:
@@ -108,7 +109,8 @@ def push_forward(fn: Flat, args: Arrays, tangents: Arrays) -> tuple[Arrays, Arra
 
 def pull_back(fn: Flat, args: Arrays, wrt: Mask, cotangents: Arrays) -> list[Any]:
     """`jax.vjp` with symbolic zeros, in and out."""
-    live, nonzero = present(cotangents), []
+    live = present(cotangents)
+    nonzero: list[bool] = []
     if not (any(wrt) and any(live)):
         return [None] * len(args)
 

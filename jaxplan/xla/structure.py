@@ -30,9 +30,10 @@ class Structure:
     def _number(self, id: str) -> int:
         return self._numbers.setdefault(id, len(self._numbers))
 
-    def _refer(self, value: Any, place: Any = None) -> None:
+    def _refer(self, value: Any, place: Any = None) -> str:
         self._places.append(id(value) if place is None else place)
         self._objects.setdefault(self._places[-1], value)
+        return "?"
 
     def _leaf(self, leaf: Leaf) -> Any:
         if isinstance(leaf, Use):

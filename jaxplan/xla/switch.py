@@ -1,5 +1,6 @@
 """A branch as a JAX primitive. On lanes, an arm runs only for the lanes that chose it."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxplan.xla import policy
+from jaxplan.xla.forward_mode import push_jointly
 from jaxplan.xla.linear import LinearMap
 from jaxplan.xla.primitive import define
 from jaxplan.xla.staging import (
@@ -21,7 +23,6 @@ from jaxplan.xla.staging import (
     or_zeros,
     present,
     pull_back,
-    push_forward,
     scatter,
     select,
     spread,
@@ -67,16 +68,15 @@ class Arms:
 
     @memoised
     def pushed(self, given: Mask) -> "Arms":
-        """`(*operands, *tangents) ->` the tangents of the `perturbed` results."""
-        n, results = len(given), self.perturbed(given)
+        """`(*operands, *tangents) -> (*results, *tangents of the perturbed results)`."""
+        n, perturbed = len(given), self.perturbed(given)
 
-        def transform(arm: Staged) -> Any:
-            return lambda *xs: or_zeros(
-                select(push_forward(arm, xs[:n], scatter(xs[n:], given))[1], results),
-                select(self.out_types, results),
-            )
+        def push(arm: Staged, *args: Any) -> Arrays:
+            outs, found = push_jointly(arm, args[:n], scatter(args[n:], given))
+            return (*outs, *or_zeros(select(found, perturbed), select(outs, perturbed)))
 
-        return self._derive(transform, (*self.in_types, *select(self.in_types, given)))
+        types = (*self.in_types, *select(self.in_types, given))
+        return self._derive(lambda arm: functools.partial(push, arm), types)
 
     @memoised
     def pulled(self, wrt: Mask, given: Mask) -> "Arms":
@@ -113,15 +113,19 @@ def _run(index: Any, *operands: Any, arms: Arms) -> Arrays:
     return lax.switch(index, arms.functions, *operands)
 
 
+def _push(args: Arrays, tangents: Arrays, *, arms: Arms) -> tuple[Arrays, Arrays]:
+    given, n = present(tangents[1:]), len(arms.out_types)
+    outs = switch(arms.pushed(given), args[0], (*args[1:], *select(tangents[1:], given)))
+    return outs[:n], scatter(outs[n:], arms.perturbed(given))
+
+
 def _jvp(args: Arrays, tangents: Arrays, *, arms: Arms) -> tuple[Arrays, Arrays]:
     # Reverse mode recomputes the arm. Keeping its intermediate values instead would mean keeping
     # every arm's, and on lanes copying any weights among them for each lane.
     wrt = present(tangents[1:])
 
     def push(residuals: Arrays, tangents: Arrays) -> Arrays:
-        given = present(tangents)
-        found = switch(arms.pushed(given), residuals[0], (*residuals[1:], *select(tangents, given)))
-        return scatter(found, arms.perturbed(given))
+        return _push(residuals, (None, *tangents), arms=arms)[1]
 
     def pull(residuals: Arrays, cts: Arrays) -> Arrays:
         given = present(cts)
@@ -186,5 +190,6 @@ switch_p = define(
     lambda *_, arms: arms.out_types,
     _batch,
     _jvp,
+    _push,
     lambda arms: frozenset().union(*(arm.effects for arm in arms.functions)),
 )

@@ -75,7 +75,7 @@ def pull_in_blocks(
         found = _pull_masked(pull, it, mine, laned, take_lanes(passes, lanes), reached, block_cts)
         return add(totals, found)
 
-    totals = [zeros(x) for x in select(operands, shared)]
+    totals: Arrays = [zeros(x) for x in select(operands, shared)]
     if width == 1:
         totals, stacked = lax.scan(one_lane, totals, (select(operands, laned), passes, cts))
     else:

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import gmres
 
+from jaxplan.xla.forward_mode import with_rule
 from jaxplan.xla.linear import LinearMap
 from jaxplan.xla.loop.iteration import Iteration
 from jaxplan.xla.loop.primitives import loop
@@ -28,21 +28,12 @@ Operator = Callable[[jax.Array], jax.Array]
 def fixed_point(it: Iteration, operands: Arrays) -> list[Any]:
     """`loop`, with the derivative of the fixed point that it finds."""
 
-    @jax.custom_jvp
-    def solve(*operands: Any) -> list[Any]:
-        return loop(it, operands)
-
-    def rule(operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    def push(operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
         outs = solve(*operands)
-        given = [None if isinstance(t, SymbolicZero) else t for t in tangents]
         point = (*operands[: it.n_consts], *outs[: it.n_carry], outs[-2] - 1)
-        found = [*_tangents(it, point, given), *[None] * (len(outs) - it.n_carry)]
-        return outs, [
-            SymbolicZero(jax.typeof(out).to_tangent_aval()) if t is None else t
-            for out, t in zip(outs, found, strict=True)
-        ]
+        return outs, [*_tangents(it, point, tangents), *[None] * (len(outs) - it.n_carry)]
 
-    solve.defjvp(rule, symbolic_zeros=True)
+    solve = with_rule(lambda *operands: loop(it, operands), push)
     return solve(*operands)
 
 

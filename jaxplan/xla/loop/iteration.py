@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplan.xla.forward_mode import push_jointly
 from jaxplan.xla.staging import (
     Arrays,
     Mask,
@@ -16,7 +17,6 @@ from jaxplan.xla.staging import (
     lane_axes,
     memoised,
     or_zeros,
-    push_forward,
     scatter,
     select,
     type_of,
@@ -141,14 +141,14 @@ class Iteration:
 
     @memoised
     def with_tangents(self, given: Mask) -> "Iteration":
-        """This with tangents beside it. Each group of operands or results is followed by its own."""
+        """This with tangents. Each group of operands or results is followed by its own."""
         flow = self.perturbed(given)
         n, masks = self.n_carry, self.split(flow.operands)
         types = self.split(self.step.in_types)
 
         def step(*args: Any) -> Arrays:
             operands, tangents = unzip(args[:-1], masks)
-            outs, found = push_forward(self.step, (*operands, args[-1]), (*tangents, None))
+            outs, found = push_jointly(self.step, (*operands, args[-1]), (*tangents, None))
             return (*zip_tangents(outs, found, self.groups(flow.results)), outs[-1])
 
         in_types = [x for t, m in zip(types, masks, strict=True) for x in (*t, *select(t, m))]

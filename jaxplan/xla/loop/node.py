@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.status import NAN_CHECK_EVERY, Status
-from jaxplan.core.values import Skeleton, describe, is_inexact, leaf_names, split
+from jaxplan.core.values import Skeleton, describe, flatten, is_inexact, leaf_names, split
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.results import LoopResult
@@ -38,9 +38,10 @@ class Pass(NamedTuple):
 def evaluate_loop(node: Loop, frame: Frame) -> LoopResult:
     init, over = map(frame.read, node.args)
     limit = rules.pass_limit(node, over)
-    leaves, treedef = jax.tree.flatten(init)
+    leaves, treedef = flatten(init)
     traced = _trace(node, frame, init, over)
-    carry = unify.cast_all(leaves, traced.carry_types)
+    carry: Arrays = unify.cast_all(leaves, traced.carry_types)
+    history: Arrays
     if limit == 0:
         history, passes, done = (
             [zeros(t, 0) for t in traced.record_types],
@@ -67,7 +68,7 @@ def evaluate_loop(node: Loop, frame: Frame) -> LoopResult:
 
 def _trace(node: Loop, frame: Frame, init: Any, over: Any) -> Pass:
     """Trace the body, again if it gives a Python number in `init` another dtype."""
-    leaves, treedef = jax.tree.flatten(init)
+    leaves, treedef = flatten(init)
     rows, row_skeleton = split(over)
     types = [unify.leaf_type(leaf) for leaf in leaves]
     found: list[Any] = []
@@ -97,7 +98,7 @@ def _trace(node: Loop, frame: Frame, init: Any, over: Any) -> Pass:
 
 
 def _common_types(node: Loop, before: Any, after: Any) -> Arrays:
-    (old, old_def), (new, new_def) = jax.tree.flatten(before), jax.tree.flatten(after)
+    (old, old_def), (new, new_def) = flatten(before), flatten(after)
     if old_def != new_def:
         raise rules.carry_mismatch(node, "the carry", str(old_def), str(new_def))
     types = []
@@ -126,7 +127,7 @@ def _run(
     if node.has_until and any(map(is_inexact, fixed)):
         deadlines.append((has_nan(fixed), NAN_CHECK_EVERY))
 
-    report, report_def = jax.tree.flatten(traced.report)
+    report, report_def = flatten(traced.report)
     groups = (
         traced.body.consts,
         fixed,
@@ -134,7 +135,7 @@ def _run(
         select(init, changes),
         report,
     )
-    operands, structure = jax.tree.flatten((*groups, rows))
+    operands, structure = flatten((*groups, rows))
     n_carry, n_records = sum(changes), len(traced.record_types)
 
     def step(*args: Any) -> Arrays:

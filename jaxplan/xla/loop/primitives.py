@@ -26,7 +26,6 @@ from jaxplan.xla.staging import (
     Mask,
     both,
     either,
-    lane_axes,
     present,
     push_forward,
     scatter,
@@ -34,7 +33,6 @@ from jaxplan.xla.staging import (
     spread,
     type_of,
     with_lanes,
-    zeros,
 )
 
 
@@ -70,7 +68,7 @@ def _batch(
         outs = swap_results(it, loop(it.in_lockstep(flow, size), args), flow.results)
         batched = (*flow.results, False, False)
     # A tape sized for one lane is wrong for many. The pullback makes its own, a block at a time.
-    blank = jax.tree.leaves(layout_of(it).blank()) if taped else []
+    blank = _blank_tape(it, taped)
     return [*outs, *blank], (*batched, *[False] * len(blank))
 
 
@@ -99,7 +97,9 @@ def _more_lanes(it: Iteration, args: Arrays, inner: Mask, outer: Mask, size: int
     return [x.reshape(size, count, *x.shape[1:]) for x in outs]
 
 
-def _push(it: Iteration, operands: Arrays, tangents: Arrays, laned: Mask | None) -> Arrays:
+def _push(
+    operands: Arrays, tangents: Arrays, *, it: Iteration, laned: Mask | None, taped: bool = False
+) -> tuple[Arrays, Arrays]:
     """Forward mode: one loop that carries tangents beside the values, and needs no cap."""
     given = present(tangents)
     flow = it.perturbed(given)
@@ -108,7 +108,13 @@ def _push(it: Iteration, operands: Arrays, tangents: Arrays, laned: Mask | None)
         pairs = zip(it.split(laned), masks, strict=True)
         laned = tuple(own for group, mask in pairs for own in (*group, *select(group, mask)))
     outs = loop(it.with_tangents(given), zip_tangents(operands, tangents, masks), laned)
-    return unzip(outs, it.groups(flow.results))[1]
+    results, found = unzip(outs, it.groups(flow.results))
+    rest = [*outs[-2:], *_blank_tape(it, taped)]
+    return [*results, *rest], [*found, *[None] * len(rest)]
+
+
+def _blank_tape(it: Iteration, taped: bool) -> Arrays:
+    return jax.tree.leaves(layout_of(it).blank()) if taped else []
 
 
 def _derivative(it: Iteration, wrt: Mask, laned: Mask | None) -> LinearMap:
@@ -116,7 +122,7 @@ def _derivative(it: Iteration, wrt: Mask, laned: Mask | None) -> LinearMap:
     n = it.n_operands
 
     def push(residuals: Arrays, tangents: Arrays) -> Arrays:
-        return _push(it, residuals[:n], tangents, laned)
+        return _push(residuals[:n], tangents, it=it, laned=laned)[1][: it.n_results]
 
     def pull(residuals: Arrays, cts: Arrays) -> Arrays:
         if it.limit is None:
@@ -146,7 +152,9 @@ def _jvp(
     return outs, [*found, *[None] * (len(outs) - n)]
 
 
-loop_p = define("jaxplan_loop", _run, _result_types, _batch, _jvp, lambda it, **_: it.step.effects)
+loop_p = define(
+    "jaxplan_loop", _run, _result_types, _batch, _jvp, _push, lambda it, **_: it.step.effects
+)
 
 
 def _pull(it: Iteration, residuals: Arrays, wrt: Mask, cts: Arrays, axes: int = 0) -> list[Any]:

@@ -1,0 +1,126 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxplan as jp
+from jaxplan.program import Batch
+from tests.support import assert_close, compiled, program_and_oracle
+
+
+def countdown():
+    g = jp.Graph("countdown")
+    n, arm = g.input("n", shape=()), g.input("arm", shape=(), default=0)
+    loop = g.loop(lambda n: jp.Next(n - 1, until=n <= 1), n, max_iterations=5, id="count")
+    g.output(z=g.branch(arm, {"only": lambda n: n * 2}, loop.carry, id="pick"), a="label")
+    return jp.compile(g)
+
+
+def test_a_call_gives_the_outputs_in_their_order_with_static_leaves_kept():
+    assert list(countdown()(n=7).items()) == [("z", 4), ("a", "label")]
+
+
+def test_a_pure_program_is_one_computation_with_no_callback_and_with_named_scopes():
+    text = countdown().lower(n=3).as_text(debug_info=True)
+    assert text.count("func.func public") == 1
+    assert "stablehlo.while" in text
+    assert "stablehlo.case" in text
+    assert "callback" not in countdown().lower(n=3).as_text()
+    assert "/count" in text
+
+
+@pytest.mark.parametrize(
+    ("args", "inputs", "error"),
+    [
+        ((1,), {"n": 1}, jp.DuplicateBinding),
+        ((1, 2, 3), {}, jp.InvalidBindingNode),
+        ((), {"n": 1, "m": 1}, jp.InvalidBindingNode),
+        ((), {"n": 1, "count": 1}, jp.BindingToNonInputNode),
+        ((), {"n": np.ones(2)}, jp.InputShapeMismatch),
+        ((), {}, jp.MissingInput),
+    ],
+)
+def test_bindings_are_checked_on_every_call(args, inputs, error):
+    program = countdown()
+    program(n=1)
+    with pytest.raises(error):
+        program(*args, **inputs)
+
+
+def test_an_unknown_kernel_is_reported_when_running_after_the_bindings():
+    f = compiled(lambda g, x: g.call("rleu", x), "x")
+    with pytest.raises(jp.MissingInput):
+        f()
+    with pytest.raises(jp.KernelNotFound, match="Did you mean 'relu'"):
+        f(1.0)
+
+
+def test_a_kernel_that_cannot_be_traced_is_named_even_inside_a_loop():
+    def build(g, x):
+        return g.loop(lambda x: g.call(lambda x: x if x > 0 else -x, x, id="pythonic"), x, 3)
+
+    with pytest.raises(jp.KernelExecutionFailed) as caught:
+        compiled(build, "x")(1.0)
+    assert caught.value.node == "pythonic"
+    assert isinstance(caught.value.__cause__, jax.errors.TracerBoolConversionError)
+
+
+def test_a_program_works_inside_a_kernel():
+    cube = compiled(lambda g, x: g.loop(lambda y: y * x, 1.0, max_iterations=3).carry, "x")
+    ninth = compiled(lambda g, x: g.loop(lambda y: g.call(cube, y), x, max_iterations=2).carry, "x")
+    assert jax.vmap(jax.grad(ninth))(np.float32([1, 2])).tolist() == [9, 9 * 2**8]
+
+
+def test_kernels_see_dict_keys_sorted_compiled_and_by_the_reference():
+    def build(g, d):
+        made = g.call(lambda d: {"z": d["b"], "y": d["a"]}, d)
+        return [g.call(lambda d: jnp.stack(list(d.values())), value) for value in (d, made)]
+
+    for run in program_and_oracle(build, "d"):
+        assert_close(run({"b": 2.0, "a": 1.0}), [np.float32([1, 2])] * 2)
+
+
+def test_rates_of_python_and_numpy_types_cost_one_trace():
+    traces = []
+
+    def descend(x, rate):
+        traces.append(1)
+        return x - rate * x
+
+    f = compiled(lambda g, rate: g.loop(lambda x: g.call(descend, x, rate), 1.0, 2).carry, "rate")
+    rates = [0.5, np.float32(0.25), jnp.float32(1.0), jnp.asarray(0.0), np.float64(2)]
+    assert [f(rate) for rate in rates] == [0.25, 0.5625, 0, 1, 1]
+    assert len(traces) == 1
+
+
+def test_literals_are_weakly_typed_and_follow_the_precision_in_use():
+    f = compiled(lambda g, x: (x + 2.0**-30) - 1, "x")
+    assert f(1.0) == 0
+    with jax.enable_x64(True):
+        assert f(1.0) == 2.0**-30
+        assert f(jnp.bfloat16(1)).dtype == jnp.bfloat16
+
+
+BOUND = st.none() | st.integers(-8, 8)
+SLICES = st.builds(slice, BOUND, BOUND, st.sampled_from([None, 2, -1, -3]))
+
+
+@settings(max_examples=40)
+@given(SLICES, SLICES | st.integers(-3, 2))
+def test_slices_follow_pythons_rules(rows, columns):
+    x = np.arange(18, dtype=np.int32).reshape(6, 3)
+    found = compiled(lambda g, x, items: (x[rows, None, columns], items[rows]), "x", "items")(
+        x, "abcdef"
+    )
+    assert_close(found[0], x[rows, None, columns])
+    assert found[1] == "abcdef"[rows]
+
+
+def test_in_a_batch_a_fault_or_a_cap_belongs_to_its_own_lane():
+    lanes = {"n": np.int32([1, 9, 2]), "arm": np.int32([0, 0, 4])}
+    result = Batch(countdown(), {}, lanes)(lanes)
+    assert result.outputs["z"][:2].tolist() == [0, 8]
+    assert result.capped == {1: ("count",)}
+    assert [(lane, error.node) for lane, error in result.errors.items()] == [(2, "pick")]

@@ -1,0 +1,98 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxplan as jp
+from tests.support import assert_close, by_lane, compiled, difference
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def decay(g, x, rate):
+    def body(x):
+        return jp.Next(x * rate, until=x * rate < 1, record=x)
+
+    loop = g.loop(body, x, max_iterations=40)
+    return loop.carry + loop.history.sum()
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 1001])
+def test_any_number_of_lanes_gives_the_closed_form_and_its_gradient(size):
+    f, powers = compiled(decay, "x", "rate"), np.arange(size) % 30
+    xs = 1.5 * 2.0**powers
+    slopes = 2 - 0.5 ** (powers + 1)
+    assert_close(jax.vmap(f, (0, None))(xs, 0.5), xs * slopes)
+    assert_close(jax.grad(lambda xs: jax.vmap(f, (0, None))(xs, 0.5).sum())(xs), slopes)
+
+
+@pytest.mark.parametrize("width", [1, 300_000])
+def test_lanes_of_lanes_match_single_runs_in_values_and_gradients(width):
+    f = compiled(lambda g, x, rates: decay(g, x, g.call(jnp.mean, rates)), "x", "rates")
+    xs, rates = np.array([3.0, 50.0, 7.0, 900.0]), np.array([[0.3], [0.6], [0.7]]) * np.ones(width)
+
+    def build(g, xs, rates):
+        def row(x):
+            return g.loop(
+                lambda x: jp.Next(x * g.call(lambda x, r: r[0] + 0 * x, x, rates), until=x < 1),
+                x,
+                40,
+            ).carry
+
+        return g.map(row, xs)
+
+    mapped = jax.vmap(compiled(build, "xs", "rates"), (None, 0))
+    expected = by_lane(lambda r: compiled(build, "xs", "rates")(xs, r[:1]), rates)
+    assert_close(mapped(xs, rates), expected)
+    assert_close(jax.grad(lambda xs: mapped(xs, rates).sum())(xs), expected.sum(0) / xs)
+    nested = jax.vmap(jax.vmap(f, (None, 0)), (0, None))
+    assert_close(nested(xs, rates), by_lane(lambda x: by_lane(lambda r: f(x, r), rates), xs))
+
+
+def test_finished_lanes_make_way_so_one_slow_lane_does_not_multiply_the_work():
+    work = []
+
+    def counted(n):
+        jax.debug.callback(lambda n: work.append(n.size), n)
+        return n - 1
+
+    def build(g, n):
+        return g.loop(lambda n: jp.Next(g.call(counted, n), until=n <= 1), n).iterations
+
+    counts = np.array([100] + [1] * 199)
+    assert_close(jax.vmap(compiled(build, "n"))(counts), np.int32(counts))
+    jax.effects_barrier()
+    assert sum(work) < 100 * 200 / 4
+
+
+def test_a_finished_lane_never_takes_a_pass_that_would_hang_or_fault():
+    def spin_unless_positive(n):
+        return jax.lax.while_loop(lambda n: n <= 0, lambda n: n * 1, n)
+
+    def build(g, n):
+        def body(n):
+            n = g.branch(n > 0, {"true": lambda n: g.call(spin_unless_positive, n)}, n)
+            return jp.Next(g.call(spin_unless_positive, n) - 1, until=n <= 1)
+
+        return g.loop(body, n).iterations
+
+    counts = np.int32([1, 40, 3] * 20)
+    assert_close(jax.vmap(compiled(build, "n"))(counts), counts)
+
+
+def test_ragged_loops_within_ragged_loops_match_single_runs_and_differences():
+    def build(g, x, rate):
+        def outer(carry):
+            x, total = carry
+            return jp.Next((x - 9, total + decay(g, x, rate)), until=x < 12)
+
+        return g.loop(outer, (x, 0.0), max_iterations=50).carry[1]
+
+    f = compiled(build, "x", "rate")
+    xs = np.random.default_rng(0).uniform(4, 100, size=40)
+
+    def total(rate):
+        return jax.vmap(f, (0, None))(xs, rate).sum()
+
+    assert_close(jax.vmap(f, (0, None))(xs, 0.7), by_lane(lambda x: f(x, 0.7), xs))
+    assert_close(jax.grad(total)(0.7), difference(total, 0.7, 1.0, step=1e-8), rtol=1e-6)
