@@ -10,7 +10,11 @@ _EXPORTS = {
     "core.errors": (
         "BindingToNonInputNode",
         "BranchError",
+        "ChildFailure",
         "ConfigError",
+        "ExecutorCrash",
+        "HandoffError",
+        "ReplayError",
         "DuplicateBinding",
         "ExecutionError",
         "GraphError",
@@ -24,6 +28,21 @@ _EXPORTS = {
         "PlanError",
         "StoreError",
     ),
+    "core.requests": ("Child", "Effect", "Goto", "Reduction", "Spawn", "Suspend"),
+    "gradcheck": ("check_gradients",),
+    "graph.stages": ("Barrier", "Evolving", "FixedState"),
+    "relative": ("GraphBindings", "relativize", "run_relative"),
+    "shell": (
+        "BatchedExecutor",
+        "ChildBatch",
+        "ChildCompletion",
+        "ChildExecutor",
+        "InlineExecutor",
+        "Run",
+        "ThreadExecutor",
+        "effect_id",
+    ),
+    "xla.cache": ("cache_info",),
     "core.status": ("Status",),
     "graph.builder": ("Graph",),
     "graph.kernels": ("KernelRegistry", "kernel"),
@@ -34,7 +53,7 @@ _EXPORTS = {
     "sweep.results": ("load",),
     "sweep.run": ("run_config",),
 }
-_SUBMODULES = ("plan",)
+_SUBMODULES = ("plan", "testing")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted([*_HOMES, *_SUBMODULES])
 

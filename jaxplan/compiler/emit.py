@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from jaxplan import plan
 from jaxplan.compiler.dag import Dag
 from jaxplan.compiler.order import order
-from jaxplan.graph.nodes import Body, Branch, Definition, Grad, Loop, Map, Node
+from jaxplan.graph.nodes import Body, Branch, Definition, Grad, Loop, Map, Node, Remote, Step
 
 
 def emit_plan(definition: Definition, dags: Mapping[Body, Dag]) -> plan.ExecutionPlan:
@@ -31,6 +31,12 @@ def _of_node(node: Node, bodies: list[plan.ExecutionPlan]) -> plan.ExecutionPlan
             return plan.Map(node.id, bodies[0])
         case Grad():
             return plan.Grad(node.id, bodies[0])
+        case Step():
+            labels = [str(body.label) for body in node.bodies]
+            return plan.Step(node.id, list(zip(labels, bodies, strict=True)))
+        case Remote():
+            target = plan.WorkerId(node.worker) if node.worker else plan.Tag(str(node.tag))
+            return plan.Remote(node.id, target, bodies[0])
     return plan.Execute(node.id)
 
 

@@ -60,6 +60,22 @@ class BranchError(ExecutionError):
     """A selector matched no arm, or the arms disagree in type."""
 
 
+class HandoffError(ExecutionError):
+    """A step returned a `Goto` to a target that it did not declare."""
+
+
+class ReplayError(ExecutionError):
+    """A resumed run differs from the one in the journal: in its inputs, code or effects."""
+
+
+class ChildFailure(ExecutionError):
+    """A child failed, or its executor broke the protocol. Nothing was reduced."""
+
+
+class ExecutorCrash(ExecutionError):
+    """A child executor raised something other than a `JaxplanError`. Nothing was reduced."""
+
+
 class StoreError(JaxplanError):
     """A store cannot be opened, read or written."""
 

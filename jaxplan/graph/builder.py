@@ -1,6 +1,6 @@
 """`Graph`: the methods that an experiment is written with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxplan.core.errors import GraphError, suggest
 from jaxplan.graph import nodes
-from jaxplan.graph.draft import Draft
+from jaxplan.graph.draft import Draft, is_setting
 from jaxplan.graph.inline import inline
 from jaxplan.graph.kernels import function_name
 from jaxplan.graph.nodes import BodyFunction, Marker
@@ -191,6 +191,62 @@ class Graph:
         _choice(mode, ("forward", "reverse"), "mode", id or "jacobian")
         like = (None, None) if has_aux else None
         return self._derivative(fn, x, mode, has_aux, id, "jacobian", like)
+
+    def step(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        handoffs: Mapping[str, BodyFunction] | None = None,
+        max_turns: int | None = None,
+        id: str | None = None,
+    ) -> Ref:
+        """Run a generator in the shell, on NumPy values. It yields requests, such as `Effect`.
+
+        Its value is what it returns. If that is `Goto(label, value)`, it is the result of the
+        subgraph `handoffs[label]` on that value.
+        """
+        draft = self._draft
+        with draft.node(id, _stem(fn, "step")) as id:
+            if not isinstance(handoffs, Mapping | None):
+                raise GraphError(
+                    f"step {id!r} needs a dict of handoffs, but got {handoffs!r}.",
+                    'Pass {"label": function, ...}.',
+                    id,
+                )
+            value = Ref(draft.scopes[-1], Use(id))  # Stands for a value of unknown structure.
+            node = nodes.Step(
+                id=id,
+                fn=fn,
+                max_turns=_optional_count(max_turns, 1, "max_turns", id),
+                args=(draft.template(args, id, is_setting),),
+                bodies=tuple(self._arm(id, *arm, value) for arm in (handoffs or {}).items()),
+            )
+            return draft.add(node)
+
+    def remote(
+        self,
+        fn: BodyFunction,
+        /,
+        *args: Any,
+        worker: str | None = None,
+        tag: str | None = None,
+        id: str | None = None,
+    ) -> Ref:
+        """Run the subgraph that `fn` builds on a Ray node labelled `worker=W` or `TAG=true`."""
+        draft = self._draft
+        with draft.node(id, _stem(fn, "remote")) as id:
+            targets = [target for target in (worker, tag) if target is not None]
+            if len(targets) != 1 or not isinstance(targets[0], str) or not targets[0]:
+                raise GraphError(
+                    f"node {id!r} needs one target, but got worker={worker!r} and tag={tag!r}.",
+                    'Pass either worker="name" or tag="name".',
+                    id,
+                )
+            given = (draft.template(args, id),)
+            body = draft.body(id, lambda args: (fn(*args),), {"arg": args})
+            node = nodes.Remote(id=id, worker=worker, tag=tag, args=given, bodies=(body,))
+            return draft.add(node, body.results[0].tree())
 
     def key(self, *, id: str | None = None) -> Ref:
         """A PRNG key from the seed, this node's id, and the enclosing passes, rows and calls."""

@@ -42,7 +42,7 @@ def identity(value: Any) -> Any:
     return value
 
 
-def _is_setting(leaf: Any) -> bool:
+def is_setting(leaf: Any) -> bool:
     """Integers and booleans passed to a kernel are settings, such as `axis=0`."""
     return isinstance(leaf, int | np.integer | np.bool_)
 
@@ -194,10 +194,10 @@ class Draft:
             kernel = as_kernel(fn)
             stem = kernel.name
         with self.node(id, stem) as id:
-            positional = self.template(tuple(args), id, _is_setting)
+            positional = self.template(tuple(args), id, is_setting)
             if (fn == "power" if isinstance(fn, str) else fn is jnp.power) and len(args) == 2:
                 positional = _fix_exponent(positional)
-            keywords = self.template(dict(kwargs), id, _is_setting)
+            keywords = self.template(dict(kwargs), id, is_setting)
             return self.add(Call(id=id, kernel=kernel, args=(positional, keywords)))
 
     def operate(self, fn: Callable[..., Any], operands: Sequence[Any]) -> Ref:

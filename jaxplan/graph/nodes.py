@@ -131,6 +131,22 @@ class Grad(Node):
     has_aux: bool
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Step(Node):
+    """args: (positional,). A labelled body for each handoff: (value,) -> (result,)."""
+
+    fn: Callable[..., Any]
+    max_turns: int | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Remote(Node):
+    """args: (positional,). Body: (positional,) -> (result,). It has a worker or a tag."""
+
+    worker: str | None
+    tag: str | None
+
+
 @dataclass(frozen=True, eq=False)
 class Definition:
     """A finished graph. `body` has no parameters, and one result for each of `outputs`."""
