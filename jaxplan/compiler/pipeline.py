@@ -1,16 +1,18 @@
 """The compiler's passes, in order. Each takes time linear in the size of the graph."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from jaxplan.compiler.diagnostics import Diagnostic, diagnose
 from jaxplan.compiler.effects import find_effects, resolve_kernels
 from jaxplan.compiler.emit import emit_plan
+from jaxplan.compiler.flow import find_flow
 from jaxplan.compiler.fuse import fuse_calls
 from jaxplan.compiler.prune import drop_dead_nodes
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.nodes import Definition
 from jaxplan.plan import ExecutionPlan
+from jaxplan.plan.flow import with_flow
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,4 +40,5 @@ def compile_graph(definition: Definition, registry: KernelRegistry | None = None
     live = drop_dead_nodes(resolved, effectful)
     units = fuse_calls(live, effectful)
     plan = emit_plan(live, units).simplify()
+    plan = with_flow(plan, partial(find_flow, live, effectful))
     return Compiled(live, plan, effectful, definition)

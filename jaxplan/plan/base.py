@@ -1,9 +1,14 @@
 """What every plan can do, written over `children()`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from jaxplan.core.errors import PlanError
+
+if TYPE_CHECKING:
+    from jaxplan.plan.display import DisplayGraph
+    from jaxplan.plan.flow import Flow
 
 MAX_DEPTH = 128
 """How deeply plans may nest. No deeper plan can be made, so code that walks one may recurse."""
@@ -29,12 +34,17 @@ class ExecutionPlan:
     """The base of all variants."""
 
     _depth: int
+    _find_flow: "Callable[[], Flow] | None" = None
 
     def __post_init__(self) -> None:
         depth = 1 + max((child._depth for _, child in self.children()), default=0)
         if depth > MAX_DEPTH:
             raise too_deep(f"this {type(self).__name__}")
         object.__setattr__(self, "_depth", depth)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies and pickles hold data only, and so none of the graph's kernels."""
+        return {name: value for name, value in vars(self).items() if name != "_find_flow"}
 
     def children(self) -> Iterator[tuple[str | None, "ExecutionPlan"]]:
         """Each plan directly inside this one, with its label if it is an arm or a handoff."""
@@ -75,6 +85,18 @@ class ExecutionPlan:
         from jaxplan.plan.codec import from_json
 
         return from_json(text)
+
+    def to_graph(self) -> "DisplayGraph":
+        """The picture: of data flow for a program's own plan, and of order for any other."""
+        from jaxplan.plan.picture import draw
+
+        return draw(self, self._find_flow() if self._find_flow else None)
+
+    def to_mermaid(self) -> str:
+        return self.to_graph().to_mermaid()
+
+    def _repr_svg_(self) -> str:
+        return self.to_graph().to_svg()
 
     def __str__(self) -> str:
         from jaxplan.plan.text import to_text

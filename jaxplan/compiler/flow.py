@@ -1,0 +1,54 @@
+"""The data flow of a compiled graph, for its pictures."""
+
+from collections.abc import Iterator
+
+from jaxplan.graph.kernels import Kernel
+from jaxplan.graph.nodes import Branch, Call, Definition, Grad, Loop, Node
+from jaxplan.graph.template import Template
+from jaxplan.graph.walk import all_nodes, uses_of
+from jaxplan.plan.flow import Flow, Port, Wire
+
+
+def find_flow(definition: Definition, effectful: frozenset[str]) -> Flow:
+    nodes = list(all_nodes(definition.body.nodes))
+    params = {
+        use.node: Port("params", node.id, number)
+        for node in nodes
+        for number, body in enumerate(node.bodies)
+        for use in uses_of(body.params)
+    }
+
+    def into(target: Port, value: Template, is_control: bool = False) -> Iterator[Wire]:
+        for use in value.uses():
+            yield Wire(params.get(use.node, Port("gives", use.node)), target, is_control)
+
+    wires: list[Wire] = []
+    for node in nodes:
+        for place, arg in enumerate(node.args):
+            wires += into(Port("takes", node.id), arg, isinstance(node, Branch) and place == 0)
+        for body in node.bodies:
+            for place, result in enumerate(body.results):
+                wires += into(Port("gives", node.id), result, isinstance(node, Loop) and place == 1)
+    for name, result in zip(definition.outputs, definition.body.results, strict=True):
+        wires += into(Port("output", name), result)
+
+    inputs = {declared.id: declared.name for declared in definition.inputs}
+    details = {node.id: detail for node in nodes if (detail := _detail(node))}
+    return Flow(inputs, definition.outputs, wires, effectful, details)
+
+
+def _detail(node: Node) -> str | None:
+    match node:
+        case Call(kernel=Kernel(host=True)):
+            return "host kernel"
+        case Call(kernel=Kernel(cache=True)):
+            return "cached kernel"
+        case Call(kernel=Kernel(differentiable=False)):
+            return "no gradient"
+        case Loop(gradient="implicit"):
+            return "implicit gradient"
+        case Loop(has_over=True):
+            return "over rows"
+        case Grad(mode="forward" | "reverse"):
+            return f"{node.mode} Jacobian"
+    return None
