@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxplan.core.errors import GraphError
 from jaxplan.graph.kernels import Kernel, KernelRegistry
-from jaxplan.graph.nodes import Body, Call, Definition, Grad, Node, Remote, Step
+from jaxplan.graph.nodes import Body, Call, Definition, Grad, Node, Remote, Step, Stream
 from jaxplan.graph.walk import all_nodes, rewrite
 
 
@@ -23,7 +23,7 @@ def resolve_kernels(definition: Definition, registry: KernelRegistry | None) -> 
 def is_effect(node: Node) -> bool:
     if isinstance(node, Call):
         return isinstance(node.kernel, Kernel) and node.kernel.is_effect
-    return isinstance(node, Step | Remote)
+    return node.host if isinstance(node, Stream) else isinstance(node, Step | Remote)
 
 
 def find_effects(definition: Definition) -> frozenset[str]:

@@ -5,7 +5,18 @@ from collections.abc import Mapping
 from jaxplan import plan
 from jaxplan.compiler.dag import Dag
 from jaxplan.compiler.order import order
-from jaxplan.graph.nodes import Body, Branch, Definition, Grad, Loop, Map, Node, Remote, Step
+from jaxplan.graph.nodes import (
+    Body,
+    Branch,
+    Definition,
+    Grad,
+    Loop,
+    Map,
+    Node,
+    Remote,
+    Step,
+    Stream,
+)
 
 
 def emit_plan(definition: Definition, dags: Mapping[Body, Dag]) -> plan.ExecutionPlan:
@@ -31,6 +42,9 @@ def _of_node(node: Node, bodies: list[plan.ExecutionPlan]) -> plan.ExecutionPlan
             return plan.Map(node.id, bodies[0])
         case Grad():
             return plan.Grad(node.id, bodies[0])
+        case Stream():
+            stages = [node.stage(i).id for i in range(len(node.kinds))]
+            return plan.Stream([node.id, *stages], node.chunk_size)
         case Step():
             labels = [str(body.label) for body in node.bodies]
             return plan.Step(node.id, list(zip(labels, bodies, strict=True)))

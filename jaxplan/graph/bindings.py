@@ -1,6 +1,7 @@
 """Checking the values given to a graph, before any work."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +18,9 @@ from jaxplan.core.errors import (
     suggest,
 )
 from jaxplan.core.keys import root_key
-from jaxplan.core.values import describe, is_array, is_number, split
+from jaxplan.core.values import describe, is_array, is_number, normalise, split
 from jaxplan.graph.builder import Graph
+from jaxplan.graph.host import host_uses, is_taken_whole
 from jaxplan.graph.nodes import Definition, Input, Marker
 from jaxplan.graph.ref import Ref
 from jaxplan.graph.walk import all_nodes
@@ -58,9 +60,17 @@ def bind(graph: Graph, definition: Definition, bindings: Bindings) -> Bound:
     values: dict[str, Any] = {}
     dims: Dims = {}
     seed: Any = 0
+    uses = host_uses(definition)
+
+    def take(declared: Input, value: Any) -> None:
+        if declared.host and is_taken_whole(declared, value, uses):
+            values[declared.id] = normalise(conform(replace(declared, host=False), value, dims))
+        else:
+            values[declared.id] = conform(declared, value, dims)
+
     for key, value in pairs:
         if isinstance(key, str) and key in inputs:
-            values[inputs[key].id] = conform(inputs[key], value, dims)
+            take(inputs[key], value)
         elif isinstance(key, str) and key == "seed":
             seed = value
             _conform_seed(seed)
@@ -74,7 +84,7 @@ def bind(graph: Graph, definition: Definition, bindings: Bindings) -> Bound:
                     f"Pass {declared.name}=..., or declare the input with default=.",
                     declared.name,
                 )
-            values[declared.id] = conform(declared, declared.default, dims)
+            take(declared, declared.default)
     return Bound(
         {declared.id: values[declared.id] for declared in inputs.values()}, _conform_seed(seed)
     )

@@ -4,20 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
-import numpy as np
 
-from jaxplan.core.errors import GraphError, suggest
-from jaxplan.graph import nodes
+from jaxplan.core.errors import GraphError
+from jaxplan.graph import checks, nodes
 from jaxplan.graph.draft import Draft, is_setting
 from jaxplan.graph.inline import inline
-from jaxplan.graph.kernels import function_name
+from jaxplan.graph.nodes import MAX_COUNT as MAX_COUNT
 from jaxplan.graph.nodes import BodyFunction, Marker
 from jaxplan.graph.ref import Ref
-from jaxplan.graph.results import LoopResult, Next
+from jaxplan.graph.results import LoopResult, Next, StreamResult
+from jaxplan.graph.stages import Evolving, check_stages, stage_body, stage_kind
 from jaxplan.graph.template import Use
-
-MAX_COUNT = 2**31 - 1
-"""Passes are counted in int32."""
 
 
 class Graph:
@@ -68,7 +65,7 @@ class Graph:
             )
         if name in draft.inputs:
             raise GraphError(f"input {name!r} is declared twice.", "Reuse the first ref.", name)
-        dims, dtype = _dims(shape, name), _dtype(dtype, name)
+        dims, dtype = checks.dims(shape, name), checks.dtype(dtype, name)
         if any(isinstance(leaf, Ref) for leaf in jax.tree.leaves(default)):
             raise GraphError(f"the default of input {name!r} is a ref.", "Give a value.", name)
         id = draft.claim(id, name)
@@ -111,9 +108,9 @@ class Graph:
         `iterations`, `status`, `history` and `history_mask`.
         """
         draft = self._draft
-        with draft.node(id, _stem(body, "loop")) as id:
-            _choice(gradient, ("passes", "implicit"), "gradient", id)
-            _choice(on_cap, ("warn", "raise", "ignore"), "on_cap", id)
+        with draft.node(id, checks.stem(body, "loop")) as id:
+            checks.choice(gradient, ("passes", "implicit"), "gradient", id)
+            checks.choice(on_cap, ("warn", "raise", "ignore"), "on_cap", id)
 
             def build(carry: Any, row: Any) -> tuple[Any, ...]:
                 result = body(carry) if over is None else body(carry, row)
@@ -122,15 +119,15 @@ class Graph:
 
             node = nodes.Loop(
                 id=id,
-                max_iterations=_optional_count(max_iterations, 0, "max_iterations", id),
+                max_iterations=checks.optional_count(max_iterations, 0, "max_iterations", id),
                 gradient=gradient,
                 on_cap=on_cap,
-                record_every=_count(record_every, 1, "record_every", id),
-                save_every=_optional_count(save_every, 1, "save_every", id),
+                record_every=checks.count(record_every, 1, "record_every", id),
+                save_every=checks.optional_count(save_every, 1, "save_every", id),
                 args=(draft.template(init, id), draft.template(over, id)),
                 bodies=(draft.body(id, build, {"carry": init, "row": over}),),
             )
-            _check_loop(node)
+            checks.loop(node)
             record = node.body.results[2].tree()
             return draft.add(node, LoopResult(_like(init), None, None, record, None))
 
@@ -163,7 +160,7 @@ class Graph:
     def map(self, body: BodyFunction, xs: Any, *, id: str | None = None) -> Ref:
         """`body` on each row of `xs`, with the results stacked."""
         draft = self._draft
-        with draft.node(id, _stem(body, "map")) as id:
+        with draft.node(id, checks.stem(body, "map")) as id:
             args = (draft.template(xs, id),)
             inner = draft.body(id, lambda row: (body(row),), {"row": xs})
             return draft.add(nodes.Map(id=id, args=args, bodies=(inner,)), inner.results[0].tree())
@@ -188,9 +185,38 @@ class Graph:
         id: str | None = None,
     ) -> Ref:
         """The Jacobian of the subgraph that `fn` builds, or `(jacobian, aux)`."""
-        _choice(mode, ("forward", "reverse"), "mode", id or "jacobian")
+        checks.choice(mode, ("forward", "reverse"), "mode", id or "jacobian")
         like = (None, None) if has_aux else None
         return self._derivative(fn, x, mode, has_aux, id, "jacobian", like)
+
+    def stream(
+        self,
+        source: Any,
+        stages: Sequence[Any],
+        chunk_size: int,
+        save_every: int | None = None,
+        id: str | None = None,
+    ) -> Ref:
+        """Pass the rows of `source` through `stages`, `chunk_size` at a time.
+
+        A stage is a function of a chunk, a `FixedState`, an `Evolving` or a `Barrier`. The result
+        has `output` and `states`. A host stream is saved after every `save_every` chunks.
+        """
+        draft = self._draft
+        with draft.node(id, "stream") as id:
+            check_stages(stages, id)
+            inits = [stage.init if isinstance(stage, Evolving) else None for stage in stages]
+            args = tuple(draft.template(value, id) for value in (source, *inits))
+            node = nodes.Stream(
+                id=id,
+                kinds=tuple(map(stage_kind, stages)),
+                chunk_size=checks.count(chunk_size, 1, "chunk_size", id),
+                save_every=checks.optional_count(save_every, 1, "save_every", id),
+                host=draft.holds_host_input(args[0]),
+                args=args,
+                bodies=tuple(stage_body(draft, id, stage) for stage in stages),
+            )
+            return draft.add(node, StreamResult(None, node.evolving(list(map(_like, inits)))))
 
     def step(
         self,
@@ -207,7 +233,7 @@ class Graph:
         subgraph `handoffs[label]` on that value.
         """
         draft = self._draft
-        with draft.node(id, _stem(fn, "step")) as id:
+        with draft.node(id, checks.stem(fn, "step")) as id:
             if not isinstance(handoffs, Mapping | None):
                 raise GraphError(
                     f"step {id!r} needs a dict of handoffs, but got {handoffs!r}.",
@@ -218,7 +244,7 @@ class Graph:
             node = nodes.Step(
                 id=id,
                 fn=fn,
-                max_turns=_optional_count(max_turns, 1, "max_turns", id),
+                max_turns=checks.optional_count(max_turns, 1, "max_turns", id),
                 args=(draft.template(args, id, is_setting),),
                 bodies=tuple(self._arm(id, *arm, value) for arm in (handoffs or {}).items()),
             )
@@ -235,7 +261,7 @@ class Graph:
     ) -> Ref:
         """Run the subgraph that `fn` builds on a Ray node labelled `worker=W` or `TAG=true`."""
         draft = self._draft
-        with draft.node(id, _stem(fn, "remote")) as id:
+        with draft.node(id, checks.stem(fn, "remote")) as id:
             targets = [target for target in (worker, tag) if target is not None]
             if len(targets) != 1 or not isinstance(targets[0], str) or not targets[0]:
                 raise GraphError(
@@ -287,7 +313,7 @@ class Graph:
         like: Any,
     ) -> Ref:
         draft = self._draft
-        _stem(fn, stem)
+        checks.stem(fn, stem)
         with draft.node(id, stem) as id:
             args = (draft.template(x, id),)
             body = draft.body(id, lambda x: (fn(x),), {"x": x})
@@ -308,81 +334,3 @@ def definition(graph: Graph) -> nodes.Definition:
 
 def _like(value: Any) -> Any:
     return value._like if isinstance(value, Ref) else value
-
-
-def _stem(body: Any, kind: str) -> str:
-    """The default id of a node with a body: the body's name, or `kind` for a lambda."""
-    if not callable(body):
-        raise GraphError(
-            f"g.{kind} takes a function first, but got {body!r}.",
-            "Pass a Python function over refs.",
-            kind,
-        )
-    name = function_name(body)
-    return kind if name == "lambda" else name
-
-
-def _choice(value: Any, options: tuple[str, ...], name: str, node: str) -> None:
-    if not isinstance(value, str) or value not in options:
-        raise GraphError(
-            f"node {node!r} has {name}={value!r}, but expected one of {', '.join(options)}.",
-            suggest(value, options, "choices"),
-            node,
-        )
-
-
-def _count(value: Any, least: int, name: str, node: str) -> int:
-    is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
-    if not (is_integer and least <= value <= MAX_COUNT):
-        raise GraphError(
-            f"node {node!r} has {name}={value!r}, but expected an integer from {least} to "
-            f"{MAX_COUNT}.",
-            "Pass a Python integer. For a bound that the graph computes, use until=.",
-            node,
-        )
-    return int(value)
-
-
-def _optional_count(value: Any, least: int, name: str, node: str) -> int | None:
-    return None if value is None else _count(value, least, name, node)
-
-
-def _dims(shape: Any, name: str) -> tuple[int | str, ...] | None:
-    if shape is None:
-        return None
-    if not isinstance(shape, tuple | list) or not all(
-        isinstance(dim, str) or (isinstance(dim, int | np.integer) and dim >= 0) for dim in shape
-    ):
-        raise GraphError(
-            f"input {name!r} has shape={shape!r}, but expected a tuple of sizes and names.",
-            'Write, for example, shape=("n", 3), or shape=() for a scalar.',
-            name,
-        )
-    return tuple(dim if isinstance(dim, str) else int(dim) for dim in shape)
-
-
-def _dtype(dtype: Any, name: str) -> np.dtype | None:
-    try:
-        return None if dtype is None else np.dtype(dtype)
-    except TypeError as error:
-        raise GraphError(
-            f"input {name!r} has dtype={dtype!r}, which is not a dtype.",
-            "Write, for example, dtype=jnp.float32, or dtype=float for the precision in use.",
-            name,
-        ) from error
-
-
-def _check_loop(node: nodes.Loop) -> None:
-    bounded = node.max_iterations is not None or node.has_over
-    if not bounded and not node.has_until:
-        problem = "would never end"
-        fix = "Pass max_iterations= or over=, or return jp.Next(carry, until=flag)."
-    elif not bounded and node.has_record:
-        problem = "has records but no cap, so its history has no size"
-        fix = "Pass max_iterations= or over=."
-    elif node.gradient == "implicit" and node.has_over:
-        problem = 'has gradient="implicit", but a loop over rows has no fixed point'
-        fix = 'Use gradient="passes".'
-    else:
-        return
-    raise GraphError(f"loop {node.id!r} {problem}.", fix, node.id)

@@ -173,6 +173,10 @@ class Draft:
             self.scopes.pop().is_open = False
         return Body(params, tuple(scope.nodes), results, label)
 
+    def holds_host_input(self, template: Template) -> bool:
+        hosts = {declared.id for declared in self.inputs.values() if declared.host}
+        return any(use.node in hosts for use in template.uses())
+
     def check_depth(self, more: int, owner: str) -> None:
         if len(self.scopes) - 1 + more > MAX_DEPTH:
             raise GraphError(

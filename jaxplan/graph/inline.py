@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxplan.core.errors import InvalidBindingNode, MissingInput, suggest
 from jaxplan.graph.draft import Draft
-from jaxplan.graph.nodes import Bind, Definition, Input, Key, Marker, Node
+from jaxplan.graph.nodes import Bind, Definition, Input, Key, Marker, Node, Stream
 from jaxplan.graph.ref import Outputs, Ref
 from jaxplan.graph.template import Leaf, Template, Use
 from jaxplan.graph.walk import depth, rewrite
@@ -34,6 +34,8 @@ def inline(draft: Draft, inner: Definition, given: Mapping[str, Any], id: str | 
         def on_node(node: Node) -> Node:
             if isinstance(node, Key) and node.args[0].is_none:
                 node = replace(node, args=(seed,))
+            if isinstance(node, Stream):
+                node = replace(node, host=draft.holds_host_input(node.args[0]))
             return replace(node, id=rename(node.id))
 
         body = rewrite(inner.body, on_node, on_leaf)

@@ -5,9 +5,10 @@ that it controls (`bodies`). Code that only follows data flow needs nothing else
 in the whole graph, and a body may use the nodes of every scope around it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,11 @@ from jaxplan.graph.template import Template
 
 MAX_DEPTH = 32
 """How deeply bodies may nest."""
+
+MAX_COUNT = 2**31 - 1
+"""Passes are counted in int32."""
+
+StageKind = Literal["fixed", "evolving", "barrier"]
 
 
 class Marker(Enum):
@@ -129,6 +135,37 @@ class Grad(Node):
 
     mode: Literal["value_and_grad", "forward", "reverse"]
     has_aux: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stream(Node):
+    """args: (source, *inits). A body of one call for each stage: (state, chunk) -> (result,).
+
+    The init and the state of a stage that is not evolving are None.
+    """
+
+    kinds: tuple[StageKind, ...]
+    chunk_size: int
+    save_every: int | None
+    host: bool
+    """Whether the source holds a host input."""
+    has_output: bool = True
+
+    def stage(self, number: int) -> Node:
+        return self.bodies[number].nodes[0]
+
+    def stretches(self) -> list[range]:
+        """The numbers of the stages, cut so that each barrier stands alone."""
+        barriers = [i for i, kind in enumerate(self.kinds) if kind == "barrier"]
+        cuts = sorted({0, len(self.kinds), *barriers, *(i + 1 for i in barriers)})
+        return [range(*ends) for ends in pairwise(cuts)]
+
+    def is_barrier(self, stretch: range) -> bool:
+        return self.kinds[stretch[0]] == "barrier"
+
+    def evolving(self, states: Sequence[Any]) -> list[Any]:
+        """Of an item for each stage, those of the evolving ones."""
+        return [s for s, kind in zip(states, self.kinds, strict=True) if kind == "evolving"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,4 +1,4 @@
-"""What a loop's body returns, and what a loop gives."""
+"""What a loop's body returns, and what loops and streams give."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,3 +21,10 @@ class LoopResult(NamedTuple):
     status: Any
     history: Any
     history_mask: Any
+
+
+class StreamResult(NamedTuple):
+    """The value of a stream: its last stage's rows, joined, and each evolving stage's state."""
+
+    output: Any
+    states: list[Any]

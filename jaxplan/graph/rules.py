@@ -1,13 +1,15 @@
-"""What loops, branches and maps require of their values, and the errors that say so."""
+"""What loops, branches, maps and streams require of their values, and the errors that say so."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.errors import BranchError, GraphError, LoopError
-from jaxplan.core.values import data_mask, describe, is_array, leaf_names
-from jaxplan.graph.nodes import Branch, Loop
+from jaxplan.core.values import data_mask, describe, is_array, leaf_names, split
+from jaxplan.graph.nodes import Branch, Loop, Node, Stream
 
 
 def row_count(node: str, xs: Any, name: str) -> int:
@@ -48,9 +50,12 @@ def check_until(node: Loop, flag: Any) -> None:
         )
 
 
-def carry_mismatch(node: Loop, where: str, before: str, after: str) -> LoopError:
+def carry_mismatch(node: Node, where: str, before: str, after: str) -> LoopError:
+    """`node` is a loop, or the call of an evolving stage."""
+    kind = "loop" if isinstance(node, Loop) else "stage"
+    where = where if kind == "loop" else where.replace("carry", "state", 1)
     return LoopError(
-        f"in loop {node.id!r}, {where} goes in as {before} and comes out as {after}.",
+        f"in {kind} {node.id!r}, {where} goes in as {before} and comes out as {after}.",
         "Start it with the structure, shape and dtype that the body gives it (2.0, not 2).",
         node.id,
     )
@@ -94,3 +99,51 @@ def no_arm(node: str, labels: tuple[str, ...], selector: int | str, place: str =
         "Keep the selector among the arms, or add an arm called 'default'.",
         node,
     )
+
+
+def stage_result(node: Stream, number: int, result: Any) -> tuple[Any, Any]:
+    """`(state, out)` from what a stage returned."""
+    stage = node.stage(number).id
+    if node.kinds[number] != "evolving":
+        result = (None, result)
+    elif not (isinstance(result, tuple | list) and len(result) == 2):
+        raise GraphError(
+            f"the evolving stage {stage!r} of stream {node.id!r} gives {describe(result)}.",
+            "Return a pair, (state, out). The last stage's out may be None.",
+            stage,
+        )
+    if result[1] is None and number + 1 < len(node.kinds):
+        raise GraphError(
+            f"stage {stage!r} of stream {node.id!r} gives None, but is not the last stage.",
+            "Return the rows that the next stage takes.",
+            stage,
+        )
+    return result[0], result[1]
+
+
+def has_rows(tree: Any) -> bool:
+    """Whether what a barrier gave can be cut into chunks. If not, it goes on whole."""
+    sizes = {np.shape(leaf)[:1] for leaf in split(tree)[0]}
+    return len(sizes) == 1 and sizes != {()}
+
+
+def concatenate(parts: Sequence[Any]) -> Any:
+    """The rows of `parts`, where a scalar is one row. NumPy arrays stay on the host."""
+    xp: Any = jnp if any(isinstance(part, jax.Array) for part in parts) else np
+    return xp.concatenate([part if part.ndim else part[None] for part in parts])
+
+
+def join(node: Stream, chunks: Sequence[Any]) -> Any:
+    """The rows of `chunks`, leaf by leaf."""
+    parts = [split(chunk) for chunk in chunks]
+    layouts = [(skeleton, [x.shape[1:] for x in data]) for data, skeleton in parts]
+    for chunk, layout in zip(chunks, layouts, strict=True):
+        if layout != layouts[0]:
+            first, other = (jax.tree.map(describe, tree) for tree in (chunks[0], chunk))
+            raise GraphError(
+                f"stream {node.id!r} cannot join the chunks {first} and {other}.",
+                "Let only the first axis of a stage's out depend on the size of its chunk.",
+                node.id,
+            )
+    columns = zip(*(data for data, _ in parts), strict=True)
+    return parts[0][1].fill(list(map(concatenate, columns)))

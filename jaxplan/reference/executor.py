@@ -18,9 +18,24 @@ from jaxplan.graph.bindings import Bindings, bind
 from jaxplan.graph.builder import Graph, definition
 from jaxplan.graph.derivatives import differentiate
 from jaxplan.graph.kernels import KernelRegistry
-from jaxplan.graph.nodes import Bind, Body, Branch, Call, Grad, Index, Key, Loop, Map, Node
+from jaxplan.graph.nodes import (
+    Bind,
+    Body,
+    Branch,
+    Call,
+    Grad,
+    Index,
+    Input,
+    Key,
+    Loop,
+    Map,
+    Node,
+    Stream,
+)
 from jaxplan.graph.results import LoopResult
+from jaxplan.graph.sources import read_source
 from jaxplan.graph.template import Template
+from jaxplan.reference import streams
 from jaxplan.reference.carry import reconcile
 from jaxplan.reference.implicit import with_implicit_gradient
 from jaxplan.reference.rows import pad, row, stack, zero_row
@@ -40,8 +55,10 @@ class Executor:
         """The graph's outputs. `bindings` is a mapping, or a list of `(name or ref, value)`."""
         written = resolve_kernels(definition(graph), self.registry)
         bound = bind(graph, written, bindings)
-        values = {id: normalise(value) for id, value in bound.values.items()}
-        frame = _Frame(self.registry, find_effects(written), bound.seed, values)
+        values = bound.values | {
+            d.id: normalise(bound.values[d.id]) for d in written.inputs if not d.host
+        }
+        frame = _Frame(self.registry, find_effects(written), written.inputs, bound.seed, values)
         return dict(zip(written.outputs, frame.run(written.body), strict=True))
 
 
@@ -60,6 +77,7 @@ class _Frame:
 
     registry: KernelRegistry
     effectful: frozenset[str]
+    inputs: tuple[Input, ...]
     seed: Any
     values: dict[str, Any]
     position: tuple[_Place, ...] = ()
@@ -77,6 +95,9 @@ class _Frame:
         for param, operand in zip(body.params, operands, strict=True):
             self.values.update(param.match(operand))
         for node in body.nodes:
+            if isinstance(node, Stream):
+                self.values[node.id] = self.stream(node)
+                continue
             args = [arg.fill(self.values, to_jax) for arg in node.args]
             # A ref may give a Python number (`x.ndim`), which is data wherever no kernel takes it.
             args = normalise(args) if node.bodies else args
@@ -110,6 +131,15 @@ class _Frame:
             with operations.blame(node.id, f"kernel {kernel.name!r}"):
                 args, kwargs = jax.tree.map(_to_numpy, operations.stop_gradient((args, kwargs)))
         return operations.call_kernel(node.id, kernel, args, kwargs)
+
+    def stream(self, node: Stream) -> Any:
+        if node.host:
+            chunks = list(read_source(node, self.inputs, self.values))
+        else:
+            chunks = streams.cut(node, normalise(node.args[0].fill(self.values, to_jax)))
+        states = normalise([init.fill(self.values, to_jax) for init in node.args[1:]])
+        is_pure = self.effectful.isdisjoint(body.nodes[0].id for body in node.bodies)
+        return streams.stream(node, chunks, states, self.run, is_pure)
 
     def branch(self, node: Branch, selector: Any, operand: Any) -> Any:
         rules.check_selector(node, selector)

@@ -22,6 +22,7 @@ from jaxplan.xla.loop.node import evaluate_loop
 from jaxplan.xla.report import Report
 from jaxplan.xla.slices import evaluate_index
 from jaxplan.xla.staging import Arrays, Staged, type_of
+from jaxplan.xla.stream import evaluate_stream
 from jaxplan.xla.traced_body import trace_body
 
 
@@ -43,6 +44,8 @@ def evaluate(node: nodes.Node, frame: Frame) -> Any:
                 return evaluate_branch(node, frame)
             case nodes.Map():
                 return _map(node, frame)
+            case nodes.Stream():
+                return evaluate_stream(node, frame)
             case nodes.Grad():
                 return _grad(node, frame)
     raise AssertionError(f"node {node.id!r} does not belong in a region")
