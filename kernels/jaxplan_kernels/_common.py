@@ -1,10 +1,13 @@
 """What the builders share."""
 
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
 
 import jaxplan as jp
 
@@ -18,6 +21,50 @@ def inexact(tree: Any) -> Any:
 
 def select(flag: jax.Array, chosen: Any, otherwise: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
+
+
+def ravel(tree: Any) -> jax.Array:
+    vector = ravel_pytree(inexact(tree))[0]
+    if jnp.iscomplexobj(vector) or not vector.size:
+        raise ValueError(
+            f"expected one real number or more, but got {vector.size} of dtype {vector.dtype}"
+        )
+    return vector
+
+
+def unravel(flat: jax.Array, like: Any) -> Any:
+    return ravel_pytree(inexact(like))[1](flat)
+
+
+def frozen(tree: Any) -> Any:
+    """`tree` with no derivative. Its leaves need not be arrays."""
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_inexact_array(x) else x, tree)
+
+
+@jax.custom_jvp
+def with_derivative(value: Any, source: Any) -> Any:
+    """`value`, with the derivative of `source`.
+
+    A loop with `gradient="implicit"` differentiates one pass from its final carry. A solver whose
+    pass gives its next point the derivative of `x - P f(x)` thus has the derivative of the root of
+    `f`, for any constant invertible `P` and however it chose that point.
+    """
+    return value
+
+
+@with_derivative.defjvp
+def _with_derivative_jvp(primals: Any, tangents: Any) -> Any:
+    return with_derivative(*primals), tangents[1]
+
+
+def check_counts(node: str, least: int, **counts: Any) -> None:
+    for name, value in counts.items():
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+            raise jp.GraphError(
+                f"{node!r} has {name}={value!r}, but expected an integer of at least {least}.",
+                "Pass a Python integer.",
+                node,
+            )
 
 
 def check_tolerances(node: str, **tolerances: Any) -> None:

@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.flatten_util import ravel_pytree
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cho_solve, solve_triangular
 
 import jaxplan as jp
-from jaxplan_kernels._common import OnCap, check_tolerances, inexact, select
+from jaxplan_kernels._common import (
+    OnCap,
+    check_tolerances,
+    frozen,
+    ravel,
+    select,
+    unravel,
+    with_derivative,
+)
 
 # A bold first step can throw a parameter onto a plateau that it never leaves.
 _FIRST_DAMPING = 100.0
@@ -68,7 +74,8 @@ def levenberg_marquardt(
 ) -> LeastSquaresFit:
     """Minimise the sum of squares of `residuals(x)`, starting at `x0`.
 
-    A point where the residuals or their Jacobian are not finite is a rejected step.
+    A point where the residuals or their Jacobian are not finite is a rejected step. Derivatives
+    are those of the optimum, by the implicit function theorem.
 
     Args:
         residuals: builds a subgraph, loops included, from a ref like `x0` to a pytree of arrays.
@@ -82,57 +89,66 @@ def levenberg_marquardt(
     check_tolerances(id or "levenberg_marquardt", rtol=rtol)
 
     def flat_residuals(flat: jp.Ref) -> tuple[jp.Ref, jp.Ref]:
-        vector = g.call(_ravel, residuals(g.call(_unravel, flat, x0)))
+        vector = g.call(ravel, residuals(g.call(unravel, flat, x0)))
         return vector, vector
 
     def levenberg_marquardt(state: jp.Ref) -> jp.Next:
         jacobian, vector = g.jacobian(flat_residuals, state.trial, has_aux=True).unpack(2)
-        state, stop = g.call(_propose, g.call(_judge, state, jacobian, vector), rtol).unpack(2)
+        state, stop = g.call(_advance_fit, state, jacobian, vector, rtol).unpack(2)
         return jp.Next(state, until=stop)
 
     start = g.call(_start_fit, x0)
     loop = g.loop(
-        levenberg_marquardt, start, max_iterations, on_cap=on_cap, save_every=save_every, id=id
+        levenberg_marquardt,
+        start,
+        max_iterations,
+        gradient="implicit",
+        on_cap=on_cap,
+        save_every=save_every,
+        id=id,
     )
     best, status = loop.carry.best, g.call(_fit_status, loop.status, loop.carry)
-    return LeastSquaresFit(g.call(_unravel, best.x, x0), best.loss, status, loop.iterations)
-
-
-def _ravel(tree: Any) -> jax.Array:
-    vector = ravel_pytree(inexact(tree))[0]
-    if jnp.iscomplexobj(vector) or not vector.size:
-        raise ValueError(
-            f"parameters and residuals are one real number or more, but got {vector.size} of "
-            f"dtype {vector.dtype}"
-        )
-    return vector
-
-
-def _unravel(flat: jax.Array, like: Any) -> Any:
-    return ravel_pytree(inexact(like))[1](flat)
+    return LeastSquaresFit(g.call(unravel, best.x, x0), best.loss, status, loop.iterations)
 
 
 def _start_fit(x0: Any) -> _State:
     """A state whose first trial is `x0`, so that the residuals are built in one place only."""
-    x = _ravel(x0)
+    x = ravel(x0)
     zeros, one = jnp.zeros_like(x), jnp.ones((), x.dtype)
     best = _Model(x, jnp.inf * one, jnp.diag(zeros), zeros, zeros)
     damping = 3 * _FIRST_DAMPING * one  # Taking the first trial divides it by 3.
     return _State(best, x, one, damping, 2 * one, jnp.bool_(False), jnp.bool_(False))
 
 
+def _advance_fit(
+    state: _State, jacobian: jax.Array, vector: jax.Array, rtol: Any
+) -> tuple[_State, jax.Array]:
+    """One pass. The last leaves `trial` at the optimum, where its derivative is taken."""
+    x = state.trial
+    jacobian, vector = jacobian.astype(x.dtype), vector.astype(x.dtype)
+    state, stop = _propose(_judge(*frozen((state, jacobian, vector))), frozen(rtol))
+    best = state.best
+    # A ridge at the level of rounding holds still the parameters that have no effect.
+    ridge = jnp.sqrt(jnp.finfo(x.dtype).eps) * _positive(best.scale)
+    slope = jnp.matmul(vector, jacobian, precision="highest") + ridge**2 * (x - frozen(x))
+    newton = x - cho_solve((_reduce(best.triangle, best.projected, ridge)[0], False), slope)
+    trial, x, loss = with_derivative(
+        (jnp.where(stop, best.x, state.trial), best.x, best.loss),
+        (newton, newton, jnp.sum(vector**2)),
+    )
+    return state._replace(best=best._replace(x=x, loss=loss), trial=trial), stop
+
+
 def _judge(state: _State, jacobian: jax.Array, vector: jax.Array) -> _State:
     """Take or reject the trial point, and adjust the damping."""
-    best, dtype = state.best, state.trial.dtype
-    eps = jnp.finfo(dtype).eps
-    jacobian, vector = jacobian.astype(dtype), vector.astype(dtype)
+    best, eps = state.best, jnp.finfo(vector.dtype).eps
     loss = jnp.sum(vector**2)
-    scale = jnp.maximum(_MEMORY * best.scale, jnp.linalg.norm(lax.stop_gradient(jacobian), axis=0))
-    # Rows at the level of rounding give R full rank, which the derivative of QR needs.
+    scale = jnp.maximum(_MEMORY * best.scale, jnp.linalg.norm(jacobian, axis=0))
+    # Rows at the level of rounding make R square and of full rank, whatever the Jacobian.
     model = _Model(state.trial, loss, *_reduce(jacobian, vector, eps * _positive(scale)), scale)
 
     finite = jnp.isfinite(loss) & jnp.isfinite(scale).all()
-    fall = lax.stop_gradient(best.loss - loss)
+    fall = best.loss - loss
     taken = finite & (fall > 0)
     # A step that the first damping keeps below rounding has not failed: it was not really tried.
     rounding = 16 * eps * jnp.sqrt(best.loss) * _reach(best).max()
@@ -156,7 +172,7 @@ def _propose(state: _State, rtol: Any) -> tuple[_State, jax.Array]:
     weights = jnp.sqrt(state.damping) * _positive(best.scale)
     step = -solve_triangular(*_reduce(best.triangle, best.projected, weights))
     predicted = jnp.sum((best.triangle @ step) ** 2 + 2 * (weights * step) ** 2)
-    state = state._replace(trial=best.x + step, predicted=lax.stop_gradient(predicted))
+    state = state._replace(trial=best.x + step, predicted=predicted)
     small = jnp.all(best.scale * abs(step) <= rtol * _reach(best))
     return state, (small & ~_is_timid(state)) | jnp.isinf(best.loss)
 

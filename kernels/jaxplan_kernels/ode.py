@@ -1,4 +1,4 @@
-"""Ordinary differential equations, by the Dormand-Prince 5(4) pair."""
+"""Ordinary differential equations, by explicit Runge-Kutta methods."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxplan as jp
-from jaxplan_kernels._common import OnCap, check_tolerances, inexact, select
+from jaxplan_kernels._common import OnCap, check_counts, check_tolerances, inexact, select
 
 Field = Callable[[jax.Array, Any, Any], Any]
 
@@ -43,8 +43,8 @@ class ODESolution:
 class _Problem(NamedTuple):
     field: Any
     args: Any
-    rtol: Any
-    atol: Any
+    rtol: Any = None
+    atol: Any = None
 
 
 class _Point(NamedTuple):
@@ -58,6 +58,37 @@ class _State(NamedTuple):
     size: jax.Array  # Of the next step, whichever way it goes.
     steps: jax.Array
     status: jax.Array
+
+
+def runge_kutta(
+    g: jp.Graph,
+    field: Field | jp.Ref,
+    y0: Any,
+    ts: Any,
+    args: Any = None,
+    *,
+    steps: int = 1,
+    save_every: int | None = None,
+    id: str | None = None,
+) -> ODESolution:
+    """Solve `dy/dt = field(t, y, args)` by the classical fourth-order method, in fixed steps.
+
+    It takes `steps` equal steps from each of `ts` to the next. The other arguments are those of
+    `adaptive_runge_kutta`.
+    """
+    check_counts(id or "runge_kutta", 1, steps=steps)
+    problem = _Problem(field, args)
+    y0, ts = g.call(_checked, y0, ts).unpack(2)
+
+    def runge_kutta(y: jp.Ref, span: Any) -> jp.Next:
+        def step(y: jp.Ref, index: jp.Ref) -> jp.Ref:
+            return g.call(_classical_step, problem, y, span, index, steps)
+
+        y = g.loop(step, y, over=g.call(jnp.arange, steps), id=id and f"{id}.steps").carry
+        return jp.Next(y, record=y)
+
+    loop = g.loop(runge_kutta, y0, over=(ts[:-1], ts[1:]), save_every=save_every, id=id)
+    return ODESolution(*g.call(_finish, y0, loop.history, loop.iterations * steps).unpack(3))
 
 
 def adaptive_runge_kutta(
@@ -76,7 +107,8 @@ def adaptive_runge_kutta(
 ) -> ODESolution:
     """Solve the non-stiff equation `dy/dt = field(t, y, args)` from `y(ts[0]) = y0`.
 
-    Derivatives are those of the accepted steps, with their sizes held fixed.
+    The method is the Dormand-Prince 5(4) pair. Derivatives are those of the accepted steps, with
+    their sizes held fixed.
 
     Args:
         field: a JAX function or an Equinox module. `y` and `args` are any pytrees.
@@ -104,10 +136,34 @@ def adaptive_runge_kutta(
     return ODESolution(loop.history, loop.carry.status, loop.carry.steps)
 
 
-def _start_ode(problem: _Problem, y0: Any, ts: Any) -> tuple[_State, jax.Array]:
+def _checked(y0: Any, ts: Any) -> tuple[Any, jax.Array]:
     y0, ts = inexact((y0, jnp.asarray(ts)))
     if ts.ndim != 1 or not ts.size:
         raise ValueError(f"ts has shape {ts.shape}, but expected a vector of one time or more")
+    return y0, ts
+
+
+def _classical_step(problem: _Problem, y: Any, span: Any, index: jax.Array, steps: int) -> Any:
+    h = (span[1] - span[0]) / steps
+    t = span[0] + index * h
+
+    def moved(y: Any, size: jax.Array, slope: Any) -> Any:
+        return jax.tree.map(lambda y, k: y + size.astype(y.real.dtype) * k, y, slope)
+
+    slopes = [_slope(problem, t, y)]
+    for size in (h / 2, h / 2, h):
+        slopes.append(_slope(problem, t + size, moved(y, size, slopes[-1])))
+    return moved(y, h / 6, jax.tree.map(lambda a, b, c, d: a + 2 * (b + c) + d, *slopes))
+
+
+def _finish(y0: Any, later: Any, steps: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
+    ys = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), y0, later)
+    finite = jnp.array([jnp.isfinite(y[-1]).all() for y in jax.tree.leaves(ys)]).all()
+    return ys, jnp.where(finite, jnp.int32(jp.Status.DONE), jnp.int32(jp.Status.NAN)), steps
+
+
+def _start_ode(problem: _Problem, y0: Any, ts: Any) -> tuple[_State, jax.Array]:
+    y0, ts = _checked(y0, ts)
     point = _Point(ts[0], y0, _slope(problem, ts[0], y0))
     # The first step changes y by about 1%, or is short if y or its slope gives no scale.
     extent, speed = (_norm(problem, value, y0, y0) for value in (y0, point.slope))

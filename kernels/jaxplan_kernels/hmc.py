@@ -1,0 +1,254 @@
+"""Hamiltonian Monte Carlo, with its step size and metric adapted during a warm-up."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxplan as jp
+from jaxplan_kernels._common import check_counts, ravel, select, unravel
+
+_DIVERGENCE = 1000.0  # An error in energy beyond this ends a trajectory.
+# Dual averaging, with the constants of Hoffman and Gelman (2014).
+_GAMMA, _DELAY, _DECAY = 0.05, 10.0, 0.75
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """What a sampler gives, as refs. The warm-up is left out."""
+
+    draws: jp.Ref
+    """Structured like the start, with a row for each draw. NaN if the start had no density."""
+    acceptance: jp.Ref
+    """The mean probability with which proposals were accepted."""
+    divergences: jp.Ref
+    """How many trajectories blew up, or left the density's support."""
+    step_size: jp.Ref
+
+
+class _Point(NamedTuple):
+    x: jax.Array
+    log_density: jax.Array
+    slope: jax.Array
+
+
+class _Tuning(NamedTuple):
+    size: jax.Array  # Of a leapfrog step.
+    passes: jax.Array
+    shortfall: jax.Array  # The running mean of the target acceptance less the actual.
+    centre: jax.Array  # The log size that tuning is drawn towards.
+    average: jax.Array  # Of the log sizes tried.
+
+
+class _Window(NamedTuple):
+    draws: jax.Array
+    mean: jax.Array
+    scatter: jax.Array
+
+
+class _State(NamedTuple):
+    point: _Point
+    metric: jax.Array  # A square root of the covariance: a vector if diagonal.
+    tuning: _Tuning
+    window: _Window
+
+
+class _Path(NamedTuple):
+    point: _Point
+    momentum: jax.Array  # In coordinates where the metric is the identity.
+    error: jax.Array  # In energy, since the start.
+    left: jax.Array  # Steps to go.
+
+
+class _Phase(NamedTuple):
+    """What a pass does besides moving."""
+
+    starts: Any  # It only evaluates the start, so that the density is built in one place.
+    tunes: Any
+    collects: Any
+    closes: Any  # It ends a window, and so sets the metric.
+    settles: Any  # It ends the warm-up.
+
+
+def hamiltonian_monte_carlo(
+    g: jp.Graph,
+    log_density: Callable[[Any], Any],
+    x0: Any,
+    *,
+    draws: int = 1000,
+    warmup: int = 1000,
+    dense: bool = False,
+    step_size: float | jp.Ref = 0.1,
+    length: float | jp.Ref = np.pi,
+    target_acceptance: float | jp.Ref = 0.8,
+    max_steps: int = 256,
+    save_every: int | None = None,
+    id: str | None = None,
+) -> Chain:
+    """Draw one chain from `exp(log_density(x))`. For several, use `g.map` or seeds.
+
+    Args:
+        log_density: builds a subgraph, loops included, from a ref like `x0` to a scalar. NaN and
+            minus infinity mark points outside the support.
+        x0: a pytree of real arrays.
+        dense: adapt to the whole covariance, and not only to the variances.
+        step_size: where its tuning starts; with no warm-up, the size that is used.
+        length: each trajectory lasts a uniformly random time up to this, in units where the draws
+            have unit variance. With π, draws from a Gaussian are uncorrelated.
+        max_steps: the most leapfrog steps in a trajectory.
+        save_every, id: as in `g.loop`, for the loop over draws.
+    """
+    check_counts(id or "hamiltonian_monte_carlo", 1, draws=draws, max_steps=max_steps)
+    check_counts(id or "hamiltonian_monte_carlo", 0, warmup=warmup)
+
+    def hamiltonian_monte_carlo(state: jp.Ref, phase: _Phase) -> jp.Next:
+        key = g.key(id=id and f"{id}.key")
+        path, threshold = g.call(_launch, state, phase, key, length, max_steps).unpack(2)
+
+        def leapfrog(path: jp.Ref) -> jp.Next:
+            x = g.call(_drift, state, path)
+            value, slope = g.value_and_grad(
+                lambda x: log_density(g.call(unravel, x, x0)), x
+            ).unpack(2)
+            path, stop = g.call(_kick, state, path, _Point(x, value, slope)).unpack(2)  # type: ignore[arg-type]
+            return jp.Next(path, until=stop)
+
+        path = g.loop(leapfrog, path, max_steps, id=id and f"{id}.leapfrog").carry
+        state, record = g.call(_land, state, phase, path, threshold).unpack(2)
+        state = g.call(_adapt, state, phase, record["acceptance"], target_acceptance)
+        return jp.Next(state, record=record)
+
+    start, phases = g.call(_start_chain, x0, step_size, dense), _schedule(warmup, draws)
+    loop = g.loop(hamiltonian_monte_carlo, start, over=phases, save_every=save_every, id=id)
+    return Chain(
+        *g.call(_summarise_chain, loop.history, x0, draws).unpack(3), loop.carry.tuning.size
+    )
+
+
+def _schedule(warmup: int, draws: int) -> _Phase:
+    """Doubling windows for the metric, between stretches that tune the step size alone."""
+    index = np.arange(-1, warmup + draws)
+    first, last = min(75, warmup * 15 // 100), warmup - max(warmup // 10, min(50, warmup // 4))
+    ends, end, width = [last], first, 25
+    while end + 3 * width <= last:
+        end, width = end + width, 2 * width
+        ends.append(end)
+    tunes = (index >= 0) & (index < warmup)
+    collects = (index >= first) & (index < last) & (warmup >= 40)
+    closes = collects & np.isin(index + 1, ends)
+    return _Phase(index < 0, tunes, collects, closes, tunes & (index == warmup - 1))
+
+
+def _start_chain(x0: Any, step_size: Any, dense: bool) -> _State:
+    x = ravel(x0)
+    zeros, zero = jnp.zeros_like(x), jnp.zeros((), x.dtype)
+    metric = jnp.diag(zeros + 1) if dense else zeros + 1
+    tuning = _start_tuning(jnp.asarray(step_size, x.dtype))
+    return _State(_Point(x, zero, zeros), metric, tuning, _Window(zero, zeros, 0 * metric))
+
+
+def _start_tuning(size: jax.Array) -> _Tuning:
+    zero = jnp.zeros_like(size)
+    return _Tuning(size, zero, zero, jnp.log(10 * size), jnp.log(size))
+
+
+def _launch(
+    state: _State, phase: _Phase, key: jax.Array, length: Any, max_steps: int
+) -> tuple[_Path, jax.Array]:
+    """A new trajectory, and the probability that its end has to beat."""
+    x, (for_momentum, for_choices) = state.point.x, jax.random.split(key)
+    momentum = jax.random.normal(for_momentum, x.shape, x.dtype)
+    fraction, threshold = jax.random.uniform(for_choices, (2,), x.dtype)
+    steps = jnp.ceil(fraction * jnp.fmin(length / state.tuning.size, max_steps)).astype(jnp.int32)
+    momentum, steps = select(phase.starts, (0, 1), (momentum, steps))
+    return _Path(state.point, momentum, jnp.zeros((), x.dtype), steps), threshold
+
+
+def _drift(state: _State, path: _Path) -> jax.Array:
+    momentum = path.momentum + _half_kick(state, path.point)
+    return path.point.x + state.tuning.size * _times(state.metric, momentum)
+
+
+def _kick(state: _State, path: _Path, point: _Point) -> tuple[_Path, jax.Array]:
+    point = point._replace(log_density=point.log_density.astype(point.x.dtype))
+    momentum = path.momentum + _half_kick(state, path.point) + _half_kick(state, point)
+    kinetic = jnp.sum(momentum**2 - path.momentum**2) / 2
+    error = path.error + kinetic - (point.log_density - path.point.log_density)
+    return _Path(point, momentum, error, path.left - 1), (path.left <= 1) | _has_diverged(error)
+
+
+def _land(
+    state: _State, phase: _Phase, path: _Path, threshold: jax.Array
+) -> tuple[_State, dict[str, jax.Array]]:
+    """Accept or reject the trajectory's end."""
+    diverged = _has_diverged(path.error)
+    acceptance = jnp.where(diverged, 0, jnp.minimum(jnp.exp(-path.error), 1))
+    point = select(phase.starts | (threshold < acceptance), path.point, state.point)
+    is_valid = jnp.isfinite(point.log_density) & jnp.isfinite(point.slope).all()
+    record = {
+        "x": jnp.where(is_valid, point.x, jnp.nan),
+        "acceptance": acceptance,
+        "diverged": diverged,
+    }
+    return state._replace(point=point), record
+
+
+def _adapt(state: _State, phase: _Phase, acceptance: jax.Array, target: Any) -> _State:
+    tuning = select(phase.tunes, _tune(state.tuning, target - acceptance), state.tuning)
+    tuning = select(phase.closes | phase.settles, _start_tuning(jnp.exp(tuning.average)), tuning)
+
+    (count, mean, scatter), x = state.window, state.point.x
+    gap = x - mean
+    product = jnp.outer(gap, gap) if scatter.ndim == 2 else gap**2
+    window = _Window(count + 1, mean + gap / (count + 1), scatter + product * count / (count + 1))
+    window = select(phase.collects, window, state.window)
+    metric = jax.lax.cond(phase.closes, _fit_metric, lambda _, old: old, window, state.metric)
+    window = select(phase.closes, jax.tree.map(jnp.zeros_like, window), window)
+    return _State(state.point, metric, tuning, window)
+
+
+def _tune(tuning: _Tuning, miss: jax.Array) -> _Tuning:
+    passes = tuning.passes + 1
+    shortfall = tuning.shortfall + (miss.astype(passes.dtype) - tuning.shortfall) / (
+        passes + _DELAY
+    )
+    log_size = tuning.centre - jnp.sqrt(passes) / _GAMMA * shortfall
+    average = tuning.average + passes**-_DECAY * (log_size - tuning.average)
+    return _Tuning(jnp.exp(log_size), passes, shortfall, tuning.centre, average)
+
+
+def _fit_metric(window: _Window, old: jax.Array) -> jax.Array:
+    """The window's spread, with its correlations shrunk; `old` if the chain never moved."""
+    covariance = window.scatter / (window.draws - 1)
+    if covariance.ndim == 1:
+        return jnp.where((covariance > 0).all(), jnp.sqrt(covariance), old)
+    diagonal = jnp.diag(jnp.diag(covariance))
+    root = jnp.linalg.cholesky(
+        (window.draws * covariance + len(old) * diagonal) / (window.draws + len(old))
+    )
+    return jnp.where(jnp.isfinite(root).all(), root, old)
+
+
+def _summarise_chain(history: dict[str, jax.Array], x0: Any, draws: int) -> Any:
+    kept = jax.tree.map(lambda rows: rows[-draws:], history)
+    return (
+        jax.vmap(unravel, (0, None))(kept["x"], x0),
+        kept["acceptance"].mean(),
+        kept["diverged"].sum(),
+    )
+
+
+def _half_kick(state: _State, point: _Point) -> jax.Array:
+    return state.tuning.size / 2 * _times(state.metric.T, point.slope)
+
+
+def _times(metric: jax.Array, vector: jax.Array) -> jax.Array:
+    return jnp.matmul(metric, vector, precision="highest") if metric.ndim == 2 else metric * vector
+
+
+def _has_diverged(error: jax.Array) -> jax.Array:
+    return ~jnp.isfinite(error) | (error > _DIVERGENCE)
