@@ -15,7 +15,7 @@ from jaxplan.sweep.experiment import imported
 from jaxplan.sweep.groups import Group, group_trials
 from jaxplan.sweep.lanes import run_groups
 from jaxplan.sweep.results import Results
-from jaxplan.sweep.trials import Trial, expand
+from jaxplan.sweep.trials import Design, Trial
 
 Progress = Callable[[int, int], None]
 """Takes how many trials have finished, and how many had to run."""
@@ -40,7 +40,7 @@ def run_config(
 
 def run_sweep(config: Config, out: str | os.PathLike[str] | None, progress: Progress) -> Results:
     settings = config.settings
-    trials = expand(config)
+    trials = Design(config).all_trials()
     with jax.enable_x64(settings.precision == "float64"), imported(config) as build:
         groups = group_trials(config, build, trials)
         with Store(Path("runs", config.path.stem) if out is None else out, write=True) as store:

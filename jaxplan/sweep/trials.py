@@ -2,14 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxplan.sweep.config import Config, param_key, replaced
+from jaxplan.sweep.axes import SEED, Axis, check_size, parts
+from jaxplan.sweep.config import Config
+from jaxplan.sweep.layers import replaced
 from jaxplan.sweep.params import Loader, Param
 
-MAX_TRIALS = 1_000_000
+Point = tuple[int, ...]
+"""A position in each part of the sweep."""
 
 
 @dataclass(slots=True)
@@ -20,19 +23,49 @@ class Trial:
     """Set once the trial's graph is built, because its code is part of it."""
 
 
-def expand(config: Config) -> list[Trial]:
-    """Every point of the grid with every seed. The last axis, and then the seed, vary fastest."""
-    grid = dict(config.settings.sweep.grid)
-    firsts, seeds = grid.pop("seed", None), config.settings.sweep.seeds
-    count = math.prod(map(len, config.settings.sweep.grid.values()))
-    count *= seeds if isinstance(seeds, int) else len(seeds)
-    if count > MAX_TRIALS:
-        raise config.place("sweep").error(
-            f"the sweep has {count:,} trials, but the limit is {MAX_TRIALS:,}.",
-            "Split it into several runs, which may share one folder.",
-        )
-    chosen = _seeds(config, firsts)
-    return [Trial(params, seed) for params in _points(config, grid) for seed in chosen]
+class Design:
+    """The points of a sweep, and the trials at each. A search adds its own values to a point."""
+
+    def __init__(self, config: Config) -> None:
+        sweep, found = config.settings.sweep, parts(config)
+        samples = sweep.search.samples if sweep.search else 1
+        repeats = sweep.seeds if isinstance(sweep.seeds, int) else len(sweep.seeds)
+        check_size(math.prod(p[0].size for p in found) * samples * repeats, config.place("sweep"))
+
+        firsts = next((part[0].values() for part in found if part[0].key == SEED), None)
+        self.seeds = _seeds(config, firsts)
+        found = [part for part in found if part[0].key != SEED]
+        self.points: list[Point] = list(itertools.product(*(range(p[0].size) for p in found)))
+        self.count = len(self.points) * len(self.seeds) * samples
+
+        self._base, self._loader = config.settings.params, Loader()
+        self._axes: dict[str, list[tuple[int, Axis, list[Any]]]] = {n: [] for n in self._base}
+        for number, part in enumerate(found):
+            for axis in part:
+                self._axes.setdefault(axis.key[0], []).append((number, axis, axis.values()))
+        self._places = {name: config.place_of_param(name) for name in self._axes}
+        self._loaded: dict[tuple[Any, ...], Param] = {}
+
+    def all_trials(self) -> list[Trial]:
+        """The last axis, and then the seed, vary fastest."""
+        return [trial for point in self.points for trial in self.trials(point)]
+
+    def trials(self, point: Point, searched: Sequence[tuple[Axis, Any]] = ()) -> list[Trial]:
+        """One for each seed. A value is loaded once, and shared by the points that have it."""
+        params = {}
+        places = self._places | {axis.key[0]: axis.place for axis, _ in searched}
+        for name, place in places.items():
+            axes = self._axes.get(name, ())
+            choice = (name, *[point[number] for number, _, _ in axes])
+            extra = [change for change in searched if change[0].key[0] == name]
+            if extra or choice not in self._loaded:
+                changes = [(axis, values[point[number]]) for number, axis, values in axes] + extra
+                written = self._base.get(name)
+                for axis, value in sorted(changes, key=lambda change: len(change[0].key)):
+                    written = replaced(written, axis.key[1:], value, axis.place)
+                self._loaded[choice] = self._loader.param(written, place)
+            params[name] = self._loaded[choice]
+        return [Trial(params, seed) for seed in self.seeds]
 
 
 def _seeds(config: Config, firsts: list[Any] | None) -> Sequence[int]:
@@ -45,26 +78,3 @@ def _seeds(config: Config, firsts: list[Any] | None) -> Sequence[int]:
     if not all(type(seed) is int and -(2**63) <= seed <= 2**64 - seeds for seed in starts):
         raise place.error(f"seeds are 64-bit integers, but got {starts}.", "Write seed=0,1,2.")
     return list(dict.fromkeys(start + offset for start in starts for offset in range(seeds)))
-
-
-def _points(config: Config, grid: dict[str, list[Any]]) -> Iterator[dict[str, Param]]:
-    """Each distinct value of a parameter is loaded once, and shared by the points that have it."""
-    base, loader, names = config.settings.params, Loader(), list(grid)
-    keys = [param_key(name) for name in names]
-    axes: dict[str, list[int]] = {name: [] for name in base}
-    for axis in sorted(range(len(keys)), key=lambda axis: len(keys[axis])):
-        axes.setdefault(keys[axis][0], []).append(axis)
-    loaded: dict[tuple[Any, ...], Param] = {}
-
-    def param(name: str, point: tuple[int, ...]) -> Param:
-        choice = (name, *[point[axis] for axis in axes[name]])
-        if choice not in loaded:
-            written = base.get(name)
-            for axis in axes[name]:
-                value, place = grid[names[axis]][point[axis]], config.place_of_param(name)
-                written = replaced(written, keys[axis][1:], value, place)
-            loaded[choice] = loader.param(written, config.place_of_param(name))
-        return loaded[choice]
-
-    for point in itertools.product(*(range(len(values)) for values in grid.values())):
-        yield {name: param(name, point) for name in axes}

@@ -2,14 +2,14 @@ import pytest
 
 import jaxplan as jp
 from jaxplan.sweep.config import read_config
-from jaxplan.sweep.trials import expand
+from jaxplan.sweep.trials import Design
 
 
 @pytest.fixture
 def trials(tmp_path):
     def trials(text, *overrides):
         (tmp_path / "c.yaml").write_text("experiment: e.py:build\n" + text)
-        found = expand(read_config(tmp_path / "c.yaml", overrides))
+        found = Design(read_config(tmp_path / "c.yaml", overrides)).all_trials()
         return [({k: p.value for k, p in t.params.items()}, t.seed) for t in found]
 
     return trials
@@ -67,6 +67,110 @@ def test_paths_are_relative_to_the_config_and_in_overrides_to_the_working_folder
     assert [params["d"].tolist() for params, _ in found] == [[[4, 3]], [[2, 1]]]
 
 
+def test_zip_moves_together_and_multiplies_with_the_grid(trials):
+    found = trials("sweep: {grid: {a: [1, 2]}, zip: {b: [3, 4], o.c: [5, 6]}}")
+    assert [params for params, _ in found] == [
+        {"a": a, "b": b, "o": {"c": c}} for a in (1, 2) for b, c in ((3, 5), (4, 6))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("range(3)", "[0, 1, 2]"), ("range(5,1,-2)", "[5, 3]"), ("range(.2,.4,.1)", "[0.2, 0.3]")],
+)
+def test_a_range_is_an_axis(trials, text, expected):
+    assert repr([params["a"] for params, _ in trials("", f"a={text}")]) == expected
+    assert trials(f"sweep:\n grid:\n  a: {text}") == trials("", f"a={text}")
+
+
+RANDOM = """sweep:
+  random:
+    samples: 2000
+    space:
+      lr: {log_uniform: [1e-4, 1]}
+      u: {uniform: [-1, 3]}
+      n: {int_uniform: [1, 4]}
+      o.m: {int_log_uniform: [1, 3]}
+      c: {choice: [a, [1]]}
+"""
+
+
+def test_random_samples_follow_their_distributions(trials):
+    found = [params for params, _ in trials(RANDOM)]
+
+    def share(test):
+        return pytest.approx(sum(map(test, found)) / len(found), abs=0.04)
+
+    assert all(1e-4 <= p["lr"] <= 1 and -1 <= p["u"] <= 3 for p in found)
+    assert {p["n"] for p in found} == {1, 2, 3, 4}
+    assert share(lambda p: p["lr"] < 1e-3) == 0.25
+    assert share(lambda p: p["n"] == 4) == 0.25
+    assert share(lambda p: p["o"]["m"] == 1) == 0.5
+    assert share(lambda p: p["u"] < 1 and p["c"] == [1]) == 0.25
+
+
+def test_more_samples_or_parameters_keep_the_earlier_draws(trials):
+    def rates(*overrides):
+        return [params["lr"] for params, _ in trials(RANDOM, "sweep.random.samples=3", *overrides)]
+
+    assert rates("sweep.random.samples=5", "u=0", "sweep.random.space.z.uniform=0,1")[:3] == rates()
+    assert rates("seed=1") != rates() == rates("seed=1", "sweep.random.seed=0")
+
+
+def test_an_override_is_never_hidden_by_an_axis(trials):
+    text = "sweep:\n grid: {o: [{a: 1, b: 2}]}\n zip: {x: [1], y: [2]}\n"
+    text += " random: {samples: 9, space: {r: {uniform: [0, 1]}}}"
+    [(params, _)] = trials(text, "o.a=7", "+x=8", "r=9", "~y")
+    assert params == {"o": {"a": 7, "b": 2}, "x": 8, "r": 9}
+
+
+def test_a_star_makes_an_axis_of_the_files_that_it_matches(trials, tmp_path, monkeypatch):
+    (tmp_path / "d[1]").mkdir()
+    for n in (10, 2):
+        (tmp_path / f"d[1]/t{n}.csv").write_text(f"x\n{n}")
+    found = trials("params: {d: {file: 'd[1]/*.csv'}}\nsweep: {grid: {a: [0, 1]}}")
+    assert [(p["d"].item(), p["a"]) for p, _ in found] == [(2, 0), (2, 1), (10, 0), (10, 1)]
+    found = trials("sweep: {zip: {d: [{file: '**/t*.csv'}], a: [0, 1]}}")
+    assert [(p["d"].item(), p["a"]) for p, _ in found] == [(2, 0), (10, 1)]
+    monkeypatch.chdir(tmp_path / "d[1]")
+    for override in ("p.path=t*", "p.path=t2.csv,t1*", "sweep.grid.p.path=t*"):
+        found = trials("params: {p: {path: 'none*'}}", override)
+        assert [params["p"].name for params, _ in found] == ["t2.csv", "t10.csv"]
+
+
+def test_a_chain_of_configs_merges_and_each_path_stays_with_its_file(trials, tmp_path):
+    (tmp_path / "lib/deep").mkdir(parents=True)
+    (tmp_path / "lib/deep/t.csv").write_text("x,y\n1,2")
+    (tmp_path / "lib/deep/root.yaml").write_text(
+        "params: {d: {file: t.csv}, o: {a: 1, b: 1}}\n"
+        "sweep: {grid: {p: [1, 2], q: [1, 2], r: [1, 2]}, objective: {minimize: x}}"
+    )
+    (tmp_path / "lib/base.yaml").write_text("extends: deep/root.yaml\nparams: {o: {b: 2}, p: 3}")
+    (tmp_path / "seed.yaml").write_text("seed: 4\nsweep:\n # seeds: 2")
+    [(params, seed)] = trials(
+        "extends: [lib/base.yaml, seed.yaml]\nparams: {d: {columns: [y]}}\n"
+        "sweep: {zip: {q: [5]}, grid: {r: null}, objective: {maximize: y}}"
+    )
+    assert (params.pop("d").tolist(), seed) == ([[2]], 4)
+    assert params == {"o": {"a": 1, "b": 2}, "p": 3, "q": 5}
+    assert trials("extends: lib/base.yaml", f"extends={tmp_path}/seed.yaml") == [({}, 4)]
+
+
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [
+        ("\nextends: c.yaml", "b.yaml:2: .* cycle: c.yaml extends b.yaml extends c.yaml"),
+        ("\n\nprecison: float64", "b.yaml:3: unknown key 'precison'.\n  Did you mean 'precision'"),
+        ("extends: [3]", "b.yaml:1: 'extends' is 3"),
+    ],
+)
+def test_a_mistake_in_a_base_names_that_file(trials, tmp_path, base, message):
+    (tmp_path / "b.yaml").write_text(base)
+    with pytest.raises(jp.ConfigError, match=message):
+        trials("extends: b.yaml")
+
+
+SPACE = "sweep:\n random:\n  samples: 2\n  space:\n   a: "
 BOMB = "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))
 
 
@@ -80,13 +184,30 @@ BOMB = "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))
         ("precision: double", [], r"c.yaml:2: 'precision' is 'double', but .*'float64'"),
         ("precision:", [], "'precision' is None"),
         ("sweep: {seeds: 0}", [], "at least 1"),
-        ("sweep: {grid: {a: 1}}", [], "'sweep.grid.a' is 1, but it should be a valid list"),
+        ("sweep: {grid: {a: 1}}", [], "'sweep.grid.a' is 1, but it should be a list"),
         ("sweep: {objective: {}}", [], "one of minimize and maximize"),
         ("sweep: {seeds: 1000000000000}", [], "limit is 1,000,000"),
         ("params:\n  d: {file: c.yml}", [], r"c.yaml:3: .*c.yml' does not exist.\n.*'c.yaml'"),
         ("params: {d: {file: c.yaml, colums: [a]}}", [], "Did you mean 'columns'"),
         ("a: " + "[" * 99, [], "may nest 32 deep"),
         ("a0: &a0 1\n" + BOMB, [], "2,000,000 values"),
+        ("extend: b.yaml", [], "Did you mean 'extends'"),
+        ("grid: {}", [], "Indent it under sweep"),
+        ("sweep:\n zip:\n  a: [1]\n  b: [1, 2]", [], "c.yaml:5: in zip, 'b' has 2 values"),
+        ("sweep:\n zip: {a: [1]}\n grid: {a: [1]}", [], "c.yaml:3: 'a' is swept twice.\n.*yaml:4"),
+        ("params:\n d: {file: '*.csv'}", [], "c.yaml:3: no file matches"),
+        (SPACE + "{loguniform: [1, 2]}", [], "c.yaml:6: unknown key.*\n.*mean 'log_uniform'"),
+        (SPACE + "{log_uniform: [0, 2]}", [], "c.yaml:6: .*should be positive"),
+        (SPACE + "{uniform: [2, 1]}", [], "the lower one first"),
+        (SPACE + "{uniform: [2]}", [], "it should have at least 2 items"),
+        (SPACE + "[1, 2]", [], "Write {uniform"),
+        (SPACE + "{choice: [1]}", ["sweep.random.samples=10_000_000_000"], "limit is 1,000,000"),
+        (SPACE.replace("random", "search") + "{choice: [1]}", [], "c.yaml:3: .*needs an objective"),
+        ("sweep: {random: {space: {a: {choice: [1]}}}}", [], "'sweep.random.samples' is missing"),
+        ("sweep: {prune: {loop: a, rule: medain}}", [], "Did you mean 'median'"),
+        ("", ["a=range(1000)", "b=range(1e999)"], "limit is 1,000,000"),
+        ("", ["a=range(1,2,0)"], "gives no values"),
+        ("params: {rate: 1}", ["~rat"], "no 'rat' to remove.\n  Did you mean 'rate'"),
         ("", ["rate"], "override 'rate': an override needs a key and a value"),
         ("", ["sweep.sedes=2"], "override 'sweep.sedes=2': unknown key"),
         ("", ["a=[1"], r"override 'a=\[1': this is not valid YAML"),
