@@ -105,16 +105,17 @@ def hamiltonian_monte_carlo(
     check_counts(id or "hamiltonian_monte_carlo", 1, draws=draws, max_steps=max_steps)
     check_counts(id or "hamiltonian_monte_carlo", 0, warmup=warmup)
 
+    def flat_density(flat: jp.Ref) -> jp.Ref:
+        return log_density(g.call(unravel, flat, x0))
+
     def hamiltonian_monte_carlo(state: jp.Ref, phase: _Phase) -> jp.Next:
         key = g.key(id=id and f"{id}.key")
         path, threshold = g.call(_launch, state, phase, key, length, max_steps).unpack(2)
 
         def leapfrog(path: jp.Ref) -> jp.Next:
             x = g.call(_drift, state, path)
-            value, slope = g.value_and_grad(
-                lambda x: log_density(g.call(unravel, x, x0)), x
-            ).unpack(2)
-            path, stop = g.call(_kick, state, path, _Point(x, value, slope)).unpack(2)  # type: ignore[arg-type]
+            value, slope = g.value_and_grad(flat_density, x).unpack(2)
+            path, stop = g.call(_kick, state, path, x, value, slope).unpack(2)
             return jp.Next(path, until=stop)
 
         path = g.loop(leapfrog, path, max_steps, id=id and f"{id}.leapfrog").carry
@@ -124,9 +125,8 @@ def hamiltonian_monte_carlo(
 
     start, phases = g.call(_start_chain, x0, step_size, dense), _schedule(warmup, draws)
     loop = g.loop(hamiltonian_monte_carlo, start, over=phases, save_every=save_every, id=id)
-    return Chain(
-        *g.call(_summarise_chain, loop.history, x0, draws).unpack(3), loop.carry.tuning.size
-    )
+    kept, acceptance, divergences = g.call(_summarise_chain, loop.history, x0, draws).unpack(3)
+    return Chain(kept, acceptance, divergences, loop.carry.tuning.size)
 
 
 def _schedule(warmup: int, draws: int) -> _Phase:
@@ -173,8 +173,10 @@ def _drift(state: _State, path: _Path) -> jax.Array:
     return path.point.x + state.tuning.size * _times(state.metric, momentum)
 
 
-def _kick(state: _State, path: _Path, point: _Point) -> tuple[_Path, jax.Array]:
-    point = point._replace(log_density=point.log_density.astype(point.x.dtype))
+def _kick(
+    state: _State, path: _Path, x: jax.Array, value: jax.Array, slope: jax.Array
+) -> tuple[_Path, jax.Array]:
+    point = _Point(x, value.astype(x.dtype), slope)
     momentum = path.momentum + _half_kick(state, path.point) + _half_kick(state, point)
     kinetic = jnp.sum(momentum**2 - path.momentum**2) / 2
     error = path.error + kinetic - (point.log_density - path.point.log_density)

@@ -1,50 +1,47 @@
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import jaxplan as jp
 from experiments import predator_prey
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+
+@pytest.fixture
+def best_outputs(jaxplan, configs, tmp_path):
+    def best_outputs(*overrides):
+        config = configs / "predator_prey.yaml"
+        subprocess.run([*jaxplan, "run", config, *overrides, "--out", tmp_path], check=True)
+        trials = json.loads(
+            subprocess.check_output([*jaxplan, "results", tmp_path, "--format", "json"])
+        )
+        assert [trial["status"] for trial in trials] == ["completed"] * 64
+        assert len({tuple(trial["outputs"]["theta"]) for trial in trials}) == 64
+        return min((trial["outputs"] for trial in trials), key=lambda outputs: outputs["loss"])
+
+    return best_outputs
 
 
-def jaxplan(*args):
-    command = [Path(sys.executable).with_name("jaxplan"), *args]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def best_outputs(out, *overrides):
-    jaxplan("run", CONFIGS / "predator_prey.yaml", *overrides, "--out", out)
-    trials = json.loads(jaxplan("results", out, "--format", "json"))
-    assert [trial["status"] for trial in trials] == ["completed"] * 64
-    assert len({tuple(trial["outputs"]["theta"]) for trial in trials}) == 64
-    return min((trial["outputs"] for trial in trials), key=lambda outputs: outputs["loss"])
-
-
-def test_the_hudson_bay_table_reaches_its_optimum(reference_data, tmp_path):
+def test_the_hudson_bay_table_reaches_its_optimum(reference_data, best_outputs):
     table = reference_data / "lynx_hare" / "hudson-bay-lynx-hare.csv"
-    best = best_outputs(tmp_path, f"data.file={table}")
+    best = best_outputs(f"data.file={table}")
     assert_allclose(best["loss"], 2.018661, atol=1e-6)
     assert_allclose(
         best["theta"], [0.540159, 0.0271654, 0.796386, 0.0236946, 34.6024, 5.84451], 1e-5
     )
 
 
-def test_the_default_table_gives_back_its_parameters_to_within_its_noise(tmp_path):
-    best = best_outputs(tmp_path)
+def test_the_default_table_gives_back_its_parameters_to_within_its_noise(full, best_outputs):
+    best = best_outputs()
     assert best["status"] == jp.Status.DONE
     assert_allclose(best["theta"], predator_prey.SYNTHETIC_THETA, rtol=0.15)
 
 
-def test_the_default_table_is_what_the_experiment_generates():
-    table = np.loadtxt(CONFIGS / "predator_prey_synthetic.csv", delimiter=",", skiprows=2)
+def test_the_default_table_is_what_the_experiment_generates(configs):
+    table = np.loadtxt(configs / "predator_prey_synthetic.csv", delimiter=",", skiprows=2)
     assert_allclose(table, predator_prey.synthetic_table(), atol=0.006)
 
 

@@ -1,0 +1,13 @@
+"""The mean and deviation of a series in NIST's univariate format, a chunk at a time."""
+
+from strd import read_columns
+
+import jaxplan as jp
+from jaxplan_kernels import streaming_moments
+
+
+def build(series, chunk_size):
+    g = jp.Graph("moments")
+    moments = streaming_moments(g, read_columns(series)["y"], chunk_size)
+    g.output(count=moments.count, mean=moments.mean, std=moments.std)
+    return g
