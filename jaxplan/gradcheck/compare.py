@@ -1,0 +1,173 @@
+"""Forward mode, reverse mode and finite differences of one function, side by side."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jaxplan.gradcheck.differences import Judgement, State, judge
+from jaxplan.gradcheck.directions import Direction, directions, random_weights, scales
+from jaxplan.gradcheck.vectors import Function
+
+
+@dataclass
+class Comparison:
+    state: State = State.EXACT
+    """The worst of any claim."""
+    worst: str = ""
+    """That claim, in words."""
+    errors: dict[str, float] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    is_finite: bool = True
+    """False if a derivative is NaN or infinite though the differences are finite."""
+    overall_error: float = 0
+    """The largest error that is certain, relative to all the slopes of its output array."""
+
+
+def compare(function: Function, zoom: bool = False) -> Comparison:
+    """With `zoom`, a slight mismatch is followed to the entry that it comes from."""
+    with np.errstate(all="ignore"):
+        return _Comparer(function).run(zoom)
+
+
+def everywhere(function: Function) -> np.ndarray:
+    """A direction that moves every input in proportion to its size."""
+    inputs = function.inputs
+    return random_weights(np.random.default_rng(0), len(inputs.vector)) * scales(inputs)
+
+
+class _Comparer:
+    """Its claims are a slope for each output entry, by forward mode, then for each of `rows`."""
+
+    def __init__(self, function: Function) -> None:
+        self.function, self.found = function, Comparison()
+        self.weights = everywhere(function)
+        outputs, size = function.outputs, len(function.outputs.vector)
+        moves = [function.change(step * self.weights) for step in (1e-9, -1e-9)]
+        self.has_differences = bool(np.isfinite(moves).all())
+        self.rows = directions(
+            outputs, random_weights(np.random.default_rng(1), size), abs(moves[0])
+        )
+        self.gradients = self.attempt(
+            "reverse", lambda: np.array([function.pull(row.dense(size)) for row in self.rows])
+        )
+        if self.gradients is None:
+            self.rows = []
+        has_forward = self.attempt("forward", lambda: function.push(self.weights)) is not None
+        self.forward = size if has_forward else 0
+        sizes = np.nan_to_num(abs(outputs.vector), nan=0, posinf=0)
+        summed = [np.linalg.norm(sizes[row.entries]) for row in self.rows]
+        self.sizes = np.concatenate([sizes[: self.forward], summed])
+        self.is_extra = np.array([False] * self.forward + [r.is_extra for r in self.rows], bool)
+        self.worst = (State.EXACT, 0.0)
+
+    def attempt(self, mode: str, derivative: Callable[[], np.ndarray]) -> np.ndarray | None:
+        try:
+            return derivative()
+        except Exception as error:  # JAX has no one class for a missing derivative.
+            self.found.skipped[mode] = str(error).strip().partition("\n")[0] or repr(error)
+            return None
+
+    def run(self, zoom: bool) -> Comparison:
+        inputs = self.function.inputs
+        if not len(self.sizes):
+            self.found.state = State.UNCLEAR
+            self.found.worst = "there is no derivative to compare"
+            return self.found
+        influence = abs(self.weights)
+        if self.gradients is not None and self.rows:
+            shares = abs(self.gradients * self.weights)
+            influence = np.fmax.reduce(shares / shares.max(axis=1, keepdims=True))
+        faint: dict[str, bool] = {}
+        for direction in directions(inputs, self.weights, influence):
+            claims, judged = self.along(direction)
+            states = judged.states[~self.is_extra & (claims != 0)]
+            if not direction.is_extra and (states != State.ZERO).any():
+                name = inputs.names[inputs.owners[direction.entries[0]]]
+                is_faint = bool(np.isin(states, (State.FAINT, State.ZERO)).all())
+                faint[name] = faint.get(name, True) and is_faint
+            if zoom and self.found.state < State.WRONG:
+                self.zoom(direction, claims, judged)
+        if self.found.state < State.UNCLEAR and any(faint.values()):
+            self.found.state = State.UNCLEAR
+            name = max(faint, key=faint.__getitem__)
+            self.found.worst = f"the effect of {name} is too small to measure beside the outputs"
+        return self.found
+
+    def zoom(self, direction: Direction, claims: np.ndarray, judged: Judgement) -> None:
+        """Halve `direction` again and again, keeping the half with more of the mismatch."""
+        gaps = judged.slopes - claims
+        is_slight = (judged.states == State.CLOSE) & (abs(gaps) > 10 * judged.doubts)
+        if not is_slight.any() or len(direction.entries) == 1:
+            return
+        claim = np.argmax(np.where(is_slight, judged.errors, 0))
+        gap = gaps[claim]
+        while (half := len(direction.entries) // 2) and self.found.state < State.WRONG:
+            claims, judged = self.along(direction.part(slice(half)))
+            own = judged.slopes[claim] - claims[claim]
+            if abs(own) >= abs(gap - own):
+                direction, gap = direction.part(slice(half)), own
+            else:
+                direction, gap = direction.part(slice(half, None)), gap - own
+        self.along(direction)
+
+    def along(self, direction: Direction) -> tuple[np.ndarray, Judgement]:
+        function = self.function
+        tangent = direction.dense(len(self.weights))
+
+        def change(step: float) -> np.ndarray:
+            moved = function.change(step * tangent)
+            summed = [row.weights @ moved[row.entries] for row in self.rows]
+            return np.concatenate([moved[: self.forward], summed])
+
+        parts = [function.push(tangent)] if self.forward else []
+        if self.gradients is not None and self.rows:
+            parts.append(self.gradients[:, direction.entries] @ direction.weights)
+        claims = np.concatenate(parts)
+        reach = max(1.0, 1 / float(np.median(abs(direction.weights))))
+        judged = judge(change, claims, self.sizes, reach)
+        if self.has_differences and not np.isfinite(claims).all():
+            judged.states[~np.isfinite(claims)] = State.WRONG
+            judged.errors[~np.isfinite(claims)] = np.inf
+            self.found.is_finite = False
+        self.record(direction, claims, judged)
+        return claims, judged
+
+    def record(self, direction: Direction, claims: np.ndarray, judged: Judgement) -> None:
+        found, outputs = self.found, self.function.outputs
+        is_void = (judged.states == State.UNCLEAR) & (self.is_extra | direction.is_extra)
+        is_void |= np.isin(judged.states, (State.ZERO, State.FAINT))
+        states = np.where(is_void, State.EXACT, judged.states)
+        errors = np.where(is_void, 0, np.nan_to_num(judged.errors, nan=np.inf, posinf=np.inf))
+        for mode, part in (
+            ("forward", slice(self.forward)),
+            ("reverse", slice(self.forward, None)),
+        ):
+            if len(errors[part]):
+                found.errors[mode] = max(found.errors.get(mode, 0), float(errors[part].max()))
+
+        firsts = [row.entries[0] for row in self.rows]
+        owners = np.concatenate([outputs.owners[: self.forward], outputs.owners[firsts]])
+        norms = np.sqrt(np.bincount(owners, np.nan_to_num(judged.slopes) ** 2))[owners]
+        shares = np.where(states == State.WRONG, abs(judged.slopes - claims) / norms, 0)
+        found.overall_error = max(found.overall_error, float(np.fmax.reduce(shares, initial=0)))
+
+        claim = int(np.argmax(np.where(states == states.max(), errors, -1)))
+        if (rank := (State(states[claim]), float(errors[claim]))) > self.worst:
+            self.worst, found.state = rank, rank[0]
+            found.worst = self.describe(direction, claim, claims[claim], judged)
+
+    def describe(self, direction: Direction, claim: int, claimed: float, judged: Judgement) -> str:
+        mode, row = "forward", Direction(np.array([claim]), np.ones(1))
+        if claim >= self.forward:
+            mode, row = "reverse", self.rows[claim - self.forward]
+        unit = np.prod([d.weights[0] for d in (row, direction) if len(d.entries) == 1])
+        mixed = ", in a random direction" * (len(row.entries) + len(direction.entries) > 2)
+        output, input = self.function.outputs, self.function.inputs
+        place = f"{output.name(row.entries)} by {input.name(direction.entries)}"
+        if judged.states[claim] == State.UNCLEAR:
+            return f"the differences of {place} do not settle"
+        return (
+            f"for {place}{mixed}, {mode} mode gives {claimed / unit + 0:.7g} "
+            f"and differences give {judged.slopes[claim] / unit + 0:.7g}"
+        )

@@ -1,0 +1,174 @@
+"""Checking each kernel alone, on the arguments that it really gets."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import compress
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplan.gradcheck.compare import compare
+from jaxplan.gradcheck.differences import State
+from jaxplan.gradcheck.directions import random_weights
+from jaxplan.gradcheck.observe import Sample, Samples
+from jaxplan.gradcheck.promote import wide
+from jaxplan.gradcheck.vectors import Function, Space, float_leaves, float_names, is_float
+from jaxplan.graph.kernels import Kernel
+from jaxplan.graph.nodes import Call, Definition, Grad
+from jaxplan.graph.walk import all_nodes
+
+
+class Kind(Enum):
+    WRONG = auto()
+    SUSPECT = auto()
+    """Wrong in a way that later nodes may put right: by a `stop_gradient`, or not finite."""
+    PINNED = auto()
+    UNDEFINED = auto()
+    """Its value is not finite."""
+    STOPPED = auto()
+    """No result has a derivative, though one varies."""
+    PARTLY_STOPPED = auto()
+    BLOCKED = auto()
+    """As `STOPPED`, but declared with `differentiable=False`."""
+    KINK = auto()
+
+
+class Finding(NamedTuple):
+    kind: Kind
+    node: str
+    detail: str = ""
+
+
+def inside_grads(definition: Definition) -> set[str]:
+    grads = (node for node in all_nodes(definition.body.nodes) if isinstance(node, Grad))
+    return {node.id for node in all_nodes(grads)}
+
+
+def survey(
+    definition: Definition, samples: Mapping[str, Samples], thorough: bool
+) -> Iterator[Finding]:
+    """What is amiss with each node in `samples`, earliest-made first.
+
+    Unless `thorough`, kernels with only JAX's own rules are checked on their first and last call.
+    """
+    twice = inside_grads(definition)
+    for node in all_nodes(definition.body.nodes):
+        if not (isinstance(node, Call) and isinstance(node.kernel, Kernel) and node.id in samples):
+            continue
+        calls = samples[node.id].spaced + samples[node.id].last
+        traits = _Traits.of(calls[-1])
+        if traits.narrows and node.kernel.differentiable:
+            yield Finding(Kind.PINNED, node.id, traits.narrows)
+            continue
+        if not (thorough or traits.has_rule or traits.stops):
+            calls = calls[:1] + calls[1:][-1:]
+        kinds: set[Kind] = set()
+        for call in calls:
+            for kind, detail in _examine(call, traits, node.id in twice, kinds):
+                kind = kind if node.kernel.differentiable else Kind.BLOCKED
+                kinds.add(kind)
+                yield Finding(kind, node.id, detail)
+            if kinds & {Kind.WRONG, Kind.SUSPECT, Kind.BLOCKED}:
+                break
+
+
+def _examine(
+    call: Sample, traits: "_Traits", twice: bool, known: set[Kind]
+) -> Iterator[tuple[Kind, str]]:
+    given = call.skeleton.fill(call.arrays)
+    names = float_names(given[0], "args") + float_names(given[1], "kwargs")
+    is_active = [flag for flag, x in zip(call.active, call.arrays, strict=True) if is_float(x)]
+    inputs = Space(list(compress(call.arrays, call.active)), list(compress(names, is_active)))
+    result = call.fn(call.arrays, call.skeleton)
+    results = float_names(result, "result")
+
+    def keeping(mask: list[bool]) -> Function:
+        def fn(point: list[Any]) -> list[Any]:
+            return list(compress(float_leaves(_apply(call, point)), mask))
+
+        outputs = Space(list(compress(float_leaves(result), mask)), list(compress(results, mask)))
+        return Function(fn, inputs, outputs)
+
+    if not inputs.vector.size:
+        return
+    live, stopped = keeping(call.live), keeping([not flag for flag in call.live])
+    if not np.isfinite(live.outputs.vector).all():
+        yield Kind.UNDEFINED, ""
+    elif live.outputs.vector.size:
+        found = compare(live, zoom=True)
+        if found.state < State.UNCLEAR and twice and (traits.has_rule or traits.stops):
+            found = compare(_gradient(live)) if "reverse" in found.errors else found
+        if found.state == State.WRONG:
+            yield Kind.SUSPECT if traits.stops or not found.is_finite else Kind.WRONG, found.worst
+        elif found.state == State.UNCLEAR and found.errors:
+            yield Kind.KINK, found.worst
+    kind = Kind.PARTLY_STOPPED if any(call.live) else Kind.STOPPED
+    if stopped.outputs.vector.size and kind not in known:
+        found = compare(stopped)
+        if found.state == State.WRONG:
+            yield kind, found.worst
+        elif found.state == State.UNCLEAR and kind == Kind.STOPPED:
+            yield Kind.KINK, found.worst
+
+
+def _apply(call: Sample, point: list[Any]) -> Any:
+    rest = iter(point)
+    pairs = zip(call.arrays, call.active, strict=True)
+    return call.fn([next(rest) if active else x for x, active in pairs], call.skeleton)
+
+
+def _gradient(function: Function) -> Function:
+    """The gradient of a random sum of the outputs, whose derivative is a second derivative."""
+    outputs = function.outputs
+    weights = outputs.unpack(random_weights(np.random.default_rng(2), len(outputs.vector)))
+
+    def fn(point: list[Any]) -> list[Any]:
+        return jax.vjp(function.fn, point)[1](list(map(jnp.asarray, weights)))[0]
+
+    names = [f"the gradient in {name}" for name in function.inputs.names]
+    return Function(fn, function.inputs, Space(fn(list(function.inputs.leaves)), names))
+
+
+@dataclass
+class _Traits:
+    """What a kernel does to the values that carry a derivative."""
+
+    has_rule: bool = False
+    stops: bool = False
+    narrows: str = ""
+    """The dtype of under 64 bits that it computes in, if any."""
+
+    @classmethod
+    def of(cls, call: Sample) -> "_Traits":
+        point = list(compress(call.arrays, call.active))
+        jaxpr = jax.make_jaxpr(lambda point: float_leaves(_apply(call, point)))(point).jaxpr
+        traits = cls()
+        traits._visit(jaxpr, jaxpr.invars)
+        return traits
+
+    def _visit(self, jaxpr: Any, sources: list[Any]) -> None:
+        reached = set(map(id, sources))
+        for eqn in jaxpr.eqns:
+            flags = [id(var) in reached for var in eqn.invars]
+            if not any(flags):
+                continue
+            name = eqn.primitive.name
+            self.has_rule |= name.startswith("custom_")
+            self.stops |= name == "stop_gradient"
+            for inner in jax.tree.leaves(eqn.params, is_leaf=lambda x: hasattr(x, "eqns")):
+                if hasattr(inner, "eqns"):
+                    inner = getattr(inner, "jaxpr", inner)
+                    is_call = name in ("jit", "custom_jvp_call", "custom_vjp_call")
+                    self._visit(
+                        inner, list(compress(inner.invars, flags)) if is_call else inner.invars
+                    )
+            for var in eqn.outvars:
+                dtype = getattr(var.aval, "dtype", None)
+                if dtype is not None and jnp.issubdtype(dtype, jnp.inexact):
+                    reached.add(id(var))
+                    is_leaf = not any(hasattr(x, "eqns") for x in eqn.params.values())
+                    if wide(dtype) != dtype and is_leaf:
+                        self.narrows = self.narrows or str(dtype)

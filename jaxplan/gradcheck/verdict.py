@@ -1,0 +1,112 @@
+"""From a comparison of the whole program to a verdict, its reason and its node."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxplan.gradcheck.compare import Comparison, everywhere
+from jaxplan.gradcheck.differences import TOLERANCE, State
+from jaxplan.gradcheck.observe import Observer
+from jaxplan.gradcheck.report import Verdict
+from jaxplan.gradcheck.survey import Finding, Kind, inside_grads, survey
+from jaxplan.gradcheck.vectors import Function
+from jaxplan.graph.nodes import Branch, Definition, Loop, Node
+from jaxplan.graph.walk import all_nodes
+
+NEARBY = 1e-9
+"""A pass count or an arm changes at the point if it does within this relative distance."""
+PIN_ADVICE = "Let kernels take their dtype from their arguments, and pass arrays as arguments."
+
+Bind = Callable[[list[Any]], Mapping[str, Any]]
+Decision = tuple[Verdict, str, str | None]
+
+_PASS: Decision = ("pass", "The derivatives agree with finite differences.", None)
+
+
+def decide(definition: Definition, function: Function, bind: Bind, whole: Comparison) -> Decision:
+    # A wrong rule inside a Grad node gives a wrong value, whose own derivative may well be right.
+    nested = inside_grads(definition)
+    if whole.state == State.EXACT and not nested:
+        return _PASS
+    observer = Observer(definition)
+    observer.sample(bind, list(function.inputs.leaves))
+    samples = observer.samples
+    if whole.state == State.EXACT:
+        samples = {id: calls for id, calls in samples.items() if id in nested}
+
+    first: dict[Kind, Finding] = {}
+    for found in survey(definition, samples, thorough=not whole.is_finite):
+        if found.kind == Kind.WRONG or (found.kind == Kind.SUSPECT and whole.state == State.WRONG):
+            return "fail", f"Its own derivative is wrong: {found.detail}.", found.node
+        first.setdefault(found.kind, found)
+
+    if whole.state == State.EXACT:
+        return _PASS
+    if not whole.is_finite:
+        reason = f"A derivative is not finite: {whole.worst}."
+        if undefined := first.get(Kind.UNDEFINED):
+            advice = "This node's value is not finite; guard its argument, not only its result."
+            return "fail", f"{reason} {advice}", undefined.node
+        return "fail", reason, _implicit_loop(definition)
+    if pinned := first.get(Kind.PINNED):
+        reason = f"It computes in {pinned.detail}, which is too coarse for finite differences."
+        return "inconclusive", f"{reason} {PIN_ADVICE}", pinned.node
+    if node := _changing_node(definition, observer, function, bind):
+        what = "arm" if isinstance(node, Branch) else "pass count"
+        return "inconclusive", f"Its {what} changes at this point. Check at another.", node.id
+    if whole.state == State.WRONG:
+        return _explain_mismatch(definition, whole, first)
+    if whole.state == State.UNCLEAR:
+        return _explain_doubt(whole, first)
+    return _PASS
+
+
+def _explain_mismatch(
+    definition: Definition, whole: Comparison, first: Mapping[Kind, Finding]
+) -> Decision:
+    """No kernel that gives a derivative gives a wrong one, yet the program's is not the slope."""
+    seen = f"In the program, {whole.worst}."
+    if found := first.get(Kind.STOPPED):
+        return "fail", f"It stops the gradient of a result that varies. {seen}", found.node
+    partly = first.get(Kind.PARTLY_STOPPED)
+    if partly and whole.overall_error <= TOLERANCE:
+        return _PASS  # As an adaptive solver does, whose error is not relative to each entry.
+    if found := first.get(Kind.BLOCKED):
+        reason = "It has differentiable=False, but its result varies, and differences include that."
+        return "inconclusive", f"{reason} No other kernel is wrong on its own. {seen}", found.node
+    if loop := _implicit_loop(definition):
+        reason = "Its gradient is the fixed point's, but differences follow the passes taken."
+        return "inconclusive", f"{reason} Make it converge further. {seen}", loop
+    if partly:
+        reason = f"It stops the gradient of a result that varies: {partly.detail}. {seen}"
+        return "fail", f"{reason} If that is a step size, tighten the tolerance.", partly.node
+    if Kind.KINK in first:
+        return _explain_doubt(whole, first)
+    return "fail", f"{seen} No kernel is wrong on its own in the calls that were checked.", None
+
+
+def _explain_doubt(whole: Comparison, first: Mapping[Kind, Finding]) -> Decision:
+    if not whole.errors and len(whole.skipped) == 2:
+        return "inconclusive", "The program has neither forward nor reverse mode.", None
+    if found := first.get(Kind.UNDEFINED):
+        return "inconclusive", "Its value is not finite at this point.", found.node
+    reason = "There may be a kink, a jump or the edge of a domain here"
+    found = first.get(Kind.KINK)
+    return "inconclusive", f"{reason}: {whole.worst}. Check at another point.", found and found.node
+
+
+def _implicit_loop(definition: Definition) -> str | None:
+    loops = (node for node in all_nodes(definition.body.nodes) if isinstance(node, Loop))
+    return next((loop.id for loop in loops if loop.gradient == "implicit"), None)
+
+
+def _changing_node(
+    definition: Definition, observer: Observer, function: Function, bind: Bind
+) -> Node | None:
+    """The first loop or branch that takes other turns on one side of the point than on the other."""
+    nodes = [node for node in all_nodes(definition.body.nodes) if isinstance(node, Loop | Branch)]
+    if not nodes:
+        return None
+    inputs, step = function.inputs, NEARBY * everywhere(function)
+    a, b, c = (observer.turns(bind(inputs.unpack(inputs.vector + k * step))) for k in (-1, 0, 1))
+    changed = {key[0] for key in a | b | c if not a[key] == b[key] == c[key]}
+    return next((node for node in nodes if node.id in changed), None)
