@@ -48,7 +48,7 @@ def bind(graph: Graph, definition: Definition, bindings: Bindings) -> Bound:
             return names.get(key._use.node, key)
         return key
 
-    pairs = [(target(key), value) for key, value in _pairs(bindings)]
+    pairs = [(target(key), value) for key, value in pairs_of(bindings)]
     seen: set[Any] = set()
     for key, _ in pairs:
         name = _name(key)
@@ -90,7 +90,7 @@ def bind(graph: Graph, definition: Definition, bindings: Bindings) -> Bound:
     )
 
 
-def _pairs(bindings: Any) -> list[tuple[Any, Any]]:
+def pairs_of(bindings: Any) -> list[tuple[Any, Any]]:
     try:
         items = bindings.items() if isinstance(bindings, Mapping) else bindings
         return [(key, value) for key, value in items]

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 import jax
 
-from jaxplan.core.errors import GraphError
+from jaxplan.core.errors import GraphError, suggest
 from jaxplan.graph import checks, nodes
+from jaxplan.graph.codec import graphs as codec
 from jaxplan.graph.draft import Draft, is_setting
 from jaxplan.graph.inline import inline
 from jaxplan.graph.nodes import MAX_COUNT as MAX_COUNT
@@ -292,6 +293,26 @@ class Graph:
         for name in named.keys() & draft.outputs.keys():
             raise GraphError(f"output {name!r} is named twice.", "Choose another name.", name)
         draft.outputs |= {name: draft.template(value, name) for name, value in named.items()}
+
+    def ref(self, id: str) -> Ref:
+        """The ref of an input, or of a node outside every body: to build on a loaded graph."""
+        scope = self._draft.scopes[0]
+        known = [each.id for each in self._draft.inputs.values()] + [n.id for n in scope.nodes]
+        if id not in known:
+            message = f"graph {self.name!r} has no input or top-level node {id!r}."
+            raise GraphError(message, suggest(id, known, "ids"), str(id))
+        return Ref(scope, Use(id))
+
+    def to_json(self) -> str:
+        """The graph as text. Its functions and classes must be importable, or registered names."""
+        return codec.to_json(definition(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Graph":
+        """The graph that `text` holds. This imports the modules that the text names."""
+        graph = cls()
+        graph._draft = codec.from_json(text)
+        return graph
 
     def _arm(self, owner: str, label: Any, arm: BodyFunction, operand: Any) -> nodes.Body:
         if not isinstance(label, str) or not callable(arm):

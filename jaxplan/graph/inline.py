@@ -77,8 +77,8 @@ def _bind(draft: Draft, inner: Definition, given: Mapping[str, Any], call: str) 
         else:
             checked[declared] = value
     if checked:
-        values = draft.template({d.name: value for d, value in checked.items()}, call)
+        values = draft.template(tuple(checked.values()), call)
         inputs = tuple(replace(d, id=call, default=Marker.REQUIRED, host=False) for d in checked)
         bound = draft.add(Bind(id=call, args=(values,), inputs=inputs))
-        sources |= {declared.id: bound[declared.name]._use for declared in checked}
+        sources |= {declared.id: bound[i]._use for i, declared in enumerate(checked)}
     return sources

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxplan.core.errors import GraphError, KernelNotFound, suggest
+from jaxplan.core.fingerprint.libraries import release
+from jaxplan.graph.names import ByName, import_name
 
 
 def function_name(fn: object) -> str:
@@ -46,6 +48,15 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.fn(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A library's function goes by name: `pickle` refuses `jnp.tanh`, which is jitted."""
+        name = import_name(self.fn)
+        fn = ByName(name) if name and release(name.partition(":")[0]) else self.fn
+        return Kernel, (fn, self.name, self.differentiable, self.host, self.cache)
+
+    def __copy__(self) -> "Kernel":
+        return Kernel(self.fn, self.name, self.differentiable, self.host, self.cache)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"

@@ -82,7 +82,7 @@ class Index(Node):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Bind(Node):
-    """args: (values by name,). Checks them against an inlined graph's inputs, and gives a dict."""
+    """args: (values,). Checks them against an inlined graph's inputs, and gives them as a tuple."""
 
     inputs: tuple[Input, ...]
 

@@ -52,9 +52,9 @@ def call_kernel(node: str, kernel: Kernel, args: Sequence[Any], kwargs: Mapping[
         running_kernel.reset(token)
 
 
-def check_inputs(node: Bind, values: Mapping[str, Any]) -> dict[str, Any]:
+def check_inputs(node: Bind, values: Sequence[Any]) -> tuple[Any, ...]:
     dims: Dims = {}
-    return normalise({d.name: conform(d, values[d.name], dims) for d in node.inputs})
+    return normalise(tuple(conform(*pair, dims) for pair in zip(node.inputs, values, strict=True)))
 
 
 def indexed_axes(index: Sequence[Any], ndim: int) -> dict[int, int]:

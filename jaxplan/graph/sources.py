@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxplan.core.errors import InputShapeMismatch
-from jaxplan.core.values import Skeleton, describe, is_array, split
+from jaxplan.core.values import Skeleton, describe, flatten, is_array, split
 from jaxplan.graph import rules
 from jaxplan.graph.bindings import conform
 from jaxplan.graph.host import is_chunks
@@ -105,7 +105,7 @@ def _arrays(node: Stream, piece: Any) -> tuple[list[Any], Skeleton, int]:
     """The arrays in `piece`, and their rows. Whatever has a shape and can be sliced is one."""
     if isinstance(piece, list) and not is_chunks(piece):
         piece = np.asarray(piece)
-    leaves, treedef = jax.tree.flatten(piece)
+    leaves, treedef = flatten(piece)
     likes = [
         np.broadcast_to(0, x.shape) if hasattr(x, "shape") and not is_array(x) else x
         for x in leaves

@@ -1,14 +1,21 @@
-"""The executables of the whole process, keyed by structure and not by graph."""
+"""The executables of the whole process, keyed by relative form and not by graph."""
 
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
+from jaxplan.core.fingerprint import fingerprint
 from jaxplan.core.values import Skeleton
 from jaxplan.xla.frame import Findings
 from jaxplan.xla.slices import fit
+from jaxplan.xla.staging import equations
+from jaxplan.xla.structure import Code
 
 MAX_EXECUTABLES = 256
 MAX_REASONS = 1000
@@ -17,12 +24,29 @@ MAX_REASONS = 1000
 class Signature(NamedTuple):
     """What a call fixes. Each field's name is the reason for a miss that differs in it."""
 
-    structure: str
+    structure: Code
     precision: bool
     settings: Hashable
-    static_values: Hashable
-    dtypes: Hashable
-    shapes: Hashable
+    static_values: Skeleton
+    dtypes: tuple[tuple[Any, bool], ...]
+    """With weakness, of the literal arrays, the inputs' arrays, and then the seed and position."""
+    shapes: tuple[tuple[int, ...], ...]
+
+    def key(self) -> str:
+        """The key of the relative form: of the shapes, it keeps only which dims are equal."""
+        skeleton = self.static_values
+        count = self.structure.arrays + sum(leaf is None for leaf in skeleton.statics)
+        dtypes = [(str(dtype), is_weak) for dtype, is_weak in self.dtypes[:count]]
+        types = repr((dtypes, relative_dims(self.shapes[:count])[0]))
+        return fingerprint(
+            self.structure.digest, self.precision, types, skeleton.treedef, skeleton.statics
+        )
+
+
+def relative_dims(shapes: Sequence[Sequence[int]]) -> tuple[list[tuple[int, ...]], list[int]]:
+    """Each shape as places in a table, and that table, which has each size once."""
+    table: dict[int, int] = {}
+    return [tuple(table.setdefault(n, len(table)) for n in shape) for shape in shapes], list(table)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +56,26 @@ class Executable:
     function: Any
     results: Skeleton
     findings: Findings
+    jaxpr: Any = None
 
     def fits(self, ranges: Sequence[slice]) -> bool:
         return all(fit(ranges[i], size) == fixed for i, size, fixed in self.findings.slices)
+
+    def ignores_weakness(self, dtypes: set[str]) -> bool:
+        """Whether a Python number would act here as a NumPy scalar of one of `dtypes` does.
+
+        It does unless it can meet another width, to which it would give way.
+        """
+        if not dtypes or self.jaxpr is None:
+            return not dtypes
+        rivals = np.number if any(dtype.startswith("int") for dtype in dtypes) else np.inexact
+        defaults = set(map(jax.dtypes.canonicalize_dtype, (int, float, complex)))
+        return not any(jax.dtypes.issubdtype(dtype, rivals) for dtype in self._dtypes - defaults)
+
+    @cached_property
+    def _dtypes(self) -> set[Any]:
+        values = (v for eqn in equations(self.jaxpr) for v in (*eqn.invars, *eqn.outvars))
+        return {v.aval.dtype for v in values if hasattr(v.aval, "dtype")}
 
 
 class CacheInfo(NamedTuple):
@@ -44,46 +85,70 @@ class CacheInfo(NamedTuple):
     max_size: int
     reasons: tuple[str, ...]
     """Why each of the latest misses was one, oldest first."""
+    keys: tuple[str, ...]
+    """The relative keys that have an executable."""
 
 
 class Cache:
     def __init__(self) -> None:
         self.hits = self.misses = 0
         self._reasons: deque[str] = deque(maxlen=MAX_REASONS)
-        self._recent: OrderedDict[Executable, Signature] = OrderedDict()
+        self._by_key: dict[str, dict[Executable, Signature]] = {}
+        self._recent: OrderedDict[Executable, str] = OrderedDict()
         # Held while tracing, so that threads that want one executable make it once.
         self._lock = threading.RLock()
 
     def get(
         self, signature: Signature, ranges: Sequence[slice], trace: Callable[[], Executable]
     ) -> Executable:
+        key = signature.key()
         with self._lock:
-            for executable, known in reversed(self._recent.items()):
-                if known == signature and executable.fits(ranges):
+            for executable, known in self._by_key.get(key, {}).items():
+                if not _differences(executable, known, signature, ranges):
                     self.hits += 1
                     self._recent.move_to_end(executable)
                     return executable
             executable = trace()
             self.misses += 1
-            self._reasons.append(self._reason(signature))
-            self._recent[executable] = signature
+            self._reasons.append(self._reason(signature, ranges))
+            self._by_key.setdefault(key, {})[executable] = signature
+            self._recent[executable] = key
             if len(self._recent) > MAX_EXECUTABLES:
-                self._recent.popitem(last=False)
+                oldest, key = self._recent.popitem(last=False)
+                del self._by_key[key][oldest]
+                if not self._by_key[key]:
+                    del self._by_key[key]
             return executable
 
-    def _reason(self, signature: Signature) -> str:
+    def _reason(self, signature: Signature, ranges: Sequence[slice]) -> str:
         differences = [
-            [name for name, a, b in zip(Signature._fields, known, signature, strict=True) if a != b]
-            for known in self._recent.values()
-            if known.structure == signature.structure
+            _differences(executable, known, signature, ranges)
+            for entries in self._by_key.values()
+            for executable, known in entries.items()
+            if known.structure.digest == signature.structure.digest
         ]
-        nearest = min(differences, key=len, default=["structure"]) or ["slice_lengths"]
+        # With no difference left, a static value is the same object, but holds something else.
+        nearest = min(differences, key=len, default=["structure"]) or ["static_values"]
         return "new " + " and ".join(nearest).replace("_", " ")
 
     def info(self) -> CacheInfo:
         with self._lock:
-            size = len(self._recent)
-            return CacheInfo(self.hits, self.misses, size, MAX_EXECUTABLES, tuple(self._reasons))
+            counts = self.hits, self.misses, len(self._recent), MAX_EXECUTABLES
+            return CacheInfo(*counts, tuple(self._reasons), tuple(self._by_key))
+
+
+def _differences(
+    executable: Executable, known: Signature, wanted: Signature, ranges: Sequence[slice]
+) -> list[str]:
+    """Why an executable of the right structure cannot serve a call."""
+    fields = zip(Signature._fields[1:], known[1:], wanted[1:], strict=True)
+    if found := [name for name, a, b in fields if a != b]:
+        return found
+    if not executable.ignores_weakness(
+        {d for _, d in known.structure.weak ^ wanted.structure.weak}
+    ):
+        return ["dtypes"]
+    return [] if executable.fits(ranges) else ["slice_lengths"]
 
 
 CACHE = Cache()

@@ -1,5 +1,6 @@
 """Separating what a body computes from the names and numbers in it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.keys import salt
-from jaxplan.core.values import is_number, to_jax
+from jaxplan.core.values import is_number
 from jaxplan.graph import nodes
 from jaxplan.graph.template import Access, Leaf, Static, Traced, Use
 from jaxplan.graph.walk import all_nodes, rewrite
@@ -40,10 +41,10 @@ class Lifted:
         def lift(leaf: Leaf) -> Leaf:
             if not isinstance(leaf, Traced):
                 return leaf
-            if isinstance(leaf.value, int) and not -(2**31) <= leaf.value < 2**31:
-                return Static(leaf.value)  # It fits no weak integer; what it meets will tell.
+            if is_wide(leaf.value):
+                return Static(leaf.value)
             place = len(self.literals)
-            if not _is_scalar(leaf.value):
+            if not is_scalar(leaf.value):
                 place = places.setdefault(id(leaf.value), place)
             if place == len(self.literals):
                 self.literals.append(leaf.value)
@@ -60,17 +61,7 @@ class Lifted:
                 self.ranges += [item for item in node.index if isinstance(item, slice)]
 
     def pack(self) -> Data:
-        """The numbers on the device, in the precision in use."""
-        scalars: dict[str, list[Any]] = {}
-        for value in filter(_is_scalar, self.literals):
-            scalars.setdefault(_dtype(value), []).append(value)
-        with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
-            return Data(
-                {dtype: jnp.array(np.array(values, dtype)) for dtype, values in scalars.items()},
-                [to_jax(value) for value in self.literals if not _is_scalar(value)],
-                jnp.array([start_of(r) for r in self.ranges], np.int32) if self.ranges else None,
-                jnp.array(np.stack([salt(id) for id in self.keys])) if self.keys else None,
-            )
+        return pack(self.literals, self.ranges, self.keys)
 
     def unpack(self, data: Data) -> list[Any]:
         """The value of `LITERALS`."""
@@ -78,26 +69,50 @@ class Lifted:
         arrays = iter(data.arrays)
 
         def take(value: Any) -> Any:
-            if not _is_scalar(value):
+            if not is_scalar(value):
                 return next(arrays)
-            scalar = next(scalars[_dtype(value)])
-            return weaken(scalar) if _is_weak(value) else scalar
+            scalar = next(scalars[scalar_dtype(value)])
+            return weaken(scalar) if is_weak(value) else scalar
 
         return [take(value) for value in self.literals]
 
 
-def _is_scalar(value: Any) -> bool:
+def pack(literals: Sequence[Any], ranges: Sequence[slice], keys: Sequence[str]) -> Data:
+    """The numbers on the device, in the precision in use. This compiles nothing."""
+    scalars: dict[str, list[Any]] = {}
+    for value in filter(is_scalar, literals):
+        scalars.setdefault(scalar_dtype(value), []).append(value)
+    with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
+        return Data(
+            {dtype: _put(np.array(values, dtype)) for dtype, values in scalars.items()},
+            [_put(value) for value in literals if not is_scalar(value)],
+            _put(np.array(list(map(start_of, ranges)), np.int32)) if ranges else None,
+            _put(np.stack(list(map(salt, keys)))) if keys else None,
+        )
+
+
+def _put(array: Any) -> jax.Array:
+    # A copy: on CPU, JAX may alias a buffer that is later refilled.
+    return array if isinstance(array, jax.Array) else jax.device_put(np.array(array))
+
+
+def is_scalar(value: Any) -> bool:
     return is_number(value) or isinstance(value, np.generic)
 
 
-def _is_weak(value: Any) -> bool:
+def is_weak(value: Any) -> bool:
     return is_number(value) and not isinstance(value, bool)
 
 
-def _dtype(scalar: Any) -> str:
-    return jax.dtypes.canonicalize_dtype(np.asarray(scalar).dtype).name
+def is_wide(value: Any) -> bool:
+    """Whether an integer fits no weak type. It stays static, and what it meets gives it one."""
+    return isinstance(value, int) and not -(2**31) <= value < 2**31
 
 
-def literal_kind(value: Any) -> str:
-    """What of a literal an executable fixes, besides the shapes of its arguments."""
-    return type(value).__name__ if _is_scalar(value) else "array"
+def scalar_dtype(scalar: Any) -> str:
+    return _name(jax.dtypes.canonicalize_dtype(np.asarray(scalar).dtype))
+
+
+@functools.cache
+def _name(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy works this out in Python, each time.

@@ -1,6 +1,7 @@
 """A stream on the device: a scan over its full chunks, and then the short one."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,17 @@ from jaxplan.xla import unify
 from jaxplan.xla.capture import capture
 from jaxplan.xla.frame import Frame
 from jaxplan.xla.staging import Arrays, type_of
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OneChunk(Stream):
+    """Stages on the one chunk that the shell gives them. The states come out strongly typed.
+
+    `weak` marks the leaves of the states that began as Python numbers. The stages see them so in
+    every chunk, or else the second chunk would need an executable of its own.
+    """
+
+    weak: tuple[bool, ...]
 
 
 class Step(NamedTuple):
@@ -32,6 +44,8 @@ class Step(NamedTuple):
 
 def evaluate_stream(node: Stream, frame: Frame) -> StreamResult:
     rows, *states = normalise([frame.read(arg) for arg in node.args])
+    if isinstance(node, OneChunk):
+        return _one_chunk(node, frame, states, rows)
     rules.row_count(node.id, rows, "source")
     for stages in node.stretches():
         own = slice(stages.start, stages.stop)
@@ -51,6 +65,18 @@ def _through(
         state, chunk = rules.stage_result(node, i, result)
         after.append(state)
     return after, chunk
+
+
+def _one_chunk(node: OneChunk, frame: Frame, states: list[Any], chunk: Any) -> StreamResult:
+    leaves, treedef = flatten(states)
+    pairs = zip(leaves, node.weak, strict=True)
+    before = treedef.unflatten([unify.weaken(x) if is_weak else x for x, is_weak in pairs])
+    stages = range(len(node.kinds))
+    after, out = _through(node, frame, stages, before, chunk)
+    types = [t for i in stages for t in state_types(node.stage(i), before[i], after[i])]
+    strong = [type_of(t) if unify.is_type(t) else t for t in types]
+    after = unify.fill(treedef, strong, unify.cast_all(jax.tree.leaves(after), strong))
+    return StreamResult(out if node.has_output else None, node.evolving(after))
 
 
 def _in_chunks(

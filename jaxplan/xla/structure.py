@@ -2,13 +2,21 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxplan.core.fingerprint import Hasher
 from jaxplan.graph import nodes
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.template import Leaf, Template, Use
-from jaxplan.xla.lifted import LITERALS, Lifted, literal_kind
+from jaxplan.xla.lifted import LITERALS, Lifted, is_scalar, is_weak, scalar_dtype
+
+
+class Code(NamedTuple):
+    digest: str
+    arrays: int
+    """How many of its literals are arrays."""
+    weak: frozenset[tuple[int, str]]
+    """The place and dtype of each Python number. The digest takes them for NumPy scalars."""
 
 
 class Structure:
@@ -18,14 +26,17 @@ class Structure:
         self._numbers = {id: i for i, id in enumerate((LITERALS, *lifted.inputs))}
         self._objects: dict[Any, Any] = {}
         self._places: list[Any] = []
-        kinds = [literal_kind(value) for value in lifted.literals]
-        self._text = repr((len(lifted.inputs), self._body(lifted.body), kinds))
+        self._literals = lifted.literals
+        self._text = repr((len(lifted.inputs), self._body(lifted.body)))
 
-    def key(self) -> str:
-        """A hash that includes the kernels' code and captured values, as they are now."""
+    def key(self) -> Code:
+        """It includes the kernels' code and captured values, as they are now."""
         hasher = Hasher()
         digests = {place: hasher(value) for place, value in self._objects.items()}
-        return hasher(self._text, "".join(digests[place] for place in self._places))
+        objects = "".join(digests[place] for place in self._places)
+        kinds = [scalar_dtype(x) if is_scalar(x) else "array" for x in self._literals]
+        weak = frozenset((i, kinds[i]) for i, x in enumerate(self._literals) if is_weak(x))
+        return Code(hasher(self._text, objects, " ".join(kinds)), kinds.count("array"), weak)
 
     def _number(self, id: str) -> int:
         return self._numbers.setdefault(id, len(self._numbers))
@@ -52,9 +63,18 @@ class Structure:
             case Kernel():
                 return self._refer(value.fn), value.differentiable
             case slice():
-                return "slice", value.step or 1
-            case nodes.Input():
-                return value.name, value.shape, str(value.dtype)
+                return "slice", 1 if value.step is None else value.step
+            case (nodes.Input(), *_):
+                dims: dict[str, str] = {}
+                shapes = [
+                    d.shape
+                    and [
+                        dims.setdefault(n, f"d{len(dims)}") if isinstance(n, str) else n
+                        for n in d.shape
+                    ]
+                    for d in value
+                ]
+                return shapes, [str(declared.dtype) for declared in value]
             case tuple():
                 return [self._setting(item) for item in value]
         return value

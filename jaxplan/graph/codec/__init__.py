@@ -1,0 +1,1 @@
+"""Graphs as JSON, exactly and without pickle. Code is stored by the name that it is imported by."""
