@@ -1,43 +1,49 @@
 """The commands, their arguments and their exit statuses."""
 
-import os
+import atexit
+import gc
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from enum import IntEnum, StrEnum
+from collections.abc import Iterable, Sequence
+from contextlib import chdir
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from jaxplan import __version__
-from jaxplan.core.errors import JaxplanError
+from jaxplan.cli.process import Exit, interruptible, tune_process, working
+from jaxplan.core.errors import ConfigError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
+ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.", metavar="CONFIG")]
+Folder = Annotated[Path, typer.Argument(help="The folder that a run wrote.", metavar="DIR")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(help="Set a key, or sweep it with key=1,2,3.", metavar="[KEY=VALUE]..."),
+]
 
-class Exit(IntEnum):
-    FAILED = 1
-    BAD_INPUT = 2
-    INTERRUPTED = 130
 
-
-class Format(StrEnum):
+class TableFormat(StrEnum):
     JSON = "json"
+    CSV = "csv"
+    PARQUET = "parquet"
+
+
+class PlanFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    MERMAID = "mermaid"
+    DOT = "dot"
+    SVG = "svg"
+    HLO = "hlo"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit with its status."""
+    atexit.register(gc.freeze)  # Python would otherwise walk every object once more.
     app(arguments, prog_name="jaxplan")
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except JaxplanError as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
-        raise typer.Exit(Exit.BAD_INPUT) from error
 
 
 def _show_version(asked: bool) -> None:
@@ -55,48 +61,182 @@ def _options(
     """Run JAX experiments from configs: compiled once, batched and resumable."""
 
 
+def _exit_for(trials: Iterable[Any]) -> typer.Exit:
+    statuses = {trial.status for trial in trials}
+    if "failed" in statuses:
+        return typer.Exit(Exit.FAILED)
+    return typer.Exit(Exit.SUSPENDED if "suspended" in statuses else Exit.OK)
+
+
+def _write(data: bytes) -> None:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(help="Where to write them.", metavar="DIR")],
+) -> None:
+    """Write a starter experiment, its data and its config."""
+    files = [file for file in Path(__file__).with_name("starter").iterdir() if file.is_file()]
+    with working():
+        try:
+            if taken := [file.name for file in files if (folder / file.name).exists()]:
+                raise ConfigError(f"{folder / taken[0]} already exists.", "Give a new folder.")
+            folder.mkdir(parents=True, exist_ok=True)
+            for file in files:
+                (folder / file.name).write_bytes(file.read_bytes())
+        except OSError as error:
+            problem = f"cannot write to {folder}: {error.strerror}."
+            raise ConfigError(problem, "Give a folder that you may write to.") from error
+    print(f"Wrote {', '.join(sorted(file.name for file in files))}. Next:")
+    print(f"  jaxplan run {folder / 'config.yaml'} --out {folder / 'runs'}")
+    print(f"  jaxplan report {folder / 'runs'}")
+
+
 @app.command()
 def run(
-    config: Annotated[Path, typer.Argument(help="A YAML config.", metavar="CONFIG")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(help="Set a key, or sweep it with key=1,2,3.", metavar="[KEY=VALUE]..."),
-    ] = None,
+    config: ConfigFile,
+    overrides: Overrides = None,
     out: Annotated[
         Path | None,
         typer.Option(help="The folder for results.", metavar="DIR", show_default="runs/CONFIG"),
     ] = None,
+    ray: Annotated[
+        str | None, typer.Option(help="Run the batches on this Ray cluster.", metavar="ADDRESS")
+    ] = None,
 ) -> None:
     """Run a config's trials, except those that are already stored, and show the best."""
+    tune_process()
     from jaxplan.cli.display import ProgressBar, show_summary
     from jaxplan.sweep.config import read_config
+    from jaxplan.sweep.results import ranking
     from jaxplan.sweep.run import run_sweep
 
-    with _plain_errors():
-        try:
-            # What an experiment prints is progress, not a result.
-            with redirect_stdout(sys.stderr), ProgressBar() as bar:
-                results = run_sweep(read_config(config, overrides or ()), out, bar.update)
-        except KeyboardInterrupt:
-            message = "Interrupted. Finished trials are stored; run the command again to resume."
-            print(message, file=sys.stderr, flush=True)
-            os._exit(Exit.INTERRUPTED)  # A normal exit would wait for the batches inside XLA.
-        show_summary(results, bar.total)
-    if any(trial.status == "failed" for trial in results):
-        raise typer.Exit(Exit.FAILED)
+    with working(), interruptible(), ProgressBar(sys.stderr.isatty()) as bar:
+        found = run_sweep(read_config(config, overrides or ()), out, bar, ray)
+        ranking(found)
+    show_summary(found, bar.done)
+    raise _exit_for(found)
 
 
 @app.command()
 def results(
-    folder: Annotated[Path, typer.Argument(help="The folder that a run wrote.", metavar="DIR")],
-    format: Annotated[Format, typer.Option(help="How to write them.")] = Format.JSON,
+    folder: Folder,
+    format: Annotated[TableFormat, typer.Option(help="How to write them.")] = TableFormat.JSON,
+    all_runs: Annotated[bool, typer.Option("--all", help="The trials of every run.")] = False,
 ) -> None:
-    """Write a row for each finished trial of the latest run."""
-    from jaxplan.sweep.export import write_json
+    """Write a row for each trial of the latest run."""
+    from jaxplan.cli.display import show_questions
+    from jaxplan.sweep import export
     from jaxplan.sweep.results import load, settings
 
-    with _plain_errors():
-        found = load(folder)
-        {Format.JSON: write_json}[format](found, sys.stdout)
-    if unfinished := settings(found)["trials"] - len(found):
+    is_terminal = sys.stdout.isatty()
+    with working():
+        if format is TableFormat.PARQUET and is_terminal:
+            raise ConfigError("Parquet is not text.", "Add > results.parquet to the command.")
+        found = load(folder, all_runs)
+        data = getattr(export, f"to_{format}")(found)
+    _write(data)
+    show_questions(found, folder)
+    if not all_runs and (unfinished := settings(found)["trials"] - len(found)):
         print(f"{unfinished} more trials of this run have not finished.", file=sys.stderr)
+
+
+@app.command()
+def report(folder: Folder) -> None:
+    """Write DIR/report.html: plots, the best trials, failures, the plan and provenance."""
+    from jaxplan.sweep.report import write_report
+
+    with working():
+        file = write_report(folder)
+    print(file)
+
+
+@app.command()
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    format: Annotated[PlanFormat, typer.Option(help="How to write it.")] = PlanFormat.TEXT,
+) -> None:
+    """Show the plan of a config's first trial, and its diagnostics."""
+    from jaxplan.sweep.config import read_config
+    from jaxplan.sweep.examine import examples
+
+    with working(), examples(read_config(config, overrides or ()), first_only=True) as found:
+        program, inputs, _ = found[0]
+        writers: dict[str, Any] = {
+            PlanFormat.TEXT: lambda: str(program.plan),
+            PlanFormat.JSON: program.plan.to_json,
+            PlanFormat.MERMAID: program.plan.to_mermaid,
+            PlanFormat.DOT: lambda: program.plan.to_graph().to_graphviz(),
+            PlanFormat.SVG: lambda: program.plan.to_graph().to_svg(),
+            PlanFormat.HLO: lambda: program.lower(**inputs).as_text(),
+        }
+        text, diagnostics = writers[format](), program.diagnostics
+    _write(f"{text.rstrip()}\n".encode(errors="backslashreplace"))
+    for diagnostic in diagnostics:
+        print(f"Warning: {diagnostic}", file=sys.stdout if format == "text" else sys.stderr)
+
+
+@app.command()
+def gradcheck(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    wrt: Annotated[
+        list[str] | None,
+        typer.Option(help="An input to differentiate by.", metavar="NAME", show_default="all"),
+    ] = None,
+) -> None:
+    """Compare derivatives with finite differences, at the first trial of each graph."""
+    tune_process()
+    from jaxplan.gradcheck import check_gradients
+    from jaxplan.sweep.config import read_config
+    from jaxplan.sweep.examine import examples
+
+    stdout, verdicts = sys.stdout, set()
+    with working(), examples(read_config(config, overrides or ())) as found:
+        for program, inputs, params in found:
+            if len(found) > 1:
+                print(f"With {params}:", file=stdout)
+            checked = check_gradients(program, inputs, wrt or None)
+            print(checked, file=stdout, flush=True)
+            verdicts.add(checked.verdict)
+    raise typer.Exit(Exit.FAILED if "fail" in verdicts else Exit.OK)
+
+
+@app.command(context_settings={"ignore_unknown_options": True})  # So that VALUE may be -1.
+def answer(
+    folder: Folder,
+    id: Annotated[str, typer.Argument(help="A trial's id, or a question's.", metavar="ID")],
+    value: Annotated[str, typer.Argument(help="Read as in an override.", metavar="VALUE")],
+) -> None:
+    """Reply to a suspended trial, and let it go on."""
+    tune_process()
+    from jaxplan.cli.display import ProgressBar, show_problems
+    from jaxplan.sweep.answers import keep_answer, read_answer
+    from jaxplan.sweep.config import read_config
+    from jaxplan.sweep.results import load
+    from jaxplan.sweep.run import run_sweep
+
+    folder, went_on = folder.absolute(), []
+    with working():
+        if kept := keep_answer(folder, id, reply := read_answer(value)):
+            (number, _, settings), trial = kept
+            print(f"Answered {reply!r}.")
+            try:
+                with chdir(settings["working_folder"]), interruptible(), ProgressBar(False) as bar:
+                    config = read_config(settings["config"], settings["overrides"])
+                    run_sweep(config, folder, bar, settings["ray"], only=(number, trial))
+            except (ConfigError, OSError) as error:
+                print(f"The answer is kept, but the trial cannot go on from here: {error}")
+            else:
+                if bar.done:
+                    went_on = [found for found in load(folder, True) if found.id == trial][:1]
+                else:
+                    print("The answer is kept, but the config no longer makes this trial.")
+    show_problems(went_on, folder)
+    for found in went_on:
+        print(f"Trial {found.id} is {found.status}.")
+    raise _exit_for(went_on)

@@ -1,6 +1,6 @@
 """The tables of sweeps. An outcome is kept once, by content; each run lists the trials it asked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ _TABLES = (
     "outcomes (trial TEXT PRIMARY KEY, status TEXT NOT NULL, outputs BLOB NOT NULL,"
     " notes BLOB NOT NULL)",
 )
+_IDS_IN_A_QUERY = 900
 
 
 class Outcome(NamedTuple):
@@ -20,7 +21,7 @@ class Outcome(NamedTuple):
     status: str
     outputs: bytes
     notes: bytes
-    """An encoded dict: `error`, `capped`, and whatever later versions add."""
+    """An encoded dict: `run`, `error`, `capped`, `pending`, `pruned`, and what is added later."""
 
 
 class Row(NamedTuple):
@@ -29,23 +30,36 @@ class Row(NamedTuple):
     outcome: Outcome
 
 
+class Sweep(NamedTuple):
+    number: int
+    started: str
+    settings: dict[str, Any]
+
+
 def start_sweep(store: Store, settings: Any, trials: Iterable[tuple[str, Any, int]]) -> int:
-    """Record a run's settings and each trial's id, parameters and seed. Gives the run's number."""
-    encode = store.codec.encode
-    rows = [(trial, encode(params), str(seed)) for trial, params, seed in trials]
+    """Record a run's settings and its first trials. Gives the run's number."""
+    store.create(*_TABLES)
     with store.transaction() as connection:
-        for table in _TABLES:
-            connection.execute(f"CREATE TABLE IF NOT EXISTS {table}")
         [(number,)] = store.query("SELECT coalesce(max(number), 0) + 1 FROM sweeps")
         started = datetime.now(UTC).isoformat(timespec="seconds")
-        connection.execute(
-            "INSERT INTO sweeps VALUES (?, ?, ?)", (number, started, encode(settings))
-        )
+        row = number, started, store.codec.encode(settings)
+        connection.execute("INSERT INTO sweeps VALUES (?, ?, ?)", row)
+        add_trials(store, number, trials)
+    return number
+
+
+def add_trials(store: Store, sweep: int, trials: Iterable[tuple[str, Any, int]]) -> None:
+    """Add to a run each trial's id, parameters and seed."""
+    encode = store.codec.encode
+    with store.transaction() as connection:
+        [(first,)] = store.query("SELECT count(*) FROM sweep_trials WHERE sweep = ?", (sweep,))
         connection.executemany(
             "INSERT INTO sweep_trials VALUES (?, ?, ?, ?, ?)",
-            ((number, position, *row) for position, row in enumerate(rows)),
+            (
+                (sweep, position, trial, encode(params), str(seed))
+                for position, (trial, params, seed) in enumerate(trials, first)
+            ),
         )
-    return number
 
 
 def save_outcomes(store: Store, outcomes: Iterable[Outcome]) -> None:
@@ -53,19 +67,33 @@ def save_outcomes(store: Store, outcomes: Iterable[Outcome]) -> None:
         connection.executemany("INSERT OR REPLACE INTO outcomes VALUES (?, ?, ?, ?)", outcomes)
 
 
-def latest_sweep(store: Store) -> tuple[int, Any] | None:
-    """The number and settings of the latest run, if there was one."""
+def find_outcomes(store: Store, trials: Sequence[str]) -> Iterator[Outcome]:
+    """The outcomes of those of `trials` that have one."""
+    if not store.has_table("outcomes"):
+        return
+    for start in range(0, len(trials), _IDS_IN_A_QUERY):
+        ids = trials[start : start + _IDS_IN_A_QUERY]
+        select = f"SELECT * FROM outcomes WHERE trial IN ({','.join('?' * len(ids))})"
+        yield from map(Outcome._make, store.query(select, ids))
+
+
+def find_sweep(store: Store, number: int | None = None) -> Sweep | None:
+    """The run of this number, or else the latest."""
     if not store.has_table("sweeps"):
         return None
-    [(number, settings)] = store.query("SELECT max(number), settings FROM sweeps")
-    return number, store.codec.decode(settings)
+    select = "SELECT * FROM sweeps WHERE number = coalesce(?, (SELECT max(number) FROM sweeps))"
+    rows = store.query(select, (number,))
+    return Sweep(*rows[0][:2], store.codec.decode(rows[0][2])) if rows else None
 
 
-def finished_rows(store: Store, sweep: int) -> list[Row]:
-    """The run's trials that have an outcome, in the order asked."""
-    rows = store.query(
+def finished_rows(store: Store, sweep: int | None) -> list[Row]:
+    """The trials that have an outcome, in the order asked: one run's, or each trial's first."""
+    select = (
         "SELECT params, seed, trial, status, outputs, notes FROM sweep_trials"
-        " JOIN outcomes USING (trial) WHERE sweep = ? ORDER BY position",
-        (sweep,),
+        " JOIN outcomes USING (trial) WHERE {} ORDER BY sweep, position"
     )
+    if sweep is None:
+        rows: Iterable[Any] = dict.fromkeys(store.query(select.format(1)))
+    else:
+        rows = store.query(select.format("sweep = ?"), (sweep,))
     return [Row(params, int(seed), Outcome(*outcome)) for params, seed, *outcome in rows]

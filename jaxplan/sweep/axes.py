@@ -52,11 +52,7 @@ def parts(config: Config) -> list[Part]:
         found.append([_drawn(config, sweep.random, name) for name in sweep.random.space])
 
     swept: dict[ParamKey, Place] = {}
-    searched = sweep.search.space if sweep.search else {}
-    for key, place in [
-        *((axis.key, axis.place) for part in found for axis in part),
-        *((param_key(name), config.place("sweep", "search", "space", name)) for name in searched),
-    ]:
+    for key, place, _, _ in itertools.chain(*found, (axis for axis, _ in searched(config))):
         if key in swept:
             raise place.error(
                 f"{'.'.join(key)!r} is swept twice.", f"It is also at {swept[key].label}."
@@ -70,6 +66,18 @@ def parts(config: Config) -> list[Part]:
     return stars + found
 
 
+def searched(config: Config) -> list[tuple[Axis, Distribution]]:
+    """The search's space. An axis has the choices as its values, or else one typical number."""
+    found = []
+    search = config.settings.sweep.search
+    for name, distribution in search.space.items() if search else ():
+        key, place = param_key(name), config.place("sweep", "search", "space", name)
+        values = _choices(distribution.choice or [], key, place)
+        axis = _fixed(key, place, values or [_quantile(distribution, key, place)(0.5)])
+        found.append((axis, distribution))
+    return found
+
+
 def check_size(count: int, place: Place) -> None:
     if count > MAX_TRIALS:
         raise place.error(
@@ -78,7 +86,7 @@ def check_size(count: int, place: Place) -> None:
         )
 
 
-def choices(values: list[Any], key: ParamKey, place: Place) -> list[Any]:
+def _choices(values: list[Any], key: ParamKey, place: Place) -> list[Any]:
     """`values`, with one that holds a `*` path repeated for each file that it matches."""
     found = []
     for value in values:
@@ -109,7 +117,7 @@ def _listed(config: Config, section: str, name: str, values: Any) -> Axis:
             f"'sweep.{section}.{name}' is {describe(values)}, but it should be a list of values.",
             f"Write {name}: [1, 2, 3], or {name}: range(1, 4).",
         )
-    return _fixed(key, place, choices(values, key, place))
+    return _fixed(key, place, _choices(values, key, place))
 
 
 def _ranged(key: ParamKey, place: Place, text: str) -> Axis:
@@ -145,7 +153,7 @@ def _drawn(config: Config, section: Random, name: str) -> Axis:
 
 def _quantile(distribution: Distribution, key: ParamKey, place: Place) -> Callable[[float], Any]:
     if distribution.choice:
-        options = choices(distribution.choice, key, place)
+        options = _choices(distribution.choice, key, place)
         return lambda share: options[int(share * len(options))]
     (low, high), is_log = distribution.bounds, distribution.is_log
     kind = math.floor if distribution.is_integer else float

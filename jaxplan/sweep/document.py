@@ -36,6 +36,15 @@ class Text(str):
         return made
 
 
+def plain(written: Any) -> Any:
+    """`written` with ordinary strings."""
+    if isinstance(written, dict):
+        return {key: plain(item) for key, item in written.items()}
+    if isinstance(written, list):
+        return [plain(item) for item in written]
+    return str(written) if isinstance(written, Text) else written
+
+
 def scalar(text: str, place: Place) -> Any:
     """The value of an unquoted scalar."""
     if text.lower() in _WORDS:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxplan.core.errors import ExecutionError, MissingInput, suggest
-from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.fingerprint import Hasher
 from jaxplan.core.values import is_number, split
 from jaxplan.graph.bindings import conform
 from jaxplan.graph.builder import Graph
@@ -31,53 +31,85 @@ class Member(NamedTuple):
 
 
 @dataclass
-class Group:
-    """Trials whose inputs agree in structure, shape and dtype. `error` is why build() failed."""
+class Built:
+    """What the experiment's function gave for some arguments: a program, or an error."""
 
-    members: list[Member]
+    arguments: dict[str, Any]
+    graph: Graph | None = None
     program: Program | None = None
+    code: str = "unbuilt"
     error: str | None = None
 
 
-def group_trials(config: Config, build: Callable[..., Any], trials: list[Trial]) -> list[Group]:
-    """Build each distinct graph, check its bindings, and give every trial its id."""
-    names = list(trials[0].params)
-    named, arguments = _arguments(config, build, names)
-    alike: dict[tuple[str, ...], list[Trial]] = defaultdict(list)
-    for trial in trials:
-        alike[tuple(trial.params[name].digest for name in arguments)].append(trial)
+class Group(NamedTuple):
+    """Trials whose inputs agree in structure, shape and dtype."""
 
-    groups: list[Group] = []
-    declared: set[str] = set()
-    for same in alike.values():
+    built: Built
+    members: list[Member]
+
+
+class Work(NamedTuple):
+    """Those members of a group that have to run."""
+
+    group: Group
+    members: list[Member]
+
+
+def build_graph(build: Callable[..., Any], arguments: dict[str, Any]) -> Graph:
+    graph = build(**_own_copy(arguments))
+    if not isinstance(graph, Graph):
+        raise TypeError(f"it must return a Graph, but returned {type(graph).__name__}")
+    return graph
+
+
+class Grouper:
+    """Builds each distinct graph once, however many rounds of trials need it."""
+
+    def __init__(self, config: Config, build: Callable[..., Any]) -> None:
+        self._config, self._build = config, build
+        self._built: dict[tuple[str, ...], Built] = {}
+
+    def groups(self, trials: list[Trial]) -> list[Group]:
+        """Check the trials' parameters and bindings, and give every trial its id."""
+        config, names = self._config, list(trials[0].params)
+        named, arguments = _arguments(config, self._build, names)
+        alike: dict[tuple[str, ...], list[Trial]] = defaultdict(list)
+        for trial in trials:
+            alike[tuple(trial.params[name].digest for name in arguments)].append(trial)
+        groups: list[Group] = []
+        for key, same in alike.items():
+            if key not in self._built:
+                self._built[key] = self._make({n: same[0].params[n].value for n in arguments})
+            _identify(config, self._built[key].code, same)
+            groups += _by_shape(config, self._built[key], same, named)
+
+        programs = [built.program for built in self._built.values() if built.program]
+        if not programs:
+            problem = f"cannot build {config.settings.experiment}: {groups[0].built.error}"
+            raise config.place("experiment").error(problem)
+        declared = {item.name for program in programs for item in program.definition.inputs}
+        for name in names:
+            if name not in declared and name not in arguments:
+                fix = suggest(name, [*named, *sorted(declared)], "parameters")
+                raise config.place_of_param(name).error(
+                    f"unknown parameter {name!r}: it is neither an argument of the experiment's "
+                    "function nor an input of its graph.",
+                    "Write seed at the top level." if name == "seed" else fix,
+                )
+        for group in groups:
+            _check_bindings(config, group)
+        return groups
+
+    def _make(self, arguments: dict[str, Any]) -> Built:
         try:
-            graph = build(**{name: _own_copy(same[0].params[name].value) for name in arguments})
-            if not isinstance(graph, Graph):
-                raise TypeError(f"it must return a Graph, but returned {type(graph).__name__}")
+            graph = build_graph(self._build, arguments)
             program = compile(graph)
         except (Exception, SystemExit) as error:
-            _identify(config, "unbuilt", same)
-            groups.append(Group([Member(trial, {}) for trial in same], error=explain(error)))
-            continue
-        _check_objective(config, program)
-        _identify(config, fingerprint(program.definition, jax), same)
-        declared |= {item.name for item in program.definition.inputs}
-        groups += _by_shape(config, program, same, named)
-
-    if all(group.error for group in groups):
-        problem = f"cannot build {config.settings.experiment}: {groups[0].error}"
-        raise config.place("experiment").error(problem)
-    for name in names:
-        if name not in declared and name not in arguments:
-            fix = suggest(name, [*named, *sorted(declared)], "parameters")
-            raise config.place_of_param(name).error(
-                f"unknown parameter {name!r}: it is neither an argument of the experiment's "
-                "function nor an input of its graph.",
-                "Write seed at the top level." if name == "seed" else fix,
-            )
-    for group in groups:
-        _check_bindings(config, group)
-    return groups
+            return Built(arguments, error=explain(error))
+        _check_objective(self._config, program)
+        # Effects may hold locks and connections, and their trials must still be found again.
+        code = Hasher(opaque_by_type=not program.is_pure)(program.definition, jax)
+        return Built(arguments, graph, program, code)
 
 
 def _arguments(config: Config, build: Any, names: list[str]) -> tuple[list[str], list[str]]:
@@ -116,24 +148,23 @@ def _identify(config: Config, code: str, trials: list[Trial]) -> None:
 def _check_objective(config: Config, program: Program) -> None:
     objective, outputs = config.settings.sweep.objective, program.definition.outputs
     if objective and objective.output not in outputs:
-        direction = "minimize" if objective.minimize else "maximize"
-        raise config.place("sweep", "objective", direction).error(
+        raise config.place("sweep", "objective", objective.direction).error(
             f"the objective {objective.output!r} is not an output of the graph.",
             suggest(objective.output, outputs, "outputs"),
         )
 
 
 def _by_shape(
-    config: Config, program: Program, trials: list[Trial], named: list[str]
+    config: Config, built: Built, trials: list[Trial], named: list[str]
 ) -> Iterable[Group]:
     columns = {
         declared.name: _conformed(config, declared, [t.params[declared.name] for t in trials])
-        for declared in program.definition.inputs
+        for declared in (built.program.definition.inputs if built.program else ())
         # An argument of build() is an input as well only if the input has no other value.
         if declared.name in trials[0].params
         and (declared.name not in named or declared.default is Marker.REQUIRED)
     }
-    groups: dict[Hashable, Group] = defaultdict(lambda: Group([], program))
+    groups: dict[Hashable, Group] = defaultdict(lambda: Group(built, []))
     for trial in trials:
         found = {name: column[trial.params[name].digest] for name, column in columns.items()}
         wide_seed = None if abs(trial.seed) < 2**31 else trial.seed  # Lanes hold int32 seeds.
@@ -145,15 +176,22 @@ def _by_shape(
 def _conformed(config: Config, declared: Input, params: list[Param]) -> dict[str, tuple[Any, int]]:
     """By digest, each value as the input declares it, and a number for its kind of shape."""
     values = {param.digest: _as_arrays(param.value) for param in params}
-    if {getattr(v, "dtype", np.dtype(type(v))).kind for v in values.values()} == {"i", "f"}:
+    found = {getattr(v, "dtype", np.dtype(type(v))).kind for v in values.values()}
+    if found == {"i", "f"} and not declared.host:
         values = {digest: value * 1.0 for digest, value in values.items()}  # As in [1, 0.5].
     kinds: dict[Hashable, int] = {}
+    try:
+        if not declared.host and {type(value) for value in values.values()} == {float}:
+            # The usual axis, and it may be long. One value stands for all.
+            dtype = conform(declared, next(iter(values.values())), {}).dtype
+            with np.errstate(over="ignore"):
+                column = np.array(list(values.values())).astype(dtype)
+            return {digest: (column[row, ...], 0) for row, digest in enumerate(values)}
+        values = {digest: conform(declared, value, {}) for digest, value in values.items()}
+    except ExecutionError as error:
+        raise _located(config, error, declared.name) from error
     conformed = {}
     for digest, value in values.items():
-        try:
-            value = conform(declared, value, {})
-        except ExecutionError as error:
-            raise _located(config, error, declared.name) from error
         data, skeleton = split(value)
         kind = skeleton, tuple((np.shape(leaf), np.result_type(leaf)) for leaf in data)
         conformed[digest] = value, kinds.setdefault(kind, len(kinds))
@@ -172,12 +210,12 @@ def _as_arrays(value: Any) -> Any:
 
 
 def _check_bindings(config: Config, group: Group) -> None:
-    if group.program is None:
+    if (program := group.built.program) is None:
         return
     try:
-        group.program.check(group.members[0].inputs)
+        program.check(group.members[0].inputs)
     except ExecutionError as error:
-        names = {item.id: item.name for item in group.program.definition.inputs}
+        names = {item.id: item.name for item in program.definition.inputs}
         raise _located(config, error, names.get(error.node or "", error.node or "")) from error
 
 

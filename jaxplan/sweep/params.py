@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxplan.core.errors import ConfigError, suggest
 from jaxplan.core.fingerprint import fingerprint
-from jaxplan.sweep.document import Text
+from jaxplan.sweep.document import Text, plain
 from jaxplan.sweep.tables import find_columns, read_table
 from jaxplan.sweep.text import Place
 
@@ -34,7 +34,7 @@ class Loader:
     def param(self, written: Any, place: Place) -> Param:
         value, content = self._load(written, place)
         digest = hashlib.blake2b(ascii(content).encode(), digest_size=16).hexdigest()
-        return Param(_plain(written), value, digest)
+        return Param(plain(written), value, digest)
 
     def _load(self, written: Any, place: Place) -> tuple[Any, Any]:
         """The value, and literals that stand for its content."""
@@ -42,7 +42,7 @@ class Loader:
             pairs = [self._load(item, place) for item in written]
             return [value for value, _ in pairs], [content for _, content in pairs]
         if not isinstance(written, dict):
-            return _plain(written), written
+            return plain(written), written
         if "file" in written or written.keys() == {"path"}:
             value, digest = self._file(written, place)
             return value, ("file", digest)
@@ -69,14 +69,6 @@ class Loader:
                 problem = f"cannot read {path}: {str(error).partition(chr(10))[0]}"
                 raise name.place.error(problem, "Check the file, and its extension.") from error
         return self._files[key]
-
-
-def _plain(written: Any) -> Any:
-    if isinstance(written, dict):
-        return {key: _plain(item) for key, item in written.items()}
-    if isinstance(written, list):
-        return [_plain(item) for item in written]
-    return str(written) if isinstance(written, Text) else written
 
 
 def _options(spec: dict[str, Any], place: Place) -> tuple[list[str] | None, str | None]:

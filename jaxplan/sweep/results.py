@@ -1,18 +1,17 @@
 """The stored results of a run, read back."""
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from jaxplan.core.errors import ConfigError, StoreError, suggest
-from jaxplan.core.values import describe
-from jaxplan.store import Codec, Store
-from jaxplan.store.results import Row, finished_rows, latest_sweep
+from jaxplan.store import Codec, Store, checkpoints
+from jaxplan.store.questions import Question
+from jaxplan.store.results import Row, find_sweep, finished_rows
+from jaxplan.sweep.ranking import badness, over_seeds, score
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,12 +44,17 @@ class TrialResult:
 
     @property
     def error(self) -> str | None:
-        return self._codec.decode(self._row.outcome.notes).get("error")
+        return notes(self).get("error") if self.status == "failed" else None
 
     @property
     def capped(self) -> tuple[str, ...]:
         """The ids of the loops with `on_cap="warn"` that reached their cap."""
-        return tuple(self._codec.decode(self._row.outcome.notes).get("capped", ()))
+        return tuple(notes(self).get("capped", ()))
+
+    @property
+    def pending(self) -> list[Question]:
+        """What a suspended trial has asked: each question has an `id` and a `prompt`."""
+        return [Question(*question) for question in notes(self).get("pending", ())]
 
     @property
     def outputs(self) -> dict[str, Any]:
@@ -61,26 +65,44 @@ class TrialResult:
         try:
             return self._codec.decode_item(self._row.outcome.outputs, name, like)
         except KeyError:
-            error = self.error
-            fix = f"It failed: {error}" if error else suggest(name, outline(self), "outputs")
+            fix = suggest(name, outline(self), "outputs")
+            if self.status != "completed":
+                fix = f"It failed: {self.error}" if self.error else f"It is {self.status}."
             raise StoreError(f"trial {self.id} has no output {name!r}.", fix) from None
+
+    def curves(self) -> dict[str, dict[str, Any]]:
+        """What each loop that was saved has recorded: columns by name, and their `pass`."""
+        with Store(self._codec.folder) as store:
+            return checkpoints.curves(store, self.id)
 
     def __repr__(self) -> str:
         return f"<trial {self.id}: {self.status}, params={self.params}, seed={self.seed}>"
 
 
-class Results(Sequence[TrialResult]):
-    """The finished trials of a store's latest run, in the config's order."""
+class Ranked(NamedTuple):
+    trial: TrialResult
+    value: float | None
+    """Its objective, if there is one."""
+    mean: float | None
+    """The mean over its point's seeds, if that decides."""
 
-    def __init__(self, store: Store) -> None:
-        if (latest := latest_sweep(store)) is None:
+
+class Results(Sequence[TrialResult]):
+    """The trials that have ended, in the config's order: of a store's latest run, or of all."""
+
+    def __init__(self, store: Store, all_runs: bool = False) -> None:
+        if (latest := find_sweep(store)) is None:
             raise StoreError(f"the store {store.folder} holds no run.", "Run a config into it.")
-        number, self._settings = latest
+        self._sweep = latest
         self.folder: Path = store.folder
-        self._trials = [TrialResult(store.codec, row) for row in finished_rows(store, number)]
+        rows = finished_rows(store, None if all_runs else latest.number)
+        self._trials = [TrialResult(store.codec, row) for row in rows]
 
     def __len__(self) -> int:
         return len(self._trials)
+
+    def __iter__(self) -> Iterator[TrialResult]:
+        return iter(self._trials)
 
     @overload
     def __getitem__(self, index: int) -> TrialResult: ...
@@ -92,6 +114,11 @@ class Results(Sequence[TrialResult]):
     def __repr__(self) -> str:
         return f"<results of {len(self)} trials in {self.folder}>"
 
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """When the latest run started, and its versions, device, precision and git commit."""
+        return {"started": self._sweep.started} | settings(self).get("provenance", {})
+
     def table(self) -> "pd.DataFrame":
         """A row for each trial, with a column for each parameter and output. Names are dotted.
 
@@ -99,38 +126,80 @@ class Results(Sequence[TrialResult]):
         """
         import pandas as pd
 
-        own = ("id", "seed", "status", "error")
-        rows = []
-        for trial in self:
-            row: dict[str, Any] = {"id": trial.id}
-            for name, value in flatten(trial.params):
-                row[f"params.{name}" if name in own else name] = value
-            row |= {"seed": trial.seed, "status": trial.status, "error": trial.error}
-            for name, value in flatten(outline(trial)):
-                row[f"outputs.{name}" if name in row else name] = value
-            rows.append(row)
-        return pd.DataFrame(rows, columns=None if rows else own)
+        return pd.DataFrame(columns(self))
 
     def best(self) -> TrialResult:
         """The best trial by the objective. With `over_seeds: mean`, the best of the best mean."""
-        if not self._settings["objective"] and len(self) > 1:
+        if not settings(self)["objective"] and len(self) > 1:
             raise ConfigError(
                 "the run has no objective, so no trial is the best.",
                 "Add sweep: {objective: {minimize: OUTPUT}} to the config, and run it again.",
             )
-        if not (ranked := ranking(self)):
+        if not self._ranking:
             raise StoreError("no trial has completed.", "The column 'error' of table() says why.")
-        return ranked[0][0]
+        return self._ranking[0].trial
+
+    @cached_property
+    def _ranking(self) -> list[Ranked]:
+        if not (goal := objective(self)):
+            return [Ranked(trial, None, None) for trial in self if trial.status == "completed"]
+        name, sign, how = goal
+        values = [score(trial._codec, trial._row.outcome, name) for trial in self]
+        points: dict[bytes, list[float]] = defaultdict(list)
+        for trial, value in zip(self, values, strict=True):
+            points[trial._row.params].append(value)
+        if how != "mean" or not 1 < len(points) < len(self):
+            points.clear()
+        means = {point: sum(found) / len(found) for point, found in points.items()}
+        worth = {p: over_seeds([badness(x, sign) for x in xs], how) for p, xs in points.items()}
+        ranked = [
+            Ranked(trial, value, means.get(trial._row.params))
+            for trial, value in zip(self, values, strict=True)
+            if trial.status == "completed"
+        ]
+
+        def order(entry: Any) -> tuple[float, float, bool]:
+            point, value = entry.trial._row.params, entry.value
+            return worth.get(point, 0.0), badness(value, sign), value != value
+
+        return sorted(ranked, key=order)
 
 
-def load(folder: str | os.PathLike[str]) -> Results:
-    """The results of the latest run into `folder`, even while it is running."""
+def load(folder: str | os.PathLike[str], all_runs: bool = False) -> Results:
+    """The results of the latest run into `folder`, or of every run, even while one is running."""
     with Store(folder) as store:
-        return Results(store)
+        return Results(store, all_runs)
 
 
 def settings(results: Results) -> dict[str, Any]:
-    return results._settings
+    return results._sweep.settings
+
+
+def objective(results: Results) -> tuple[str, int, str] | None:
+    """The output's name; 1 to minimize it or -1 to maximize it; and how seeds count."""
+    if not (found := settings(results)["objective"]):
+        return None
+    direction, sign = ("minimize", 1) if "minimize" in found else ("maximize", -1)
+    return found[direction], sign, found["over_seeds"]
+
+
+def ranking(results: Results) -> list[Ranked]:
+    """The completed trials, best first."""
+    return results._ranking
+
+
+def leaders(results: Results, count: int) -> list[Ranked]:
+    """The best trials. Where means decide, a point of the sweep appears once, by its best seed."""
+    shown: dict[Any, Ranked] = {}
+    for entry in ranking(results):
+        shown.setdefault(entry.trial if entry.mean is None else entry.trial._row.params, entry)
+        if len(shown) == count:
+            break
+    return list(shown.values())
+
+
+def notes(trial: TrialResult) -> dict[str, Any]:
+    return trial._codec.decode(trial._row.outcome.notes)
 
 
 def outline(trial: TrialResult) -> dict[str, Any]:
@@ -146,40 +215,14 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield prefix + name, value
 
 
-def ranking(results: Results) -> list[tuple[TrialResult, float | None]]:
-    """The completed trials, best first, each with the mean over its seeds if that decides."""
-    objective = settings(results)["objective"]
-    if not objective:
-        return [(trial, None) for trial in results if trial.status == "completed"]
-    sign = 1 if "minimize" in objective else -1
-    name = objective["minimize" if sign == 1 else "maximize"]
-    scores = [_score(trial, name) for trial in results]
-    points: dict[bytes, list[float]] = defaultdict(list)
-    for trial, score in zip(results, scores, strict=True):
-        points[trial._row.params].append(score)
-    means = {}
-    if objective["over_seeds"] == "mean" and 1 < len(points) < len(results):
-        means = {point: sum(found) / len(found) for point, found in points.items()}
+def columns(results: Results) -> dict[str, list[Any]]:
+    """The table of results. A cell that a trial lacks is None."""
 
-    def order(score: float) -> tuple[bool, float]:
-        return (True, 0.0) if math.isnan(score) else (False, sign * score)
+    def gathered(rows: list[dict[str, Any]], taken: Any, prefix: str) -> dict[str, list[Any]]:
+        names = dict.fromkeys(name for row in rows for name in row)
+        return {prefix * (n in taken) + n: [row.get(n) for row in rows] for n in names}
 
-    entries = [
-        (trial, means.get(trial._row.params), score)
-        for trial, score in zip(results, scores, strict=True)
-        if trial.status == "completed"
-    ]
-    entries.sort(key=lambda entry: (order(entry[1] or 0.0), order(entry[2])))
-    return [(trial, mean) for trial, mean, _ in entries]
-
-
-def _score(trial: TrialResult, name: str) -> float:
-    if trial.status != "completed":
-        return math.nan
-    value = trial.output(name)
-    if not isinstance(value, np.ndarray) or value.size != 1 or value.dtype.kind == "c":
-        raise ConfigError(
-            f"the objective {name!r} is {describe(value)}, but it must be one real number.",
-            "Name a scalar output. The trials are stored, and will not run again.",
-        )
-    return float(value.item())
+    own = {name: [getattr(t, name) for t in results] for name in ("id", "seed", "status", "error")}
+    params = gathered([dict(flatten(trial.params)) for trial in results], own, "params.")
+    table = {"id": own["id"]} | params | own
+    return table | gathered([dict(flatten(outline(trial))) for trial in results], table, "outputs.")

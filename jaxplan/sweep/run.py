@@ -1,90 +1,205 @@
 """Running a config: what is missing from the store, and only that."""
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from jaxplan.store import Store
-from jaxplan.store.results import finished_rows, save_outcomes, start_sweep
+from jaxplan.core.errors import ConfigError
+from jaxplan.store import Store, checkpoints
+from jaxplan.store.results import Outcome, add_trials, find_outcomes, save_outcomes, start_sweep
+from jaxplan.sweep.batches import check_objective, output_types
 from jaxplan.sweep.config import Config, read_config
-from jaxplan.sweep.experiment import imported
-from jaxplan.sweep.groups import Group, group_trials
-from jaxplan.sweep.lanes import run_groups
+from jaxplan.sweep.dispatch import Dispatcher
+from jaxplan.sweep.document import plain
+from jaxplan.sweep.experiment import imported, locate
+from jaxplan.sweep.groups import Group, Grouper, Work
+from jaxplan.sweep.jobs import Lane, Runner
+from jaxplan.sweep.ranking import score
+from jaxplan.sweep.record import describe_run
 from jaxplan.sweep.results import Results
+from jaxplan.sweep.search import search
 from jaxplan.sweep.trials import Design, Trial
 
-Progress = Callable[[int, int], None]
-"""Takes how many trials have finished, and how many had to run."""
+Folder = str | os.PathLike[str]
+
+
+class Progress:
+    """Hears how a sweep goes, from any thread."""
+
+    def trials(self, done: int, total: int) -> None:
+        """Of the trials that were not stored already."""
+
+    def passes(self, loop: str, count: int) -> None:
+        """A loop has been saved."""
 
 
 def run_config(
-    path: str | os.PathLike[str],
-    overrides: Iterable[str] = (),
-    out: str | os.PathLike[str] | None = None,
+    path: Folder, overrides: Iterable[str] = (), out: Folder | None = None, ray: str | None = None
 ) -> Results:
     """Run a config's trials that the store `out` lacks, and give the results of them all.
 
     Args:
         overrides: as on the command line, such as `["rate=0.1,0.2", "sweep.seeds=3"]`.
         out: the store's folder. The default is `runs/` and the config's name.
+        ray: the address of a running Ray cluster, to spread the batches over.
 
     Raises:
         ConfigError: before any work, if the config is wrong. A trial that fails does not raise.
     """
-    return run_sweep(read_config(path, overrides), out, lambda done, total: None)
+    return run_sweep(read_config(path, overrides), out, Progress(), ray)
 
 
-def run_sweep(config: Config, out: str | os.PathLike[str] | None, progress: Progress) -> Results:
-    settings = config.settings
-    trials = Design(config).all_trials()
-    with jax.enable_x64(settings.precision == "float64"), imported(config) as build:
-        groups = group_trials(config, build, trials)
-        with Store(Path("runs", config.path.stem) if out is None else out, write=True) as store:
-            number = _start(store, config, trials)
-            missing = _missing(store, number, groups)
-            done, total = 0, sum(len(group.members) for group in missing)
-            progress(done, total)
-            with closing(run_groups(missing, settings, store.codec)) as batches:
-                for outcomes in batches:
-                    save_outcomes(store, outcomes)
-                    done += len(outcomes)
-                    progress(done, total)
-            return Results(store)
+def run_sweep(
+    config: Config,
+    out: Folder | None,
+    progress: Progress,
+    ray: str | None = None,
+    only: tuple[int, str] | None = None,
+) -> Results:
+    """With `only`, a run's number and a trial's id, just that trial runs, as part of that run."""
+    design = Design(config)
+    folder = Path("runs", config.path.stem) if out is None else Path(out)
+    with ExitStack() as resources:
+        resources.enter_context(jax.enable_x64(config.settings.precision == "float64"))
+        driver = _Driver(config, design.count, folder, progress, ray, only, resources)
+        if config.settings.sweep.search:
+            search(config, design, driver.scores)
+        else:
+            driver.run(design.all_trials())
+        return Results(driver.store)
 
 
-def _start(store: Store, config: Config, trials: list[Trial]) -> int:
-    settings, objective = config.settings, config.settings.sweep.objective
-    record = {
-        "config": str(config.path.absolute()),
-        "experiment": str(settings.experiment),
-        "precision": str(settings.precision),
-        "objective": objective and {k: str(v) for k, v in objective if v is not None},
-        "trials": len(trials),
-    }
-    rows = (
-        (trial.id, {name: param.written for name, param in trial.params.items()}, trial.seed)
-        for trial in trials
-    )
-    return start_sweep(store, record, rows)
+def _cluster(address: str | None) -> AbstractContextManager[Runner | None]:
+    if address is None:
+        return nullcontext()
+    try:
+        import_module("ray")
+    except ImportError as error:
+        raise ConfigError("running on a cluster needs Ray.", "Install jaxplan[ray].") from error
+    return import_module("jaxplan.sweep.cluster").connect(address)
 
 
-def _missing(store: Store, sweep: int, groups: list[Group]) -> list[Group]:
-    """`groups` with each trial once, and without those whose results are stored and intact."""
-    seen = {
-        outcome.trial
-        for _, _, outcome in finished_rows(store, sweep)
-        if outcome.status == "completed"
-        and store.codec.is_intact(outcome.outputs)
-        and store.codec.is_intact(outcome.notes)
-    }
-    missing = []
-    for group in groups:
-        members = {m.trial.id: m for m in group.members if m.trial.id not in seen}
-        seen.update(members)
-        if members:
-            missing.append(replace(group, members=list(members.values())))
-    return missing
+class _Driver:
+    """Runs rounds of trials. Nothing is written until the first has passed its checks."""
+
+    store: Store
+
+    def __init__(
+        self,
+        config: Config,
+        count: int,
+        folder: Path,
+        progress: Progress,
+        ray: str | None,
+        only: tuple[int, str] | None,
+        resources: ExitStack,
+    ) -> None:
+        self._config, self._folder, self._progress = config, folder, progress
+        self._ray, self._resources = ray, resources
+        self._number, self._only = only or (0, None)
+        self._count, self._total, self._done = count, count, 0
+        self._source = locate(config)
+        self._grouper = Grouper(config, resources.enter_context(imported(self._source)))
+        self._dispatcher: Dispatcher | None = None
+        self._pruner = None
+        if config.settings.sweep.prune:
+            from jaxplan.sweep.prune import Pruner  # It needs the shell.
+
+            self._pruner = Pruner(config)
+
+    def run(self, trials: list[Trial]) -> None:
+        groups = self._grouper.groups(trials)
+        if self._pruner:
+            self._pruner.admit(groups)
+        dispatcher = self._dispatcher = self._dispatcher or self._open(groups)
+        work = self._missing(groups)
+        self._check_outputs([item.group for item in work])
+        if not self._only:
+            self._record(groups, trials)
+        self._total -= len(trials) - sum(len(item.members) for item in work)
+        self._progress.trials(self._done, self._total)
+        run = dispatcher.run
+        batches = self._pruner.run(self.store, work, run) if self._pruner else run(work)
+        with closing(batches):
+            for lanes in filter(None, batches):
+                self._save(lanes)
+
+    def scores(self, trials: list[Trial]) -> list[float] | None:
+        self.run(trials)
+        objective, ids = self._config.settings.sweep.objective, [trial.id for trial in trials]
+        assert objective is not None
+        found = {outcome.trial: outcome for outcome in find_outcomes(self.store, ids)}
+        is_open = any(id not in found or found[id].status == "suspended" for id in ids)
+        if is_open or self._only in found:
+            return None
+        return [score(self.store.codec, found[id], objective.output) for id in ids]
+
+    def _open(self, groups: list[Group]) -> Dispatcher:
+        if not self._folder.exists():
+            self._check_outputs(groups)
+        cluster = self._resources.enter_context(_cluster(self._ray))
+        self.store = self._resources.enter_context(Store(self._folder, write=True))
+        return Dispatcher(self._config, self._source, self.store, cluster, self._progress.passes)
+
+    def _check_outputs(self, groups: list[Group]) -> None:
+        """Trace one group now. The others are checked in turn, while earlier ones compile."""
+        for built, members in groups:
+            if built.program and built.program.is_pure:
+                check_objective(self._config, output_types(built.program, members[0]))
+                return
+
+    def _record(self, groups: list[Group], trials: list[Trial]) -> None:
+        rows = ((t.id, {n: param.written for n, param in t.params.items()}, t.seed) for t in trials)
+        if self._number:
+            add_trials(self.store, self._number, rows)
+        else:
+            program = next(group.built.program for group in groups if group.built.program)
+            record = describe_run(self._config, self._source, program, self._count)
+            self._number = start_sweep(self.store, record | {"ray": self._ray}, rows)
+
+    def _missing(self, groups: list[Group]) -> list[Work]:
+        """Each trial once, without those whose results are stored and intact."""
+        ids = [member.trial.id for group in groups for member in group.members]
+        if self._only:
+            seen = set(ids) - {self._only}
+        else:
+            seen = {x.trial for x in find_outcomes(self.store, ids) if self._is_final(x)}
+        work = []
+        for group in groups:
+            if members := {m.trial.id: m for m in group.members if m.trial.id not in seen}:
+                seen.update(members)
+                work.append(Work(group, list(members.values())))
+        return work
+
+    def _is_final(self, outcome: Outcome) -> bool:
+        codec, rule = self.store.codec, self._config.settings.sweep.prune
+        if not (codec.is_intact(outcome.outputs) and codec.is_intact(outcome.notes)):
+            return False
+        if outcome.status == "pruned" and rule:
+            return codec.decode(outcome.notes)["pruned"]["by"] == rule.model_dump()
+        return outcome.status == "completed"
+
+    def _save(self, lanes: list[Lane]) -> None:
+        store, run = self.store, {"run": self._number}
+        no_notes = store.codec.encode(run)
+
+        def encode(value: Any) -> bytes:
+            return store.codec.encode(value, statics=True)
+
+        outcomes = [
+            Outcome(id, status, encode(outputs), encode(plain(run | notes)) if notes else no_notes)
+            for id, status, outputs, notes in lanes
+        ]
+        save_outcomes(store, outcomes)
+        completed = [lane for lane in lanes if lane.status == "completed"]
+        if completed and store.has_table("checkpoints"):
+            checkpoints.forget(store, [lane.trial for lane in completed])
+        self._done += len(lanes)
+        self._progress.trials(self._done, self._total)
+        if completed:  # With effects, an output's shape is not known any sooner.
+            check_objective(self._config, completed[0].outputs)

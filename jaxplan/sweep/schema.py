@@ -104,6 +104,7 @@ class Prune(_Section):
     metric: str | None = None
     rule: Literal["median"] = "median"
     after: Annotated[int, Field(ge=0)] = 0
+    direction: Literal["minimize", "maximize"] | None = None
 
 
 class Sweep(_Section):

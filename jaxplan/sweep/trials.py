@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxplan.sweep.axes import SEED, Axis, check_size, parts
+from jaxplan.sweep.axes import SEED, Axis, check_size, parts, searched
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.layers import replaced
 from jaxplan.sweep.params import Loader, Param
@@ -45,19 +45,25 @@ class Design:
                 self._axes.setdefault(axis.key[0], []).append((number, axis, axis.values()))
         self._places = {name: config.place_of_param(name) for name in self._axes}
         self._loaded: dict[tuple[Any, ...], Param] = {}
+        self.searched = searched(config)
+        self._typical = [(axis, axis.values()[0]) for axis, _ in self.searched]
+        for number, (axis, _) in enumerate(self.searched):
+            for value in axis.values():  # A bad file is found now, and not in a late round.
+                others = self._typical[:number] + self._typical[number + 1 :]
+                self.trials(self.points[0], [(axis, value), *others])
 
     def all_trials(self) -> list[Trial]:
-        """The last axis, and then the seed, vary fastest."""
-        return [trial for point in self.points for trial in self.trials(point)]
+        """The last axis, and then the seed, vary fastest. Searched parameters are typical."""
+        return [trial for point in self.points for trial in self.trials(point, self._typical)]
 
-    def trials(self, point: Point, searched: Sequence[tuple[Axis, Any]] = ()) -> list[Trial]:
+    def trials(self, point: Point, chosen: Sequence[tuple[Axis, Any]]) -> list[Trial]:
         """One for each seed. A value is loaded once, and shared by the points that have it."""
         params = {}
-        places = self._places | {axis.key[0]: axis.place for axis, _ in searched}
+        places = self._places | {axis.key[0]: axis.place for axis, _ in chosen}
         for name, place in places.items():
             axes = self._axes.get(name, ())
             choice = (name, *[point[number] for number, _, _ in axes])
-            extra = [change for change in searched if change[0].key[0] == name]
+            extra = [change for change in chosen if change[0].key[0] == name]
             if extra or choice not in self._loaded:
                 changes = [(axis, values[point[number]]) for number, axis, values in axes] + extra
                 written = self._base.get(name)

@@ -5,7 +5,6 @@ import copyreg
 import dataclasses
 import enum
 import functools
-import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -19,6 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxplan.core.fingerprint.arrays import digest_bytes
 from jaxplan.core.fingerprint.bytecode import Import, Read, Summary, summarise
 from jaxplan.core.fingerprint.libraries import holder, public_name, release, sentinel_name
 
@@ -56,8 +56,9 @@ def atom(obj: Any) -> bytes | None:
 
 
 class Reader:
-    def __init__(self, captured: bool) -> None:
+    def __init__(self, captured: bool, opaque_by_type: bool) -> None:
         self._captured = captured
+        self._opaque = _by_type if opaque_by_type else _identity
         self._summaries: dict[int, tuple[CodeType, Summary]] = {}
         self._records: set[type] = set()
 
@@ -76,7 +77,7 @@ class Reader:
                 return _record(obj)
             return self._read(obj)
         except Exception:  # Any object may refuse to be read, in any way.
-            return _identity(obj)
+            return self._opaque(obj)
 
     def _read(self, obj: Any) -> Content:
         if isinstance(obj, jax.tree_util.PyTreeDef):
@@ -86,7 +87,7 @@ class Reader:
         if hasattr(type(obj), "__fingerprint__"):
             return Content("custom", (type(obj), obj.__fingerprint__()))
         if isinstance(obj, jax.core.Tracer):
-            return _identity(obj)
+            return self._opaque(obj)
         if isinstance(obj, jax.Array | np.generic) or type(obj) in (np.ndarray, np.memmap):
             return _array(obj)
         if callable(obj) and (name := public_name(obj)):
@@ -190,7 +191,7 @@ class Reader:
         state = getattr(obj, "__dict__", {})
         if kind is object:
             name = sentinel_name(obj)
-            return Content(name) if name else _identity(obj)
+            return Content(name) if name else self._opaque(obj)
         is_data = dataclasses.is_dataclass(kind) and not callable(obj)
         slots = any(getattr(base, "__slots__", ()) for base in kind.__mro__)
         if _is_kernel(kind) or (is_data and not slots and kind.__new__ is object.__new__):
@@ -203,7 +204,7 @@ class Reader:
             if "__wrapped__" in state:
                 return Content("wrapper", (kind, attributes))
             library = holder(obj, recipe)
-            return Content(f"{recipe} of {library}", (kind,)) if library else _identity(obj)
+            return Content(f"{recipe} of {library}", (kind,)) if library else self._opaque(obj)
         make, arguments, saved, items, pairs = (*recipe, None, None, None)[:5]
         if isinstance(saved, dict) and saved.keys() == state.keys():
             saved = None
@@ -268,8 +269,11 @@ def _array(array: Any) -> Content:
                 array = jax.random.key_data(array)
     elif array.dtype.hasobject:
         return Content(label, (array.tolist(),))
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return Content(label + hashlib.sha256(data.data).hexdigest())
+    return Content(label + digest_bytes(array))
+
+
+def _by_type(obj: Any) -> Content:
+    return Content("opaque", (type(obj),))
 
 
 _identities: dict[int, tuple[Any, Content]] = {}

@@ -27,12 +27,13 @@ class Hasher:
 
     A function counts with its defaults, its closure and the globals that it reads, but without its
     name, place and docstring. Installed libraries count by name and version. An object that cannot
-    be seen into equals only itself. A class may define `__fingerprint__(self)` to return what
-    stands for an instance. With `captured=False`, only the code that a function reaches counts.
+    be seen into equals only itself, or with `opaque_by_type` any of its class. A class may define
+    `__fingerprint__(self)` to return what stands for an instance. With `captured=False`, only the
+    code that a function reaches counts.
     """
 
-    def __init__(self, captured: bool = True) -> None:
-        self._reader = Reader(captured)
+    def __init__(self, captured: bool = True, opaque_by_type: bool = False) -> None:
+        self._reader = Reader(captured, opaque_by_type)
         self._digests: dict[int, bytes] = {}
         self._alive: list[Any] = []  # An id is unique only while its object lives.
 

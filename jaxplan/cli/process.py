@@ -1,0 +1,72 @@
+"""What the command line, unlike the library, may change about its process."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from jaxplan.core.errors import JaxplanError
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    SUSPENDED = 3
+
+
+def tune_process() -> None:
+    """Set up a process that has not imported JAX. One that has belongs to somebody else."""
+    if "jax" in sys.modules:
+        return
+    # Imports and trials make millions of objects that stay. Collecting them often finds nothing.
+    gc.set_threshold(200_000, 20, 20)
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        with suppress(OSError, RuntimeError):  # Without a home folder, there is no cache.
+            home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+            (folder := Path(home, "jaxplan", "xla")).mkdir(0o700, parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder.absolute())
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Errors become a message and a status. What an experiment prints is progress, not a result."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except JaxplanError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        raise typer.Exit(Exit.BAD_INPUT) from error
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """SIGTERM, which is how a cluster ends a job, is taken as Ctrl-C is."""
+    received = signal.SIGINT
+
+    def terminate(number: int, frame: Any) -> None:
+        nonlocal received
+        received = signal.SIGTERM
+        raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, terminate) if is_main else None
+    try:
+        yield
+    except KeyboardInterrupt:
+        message = "Interrupted. Finished trials are stored; run the command again to resume."
+        print(message, file=sys.stderr, flush=True)
+        os._exit(128 + received)  # A normal exit would wait for the batches inside XLA.
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)

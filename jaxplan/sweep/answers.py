@@ -1,0 +1,47 @@
+"""Replying to a suspended trial."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jaxplan.core.errors import ConfigError, StoreError, suggest
+from jaxplan.store import Store, questions
+from jaxplan.store.results import Sweep, find_outcomes, find_sweep
+from jaxplan.sweep.document import plain, scalar
+from jaxplan.sweep.layers import read_values
+from jaxplan.sweep.text import Place
+
+
+def read_answer(text: str) -> Any:
+    """A number, a bool, or YAML in brackets or quotes. Anything else is text, commas and all."""
+    place = Place(f"answer {text!r}", Path())
+    if not text.startswith(("[", "{", '"', "'")):
+        return plain(scalar(text, place))
+    values = plain(read_values(text, place))
+    return values[0] if len(values) == 1 else values
+
+
+def keep_answer(folder: Path, id: str, value: Any) -> tuple[Sweep, str] | None:
+    """Store the answer. `id` is a question's, a trial's, or the start of either.
+
+    Gives the run and the trial that can now go on, if the question was a trial's.
+    """
+    Store(folder).close()  # To write would be to create one.
+    with Store(folder, write=True) as store:
+        waiting = questions.pending(store)
+        asked = [(run, q) for run, q in waiting if run.startswith(id) or q.id.startswith(id)]
+        if not asked or not id:
+            with suppress(StoreError):
+                questions.answer(store, id, value)  # A repeated answer is ignored.
+                return None
+            fix = suggest(id, dict.fromkeys(run for run, _ in waiting), "trials waiting")
+            raise ConfigError(f"no trial or question {id!r} is waiting for an answer.", fix)
+        if len(asked) > 1:
+            listed = "; ".join(f"{question.id} ({question.prompt})" for _, question in asked[:5])
+            raise ConfigError(f"{id!r} matches {len(asked)} questions.", f"Name one: {listed}.")
+        [(trial, question)] = asked
+        questions.answer(store, question.id, value)
+        for outcome in find_outcomes(store, [trial]):
+            if sweep := find_sweep(store, store.codec.decode(outcome.notes)["run"]):
+                return sweep, trial
+    return None

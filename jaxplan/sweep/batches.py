@@ -1,0 +1,135 @@
+"""Cutting groups into jobs of one width and of about equal cost."""
+
+import hashlib
+import itertools
+import math
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxplan.core.values import describe, is_array, split
+from jaxplan.program import Program
+from jaxplan.sweep.config import Config
+from jaxplan.sweep.experiment import Source
+from jaxplan.sweep.groups import Group, Member, Work
+from jaxplan.sweep.jobs import Job, Recipe, Runner
+from jaxplan.sweep.layers import param_key
+
+_JOBS_PER_SLOT = 4
+"""So that the progress bar moves, a kill loses little, and a slow job is made up for."""
+_LANES_ON_CPU = 8, 1024
+_LANES_ON_ACCELERATOR = 4096, 16384
+_JOB_BYTES = 1 << 27
+"""The most that one job's inputs and outputs may take."""
+
+
+def output_types(program: Program, member: Member) -> dict[str, Any] | None:
+    """A pure program's outputs, as shapes and dtypes. A batch then reuses the trace."""
+    bindings = member.inputs | {"seed": member.trial.seed}
+    try:
+        prepared, arguments = program._prepare(bindings, named=True, reports_caps=True)
+    except Exception:  # The trials will fail with it, when they are run.
+        return None
+    outs, _ = jax.eval_shape(prepared.run, arguments)
+    results = prepared.executable.results.fill(outs)
+    return dict(zip(program.definition.outputs, results, strict=True))
+
+
+def check_objective(config: Config, outputs: dict[str, Any] | None) -> None:
+    if not (objective := config.settings.sweep.objective) or not outputs:
+        return
+    value = outputs[objective.output]
+    is_real = hasattr(value, "dtype") and not any(
+        jax.dtypes.issubdtype(value.dtype, kind)
+        for kind in (np.complexfloating, jax.dtypes.prng_key)
+    )
+    if not isinstance(value, int | float) and not (is_real and value.size == 1):
+        raise config.place("sweep", "objective", objective.direction).error(
+            f"the objective {objective.output!r} is {describe(value)}, but it must be one real "
+            "number.",
+            "Name a scalar output, or add one to the graph.",
+        )
+
+
+class Batcher:
+    """Makes jobs. Groups that differ only in their lanes' values get the same recipe."""
+
+    def __init__(self, config: Config, source: Source) -> None:
+        self._config, self._source = config, source
+        search = config.settings.sweep.search
+        self._searched = {param_key(name)[0] for name in search.space} if search else set()
+        self._recipes: dict[str, Recipe] = {}
+        self.programs: dict[str, Program] = {}
+        """By recipe, for a runner in this process."""
+
+    def jobs(self, work: Iterable[Work], runner: Runner) -> Iterator[Job]:
+        """Groups take turns, so that their compiles overlap."""
+        waiting = (self._jobs(group, members, runner) for group, members in work)
+        turns = deque(itertools.islice(waiting, runner.slots))
+        while turns:
+            if job := next(turn := turns.popleft(), None):
+                turns.append(turn)
+                yield job
+            else:
+                turns.extendleft(itertools.islice(waiting, 1))
+
+    def _jobs(self, group: Group, members: list[Member], runner: Runner) -> Iterator[Job]:
+        recipe = self._recipe(group, len(members), runner)
+        # Neighbours in a grid cost alike, so jobs of neighbours would not.
+        order = random.Random(0).sample(range(len(members)), len(members))
+        for start in range(0, len(members), recipe.width):
+            chosen = [members[index] for index in sorted(order[start : start + recipe.width])]
+            lanes = {
+                name: jax.tree.map(_stack, *(member.inputs[name] for member in chosen))
+                for name in chosen[0].inputs
+                if name not in recipe.shared
+            }
+            if "seed" not in recipe.shared:
+                lanes["seed"] = np.array([member.trial.seed for member in chosen], np.int32)
+            yield Job(recipe, [member.trial.id for member in chosen], lanes)
+
+    def _recipe(self, group: Group, missing: int, runner: Runner) -> Recipe:
+        """The layout is that of the whole group, so a resumed sweep has the same executable."""
+        (built, members), first = group, group.members[0]
+        assert built.program is not None
+        shared = {
+            name: value
+            for name, value in first.inputs.items()
+            if name not in self._searched and all(m.inputs[name] is value for m in members)
+        }
+        data, skeleton = split({k: v for k, v in first.inputs.items() if k not in shared})
+        fixed = {name: first.trial.params[name].digest for name in shared}
+        if all(member.trial.seed == first.trial.seed for member in members):
+            shared["seed"], fixed["seed"] = first.trial.seed, str(first.trial.seed)
+        content = built.code, fixed, skeleton, list(map(describe, data))
+        key = hashlib.blake2b(ascii(content).encode(), digest_size=10).hexdigest()
+        if key not in self._recipes:
+            outputs = output_types(built.program, first)
+            check_objective(self._config, outputs)
+            leaves = [leaf for leaf in jax.tree.leaves([data, outputs]) if hasattr(leaf, "dtype")]
+            room = _JOB_BYTES // max(1, sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))
+            width = self._width(len(members), room, runner)
+            if missing < width * runner.slots and not self._config.settings.sweep.prune:
+                width = min(width, self._width(missing, room, runner))
+            precision = str(self._config.settings.precision)
+            self._recipes[key] = Recipe(
+                key, self._source, built.arguments, precision, shared, width
+            )
+            self.programs[key] = built.program
+        return self._recipes[key]
+
+    def _width(self, count: int, room: int, runner: Runner) -> int:
+        """The narrowest that gives each slot the same number of jobs, and no more than it must."""
+        least, most = _LANES_ON_ACCELERATOR if runner.accelerators else _LANES_ON_CPU
+        most = self._config.settings.sweep.lanes or most * max(1, runner.accelerators)
+        share = count / runner.slots
+        widest = max(1, min(math.ceil(max(share / _JOBS_PER_SLOT, least)), most, room))
+        return math.ceil(share / math.ceil(share / widest))
+
+
+def _stack(*leaves: Any) -> Any:
+    return np.array(leaves) if is_array(leaves[0]) else leaves[0]

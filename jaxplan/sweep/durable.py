@@ -1,0 +1,119 @@
+"""Trials that write to the store as they go: those with effects, and those with saved loops."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxplan.core.errors import StoreError
+from jaxplan.program import Program
+from jaxplan.shell.lanes import SavedBatch
+from jaxplan.store import Store
+from jaxplan.store.codec import Unstorable
+from jaxplan.sweep import machine
+from jaxplan.sweep.experiment import explain
+from jaxplan.sweep.groups import Member, Work
+from jaxplan.sweep.jobs import Finished, Job, Lane, Recipe
+from jaxplan.sweep.lanes import Threads, Worker, overlap, unstack
+from jaxplan.sweep.schema import Settings
+
+
+class Pause(NamedTuple):
+    """Trials stop, with the status "pruned", once this loop has saved this many passes."""
+
+    loop: str
+    passes: int
+
+
+class Durable:
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        programs: Mapping[str, Program],
+        on_passes: Callable[[str, int], None],
+    ) -> None:
+        self.store, self._settings, self._on_passes = store, settings, on_passes
+        self.threads = Threads(programs, partial(_SavedWorker, self))
+        self.pause: Pause | None = None
+        self.cancel = threading.Event()
+        self._cancels: set[threading.Event] = set()
+
+    def run_saved(self, jobs: Iterator[Job]) -> Finished:
+        return self.threads.run(jobs, self._stop)
+
+    def run_effects(self, work: Iterable[Work]) -> Finished:
+        """Each trial by itself, with its id as the run's in the journal."""
+        tasks = (
+            partial(self._run, group.built.program, member)
+            for group, members in work
+            for member in members
+        )
+        cores = machine.cores()
+        return overlap(tasks, min(cores, self._settings.sweep.lanes or cores), self._stop)
+
+    def pauses_after(self, loop: str, passes: int) -> bool:
+        self._on_passes(loop, passes)
+        return bool(self.pause and self.pause.loop == loop and passes >= self.pause.passes)
+
+    def _stop(self) -> None:
+        for event in (self.cancel, *self._cancels.copy()):
+            event.set()
+
+    def _run(self, program: Any, member: Member) -> list[Lane]:
+        trial, cancel = member.trial, threading.Event()
+
+        def watch(event: Any) -> None:
+            passes = event.data.get("passes") if event.kind == "progress" else None
+            is_last = passes == event.data.get("total")
+            if passes and self.pauses_after(event.node, passes) and not is_last:
+                cancel.set()
+
+        self._cancels.add(cancel)
+        try:
+            with jax.enable_x64(self._settings.precision == "float64"):
+                run = program.run(
+                    member.inputs | {"seed": trial.seed},
+                    store=self.store,
+                    run_id=trial.id,
+                    allow_code_change=True,  # The id covers the code.
+                    cancel=cancel,
+                    on_event=watch,
+                )
+        except (Exception, SystemExit) as error:
+            if isinstance(error, StoreError) and not isinstance(error, Unstorable):
+                raise
+            return [Lane.failed(trial.id, explain(error))]
+        finally:
+            self._cancels.discard(cancel)
+        if run.status == "completed":
+            return [Lane.completed(trial.id, run.outputs, run.capped)]
+        if run.status == "suspended":
+            return [Lane(trial.id, "suspended", {}, {"pending": list(map(list, run.pending))})]
+        return [Lane(trial.id, "pruned", {}, {})]  # After an interrupt, nobody is listening.
+
+
+class _SavedWorker(Worker):
+    def __init__(self, durable: Durable, recipe: Recipe, program: Program) -> None:
+        super().__init__(recipe, program)
+        self._durable = durable
+
+    def _compile(self, job: Job) -> Any:
+        lanes, stoppable = self._take(job, [0]), self._durable.pause is not None
+        return SavedBatch(self._program._script, self._recipe.shared, lanes, stoppable=stoppable)
+
+    def _call(self, lanes: dict[str, Any], trials: list[str]) -> list[Lane]:
+        durable = self._durable
+
+        def on_segment(segment: Any) -> Any:
+            pauses = durable.pauses_after(segment.loop, segment.passes)
+            return segment.running if pauses else None
+
+        ids = [*trials, *[None] * (self._width - len(trials))]
+        result = self._batch(lanes, durable.store, ids, on_segment, durable.cancel)
+        return [
+            lane._replace(status="pruned") if row in result.stopped else lane
+            for row, lane in enumerate(unstack(result, trials))
+        ]

@@ -1,0 +1,35 @@
+"""A config's programs with their inputs, for commands that look at them and run no trial."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxplan.program import Program
+from jaxplan.sweep.config import Config
+from jaxplan.sweep.experiment import imported, locate
+from jaxplan.sweep.groups import Grouper
+from jaxplan.sweep.trials import Design
+
+
+class Example(NamedTuple):
+    program: Program
+    inputs: dict[str, Any]
+    params: dict[str, Any]
+    """As written."""
+
+
+@contextmanager
+def examples(config: Config, first_only: bool = False) -> Iterator[list[Example]]:
+    """The first trial of each group. The config's precision holds inside the block."""
+    trials = Design(config).all_trials()[: 1 if first_only else None]
+    with jax.enable_x64(config.settings.precision == "float64"), imported(locate(config)) as build:
+        found = []
+        for built, [(trial, inputs), *_] in Grouper(config, build).groups(trials):
+            if built.program is None:
+                problem = f"cannot build {config.settings.experiment}: {built.error}"
+                raise config.place("experiment").error(problem)
+            params = {name: param.written for name, param in trial.params.items()}
+            found.append(Example(built.program, inputs | {"seed": trial.seed}, params))
+        yield found

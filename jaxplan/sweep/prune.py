@@ -1,0 +1,136 @@
+"""Stopping the worse half of a sweep early.
+
+All trials run to a rung and pause there, at a checkpoint. Those that are no worse than the median
+go on, in fresh batches, to the next. The verdicts depend on the stored curves alone, and so not on
+cores, batches or kills.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxplan.core.errors import suggest
+from jaxplan.graph.builder import Graph
+from jaxplan.graph.nodes import Body, Loop, Node
+from jaxplan.graph.walk import all_nodes, rewrite
+from jaxplan.program import compile
+from jaxplan.shell.lanes import saved_loops
+from jaxplan.store import Store, checkpoints
+from jaxplan.store.arrays import INLINE_BYTES
+from jaxplan.sweep.config import Config
+from jaxplan.sweep.durable import Pause
+from jaxplan.sweep.groups import Built, Group, Work
+from jaxplan.sweep.jobs import Finished, Lane
+from jaxplan.sweep.ranking import badness, over_seeds
+
+_DEFAULT_SAVE_EVERY = 10
+
+
+class Pruner:
+    def __init__(self, config: Config) -> None:
+        sweep = config.settings.sweep
+        assert sweep.prune is not None
+        self._config, self._rule = config, sweep.prune
+        direction = self._rule.direction or (sweep.objective and sweep.objective.direction)
+        self._sign = -1 if direction == "maximize" else 1
+        self._joins_seeds = not sweep.objective or sweep.objective.over_seeds == "mean"
+        self._first_rung = 0
+        self._points: dict[str, Hashable] = {}
+
+    def admit(self, groups: Iterable[Group]) -> None:
+        """Check the rule against each graph, and count the trials among the peers."""
+        for built, members in groups:
+            if built.program is not None:
+                self._make_prunable(built)
+            for trial, _ in members:
+                self._points[trial.id] = tuple(param.digest for param in trial.params.values())
+
+    def _make_prunable(self, built: Built) -> None:
+        assert built.program is not None
+        assert built.graph is not None
+        rule, place = self._rule, self._config.place("sweep", "prune", "loop")
+        loops = {n.id: n for n in all_nodes(built.program.definition.body.nodes) if type(n) is Loop}
+        if (loop := loops.get(rule.loop)) is None:
+            fix = suggest(rule.loop, loops, "loops")
+            raise place.error(f"the graph has no loop {rule.loop!r}.", fix)
+        if not loop.has_record:
+            fix = "Return jp.Next(carry, record={'val': ...}) from its body."
+            raise place.error(f"the loop {rule.loop!r} records nothing.", fix)
+        if isinstance(record := loop.body.results[2].tree(), dict):
+            self._check_metric(list(map(str, record)), (rule.metric or "").partition(".")[0])
+        every = loop.save_every or rule.after or _DEFAULT_SAVE_EVERY
+        if loop.save_every is None:
+            _save_every(built.graph, rule.loop, every)
+            built.program = compile(built.graph)
+        if built.program.is_pure and (why := saved_loops(built.program.definition)[1].get(loop.id)):
+            raise place.error(f"cannot prune at {rule.loop!r}: {why}", "Name an outermost loop.")
+        self._first_rung = self._first_rung or max(1, math.ceil(rule.after / every)) * every
+
+    def _check_metric(self, names: list[str], name: str) -> None:
+        if name not in names and (name or len(names) > 1):
+            problem = f"records no {self._rule.metric!r}" if name else "records several values"
+            raise self._config.place("sweep", "prune", "metric").error(
+                f"the loop {self._rule.loop!r} {problem}.", suggest(name, names, "metrics")
+            )
+
+    def run(
+        self, store: Store, work: list[Work], execute: Callable[[list[Work], Pause], Finished]
+    ) -> Finished:
+        rung = self._first_rung
+        while work:
+            paused: dict[str, Lane] = {}
+            with closing(execute(work, Pause(self._rule.loop, rung))) as batches:
+                for lanes in batches:
+                    paused |= {x.trial: _lightened(x) for x in lanes if x.status == "pruned"}
+                    yield [lane for lane in lanes if lane.status != "pruned"]
+            worse = self._worse(store, rung).intersection(paused) if paused else set()
+            note = {"pruned": {"passes": rung, "by": self._rule.model_dump()}}
+            yield [paused.pop(trial)._replace(notes=note) for trial in worse]
+            left = [(g, [m for m in members if m.trial.id in paused]) for g, members in work]
+            work, rung = [Work(group, members) for group, members in left if members], 2 * rung
+
+    def _worse(self, store: Store, rung: int) -> set[str]:
+        """A trial that ended earlier counts with its last value, or the bar would only rise."""
+        joins = self._joins_seeds and len(set(self._points.values())) > 1
+        values: dict[Hashable, dict[str, float]] = defaultdict(dict)
+        for trial, point in self._points.items():
+            if (value := self._metric(checkpoints.curves(store, trial), rung)) is not None:
+                values[point if joins else trial][trial] = badness(value, self._sign)
+        means = {point: over_seeds(list(own.values()), "mean") for point, own in values.items()}
+        finite = [mean for mean in means.values() if mean < math.inf]
+        bar = min(statistics.median(means.values()), max(finite)) if finite else math.inf
+        return {trial for point, mean in means.items() if mean > bar for trial in values[point]}
+
+    def _metric(self, curves: dict[str, Any], rung: int) -> float | None:
+        if not (records := dict(curves.get(self._rule.loop, {}))):
+            return None
+        last = np.flatnonzero(records.pop("pass") < rung)[-1]
+        name = "record" if list(records) == ["record"] else self._rule.metric or ""
+        self._check_metric(list(records), name)
+        return float(np.mean(records[name or next(iter(records))][last], dtype=float))
+
+
+def _save_every(graph: Graph, loop: str, every: int) -> None:
+    def saved(node: Node) -> Node:
+        is_it = isinstance(node, Loop) and node.id == loop
+        return replace(node, save_every=every) if is_it else node  # type: ignore[call-arg]
+
+    nodes = graph._draft.scopes[0].nodes
+    nodes[:] = rewrite(Body((), tuple(nodes), ()), saved).nodes
+
+
+def _lightened(lane: Lane) -> Lane:
+    """With only its small outputs, as copies that do not keep the whole batch in memory."""
+    small = {
+        name: jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, value)
+        for name, value in lane.outputs.items()
+        if sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(value)) <= INLINE_BYTES
+    }
+    return lane._replace(outputs=small)

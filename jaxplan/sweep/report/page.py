@@ -1,0 +1,203 @@
+"""The report's sections."""
+
+import os
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxplan.store import Store
+from jaxplan.store.failures import reporting
+from jaxplan.store.results import find_sweep
+from jaxplan.sweep.report import plots
+from jaxplan.sweep.report.curves import find_curves
+from jaxplan.sweep.report.markup import Html, join, table, tag
+from jaxplan.sweep.results import (
+    Results,
+    TrialResult,
+    notes,
+    objective,
+    outline,
+    ranking,
+    settings,
+)
+from jaxplan.sweep.summary import best_table, brief, label, point
+
+_BEST = 10
+_PLOTS = 12
+_CURVES = 150
+_LISTED = 20
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def write_report(folder: str | os.PathLike[str]) -> Path:
+    """Write `report.html` in the folder, about its latest run."""
+    with Store(folder) as store:
+        results = Results(store)
+        name = Path(settings(results)["config"]).stem
+        head = join(
+            tag("meta", charset="utf-8"),
+            tag("meta", **{"http-equiv": "Content-Security-Policy", "content": _POLICY}),
+            Html('<meta name="viewport" content="width=device-width, initial-scale=1">'),
+            tag("title", f"{name} · jaxplan"),
+            tag("style", Html(Path(__file__).with_name("style.css").read_text())),
+        )
+        body = join(
+            tag("h1", name),
+            _overview(results),
+            _best(results),
+            _parameters(results),
+            _curves(store, results),
+            _failures(results),
+            _waiting(results),
+            _plan(results),
+            _provenance(store, results),
+        )
+    page = "<!doctype html>\n" + tag("html", tag("head", head), tag("body", body), lang="en")
+    with reporting(store.folder):
+        (file := store.folder / "report.html").write_text(page, "utf-8", "backslashreplace")
+    return file
+
+
+def _section(title: str, note: str, *content: str) -> Html:
+    return tag("section", tag("h2", title), note and tag("p", note), *content)
+
+
+def _overview(results: Results) -> Html:
+    run, counts = settings(results), Counter(trial.status for trial in results)
+    counts["unfinished"] = run["trials"] - len(results)
+    stats = [("", "trials", f"{run['trials']:,}")]
+    order = ("completed", "pruned", "suspended", "failed", "unfinished")
+    stats += [(status, status, f"{counts[status]:,}") for status in order if counts[status]]
+    if (goal := objective(results)) and (ranked := ranking(results)):
+        _, value, mean = ranked[0]
+        name = f"best {goal[0]}" if mean is None else f"best mean {goal[0]}"
+        stats.append(("best", name, brief(value if mean is None else mean, 6)))
+    cards = (tag(f"div.stat {kind}", tag("b", value), name) for kind, name, value in stats)
+    started = results.provenance["started"].replace("T", " ").replace("+00:00", " UTC")
+    return join(tag("p", f"{run['experiment']} · {started}"), tag("div.stats", *cards))
+
+
+def _best(results: Results) -> str:
+    header, rows = best_table(results, _BEST)
+    if not rows:
+        return ""
+    if not (goal := objective(results)):
+        return _section("First trials", "There is no objective.", table(header, rows))
+    note = f"By {'lowest' if goal[1] > 0 else 'highest'} {goal[0]}."
+    return _section("Best trials", note, tag("div.ranked", table(header, rows)))
+
+
+def _figures(images: dict[str, str]) -> Html:
+    figures = (
+        tag("figure", tag("figcaption", name), tag("img", src=image, alt=f"Plot of {name}"))
+        for name, image in images.items()
+    )
+    return tag("div.grid few" if len(images) in (1, 2, 4) else "div.grid", *figures)
+
+
+def _parameters(results: Results) -> str:
+    """Without an objective, the first output that is a number stands in for it."""
+    if not (ranked := ranking(results)):
+        return ""
+    if goal := objective(results):
+        name, values = goal[0], [entry.value for entry in ranked]
+    else:
+        first = outline(ranked[0].trial)
+        name = next((key for key, value in first.items() if type(value) in (int, float)), "")
+        found = (outline(entry.trial).get(name) for entry in ranked)
+        values = [value if type(value) in (int, float) else None for value in found]
+    by_trial = {entry.trial: value for entry, value in zip(ranked, values, strict=True)}
+    drawn = [t for t in results if by_trial.get(t) is not None and plots.is_drawn(by_trial[t])]
+    if not drawn:
+        return ""
+    points, ys = list(map(point, drawn)), np.array([by_trial[trial] for trial in drawn], float)
+    columns = {key: [own.get(key) for own in points] for key in points[0] | points[-1]}
+    swept = [key for key, xs in columns.items() if any(x != xs[0] for x in xs)] or ["seed"]
+    best = drawn.index(ranked[0].trial) if goal and ranked[0].trial in drawn else None
+    note = "A dot for each completed trial." + " The best is orange." * (best is not None)
+    if hidden := len(ranked) - len(drawn):
+        note += f" Not drawn: {hidden:,} whose {name} is not finite."
+    images = {key: plots.scatter(columns[key], ys, best) for key in swept}
+    return _section(f"{name} against each parameter", note, _figures(images))
+
+
+def _curves(store: Store, results: Results) -> str:
+    trials = [entry.trial for entry in ranking(results)]
+    best = trials[0].id if trials and objective(results) else None
+    trials += [trial for trial in results if trial.status != "completed"]
+    rows = np.linspace(0, len(trials) - 1, min(len(trials), _CURVES)).round().astype(int)
+    chosen = [trials[row] for row in rows]
+    if not (found := find_curves(store, chosen, settings(results).get("histories", {}))):
+        return ""
+    note = "By pass, with a line for each "
+    note += "trial." if chosen == trials else f"of {len(chosen)} trials, from best to worst."
+    note += " The best is orange." * bool(best)
+    note += " Pruned trials are grey." * any(trial.status == "pruned" for trial in chosen)
+    note += f" {len(found) - _PLOTS} more records are not drawn." * (len(found) > _PLOTS)
+    images = {name: plots.lines(found[name], best) for name in list(found)[:_PLOTS]}
+    return _section("Recorded curves", note, _figures(images))
+
+
+def _failures(results: Results) -> str:
+    alike: dict[str, list[TrialResult]] = defaultdict(list)
+    for trial in results:
+        if trial.status == "failed":
+            alike[trial.error or ""].append(trial)
+    panels = []
+    for error, trials in sorted(alike.items(), key=lambda item: -len(item[1]))[:_LISTED]:
+        listed = [tag("div", f"{trial.id[:8]}: {label(trial)}") for trial in trials[:3]]
+        more = f"and {len(trials) - 3:,} more" * (len(trials) > 3)
+        panels.append(
+            tag("div.panel failure", tag("pre", error[:2000]), tag("div.who", *listed, more))
+        )
+    note = f"The {_LISTED} commonest of {len(alike):,} errors." * (len(alike) > _LISTED)
+    return _section("Failures", note, *panels) if panels else ""
+
+
+def _waiting(results: Results) -> str:
+    rows = [
+        (question.id, label(trial), str(question.prompt))
+        for trial in [trial for trial in results if trial.status == "suspended"][:_LISTED]
+        for question in trial.pending
+    ]
+    note = "Reply with jaxplan answer DIR ID VALUE."
+    return _section("Questions", note, table(("id", "trial", "question"), rows)) if rows else ""
+
+
+def _plan(results: Results) -> Html:
+    run = settings(results)
+    text = tag("div.panel", tag("pre", run.get("plan", "")))
+    if not run.get("picture"):
+        return _section("Plan", "Of the first trial.", text)
+    picture = tag("div.panel picture", Html(run["picture"]))
+    folded = tag("details", tag("summary", "As text"), text)
+    return _section("Plan", "Of the first trial.", picture, folded)
+
+
+def _provenance(store: Store, results: Results) -> Html:
+    """Of the latest run, and of the earlier ones whose trials it found in the store."""
+    latest = find_sweep(store)
+    assert latest is not None
+    counts = Counter(notes(trial).get("run") for trial in results)
+    numbers = sorted(counts.keys() - {latest.number, None}, reverse=True)[:_LISTED]
+    tables = []
+    for number, started, run in filter(None, [latest, *(find_sweep(store, n) for n in numbers)]):
+        facts = [("Run", f"{number}, started {started}; it made {counts[number]:,} of the trials")]
+        tables.append(table((), facts + _facts(run)))
+    earlier = tag("details", tag("summary", "Earlier runs"), *tables[1:]) if numbers else ""
+    return _section("Provenance", "", tables[0], earlier)
+
+
+def _facts(run: dict[str, Any]) -> list[tuple[str, str]]:
+    facts = [("Config", " ".join([run["config"], *run.get("overrides", ())]))]
+    if made := run.get("provenance"):
+        git, device = made["git"], f"{made['devices']} × {made['device']} ({made['backend']})"
+        facts += [
+            ("Git commit", git["commit"] + ", with changes" * git["dirty"] if git else "none"),
+            ("Device", f"{device}; {made['cores']} cores; {made['system']}"),
+            ("Precision", made["precision"]),
+            ("Versions", ", ".join(map(" ".join, made["versions"].items()))),
+        ]
+    return facts + [("Ray cluster", run.get("ray", ""))] * bool(run.get("ray"))

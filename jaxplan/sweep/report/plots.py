@@ -1,0 +1,133 @@
+"""The report's plots, as SVG images. Many points become a bitmap inside, so size stays flat."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from jaxplan.sweep.report.curves import Curve
+from jaxplan.sweep.summary import brief
+
+_INK, _TRIAL, _BEST, _PRUNED = "#57606a", "#3b6fd4", "#e8590c", "#9aa4af"
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "jaxplan",
+    "font.size": 9,
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#d0d7de",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#eef1f4",
+    "xtick.color": _INK,
+    "ytick.color": _INK,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+}
+_LARGEST = 1e150
+"""Past this, an axis's own arithmetic overflows."""
+_MOST_VECTORS = 400
+_MOST_LABELS = 8
+
+
+def is_drawn(values: Any) -> Any:
+    return np.abs(values) < _LARGEST
+
+
+def scatter(xs: Sequence[Any], ys: np.ndarray, best: int | None) -> str:
+    """`xs` are numbers or anything else. `best` is the position of the point to mark."""
+    with _axes() as axes:
+        if all(type(x) in (int, float) and abs(x) < _LARGEST for x in xs):
+            at = np.array(xs, float)
+            _scale(axes, "x", at)
+            if len(distinct := np.unique(at)) <= 5 and _are_apart(axes, distinct):
+                axes.set_xticks(distinct)
+        else:
+            at = _categories(axes, [brief(x, 4) for x in xs])
+        _scale(axes, "y", ys)
+        size, alpha = np.interp(np.log10(len(ys)), [1, 4], [6, 2]), min(0.8, 9 / len(ys) ** 0.4)
+        dots: Any = {"marker": "o", "linestyle": "", "markeredgewidth": 0}
+        many = len(ys) > _MOST_VECTORS
+        axes.plot(at, ys, color=_TRIAL, markersize=size, alpha=alpha, rasterized=many, **dots)
+        if best is not None:
+            axes.plot(at[best], ys[best], color=_BEST, markersize=8, **dots)
+        return _image(axes)
+
+
+def lines(curves: Sequence[Curve], best: str | None) -> str:
+    """`best` is the id of the trial to mark."""
+    points = [
+        np.column_stack([c.passes, np.where(is_drawn(c.values), c.values, np.nan)]) for c in curves
+    ]
+    with _axes() as axes:
+        values = np.concatenate([line[:, 1] for line in points])
+        _scale(axes, "y", values[~np.isnan(values)])
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        bundle = LineCollection(
+            points,
+            colors=[_PRUNED if curve.trial.status == "pruned" else _TRIAL for curve in curves],
+            linewidths=1.1,
+            alpha=min(0.7, 2 / len(curves) ** 0.5),
+            rasterized=len(values) > 10 * _MOST_VECTORS,
+        )
+        axes.add_collection(bundle)
+        for curve, line in zip(curves, points, strict=True):
+            if curve.trial.id == best:
+                axes.plot(*line.T, color=_BEST, linewidth=2, marker="o" * (len(line) == 1))
+        axes.autoscale_view()
+        return _image(axes)
+
+
+@contextmanager
+def _axes() -> Iterator[Axes]:
+    # Matplotlib warns of glyphs that its own font lacks, but the browser draws the text.
+    with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        yield Figure((4.6, 3.0)).add_axes((0.14, 0.1, 0.83, 0.87))
+
+
+def _scale(axes: Axes, name: str, values: np.ndarray) -> None:
+    """Logarithmic, if the values would otherwise huddle at one end."""
+    axis, distinct = getattr(axes, f"{name}axis"), np.unique(values)
+    if len(distinct) > 1 and distinct[-1] >= 20 * distinct[0] > 0:
+        if name == "y" or np.median(distinct) < 0.25 * distinct[-1]:
+            getattr(axes, f"set_{name}scale")("log")
+            axis.set_minor_locator(NullLocator())
+            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
+    else:
+        axis.set_major_locator(MaxNLocator(5, integer=bool((distinct % 1 == 0).all())))
+
+
+def _are_apart(axes: Axes, values: np.ndarray) -> bool:
+    at = np.log(values) if axes.get_xscale() == "log" else values
+    return bool((np.diff(at) > np.ptp(at) / 10).all())
+
+
+def _categories(axes: Axes, labels: list[str]) -> np.ndarray:
+    positions = {label: position for position, label in enumerate(dict.fromkeys(labels))}
+    shown = list(positions)[:: -(-len(positions) // _MOST_LABELS)]
+    room = 56 // len(shown)
+    texts = ["".join(c if c.isprintable() else " " for c in label) for label in shown]
+    texts = [text if len(text) <= room else "…" + text[1 - room :] for text in texts]
+    axes.set_xticks([positions[label] for label in shown], texts)
+    axes.set_xlim(-0.5, len(positions) - 0.5)
+    spread = 0.25 * (len(labels) > 10 * len(positions))
+    jitter = np.random.default_rng(0).uniform(-spread, spread, len(labels))
+    return np.array([positions[label] for label in labels]) + jitter
+
+
+def _image(axes: Any) -> str:
+    stream = io.BytesIO()
+    bare = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    axes.figure.savefig(stream, format="svg", dpi=170, metadata=bare, transparent=True)
+    return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
