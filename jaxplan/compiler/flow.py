@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from jaxplan.graph.kernels import Kernel
-from jaxplan.graph.nodes import Branch, Call, Definition, Grad, Loop, Node
+from jaxplan.graph.nodes import Branch, Call, Definition, Grad, Loop, Node, Stream
 from jaxplan.graph.template import Template
 from jaxplan.graph.walk import all_nodes, uses_of
 from jaxplan.plan.flow import Flow, Port, Wire
@@ -12,7 +12,10 @@ from jaxplan.plan.flow import Flow, Port, Wire
 def find_flow(definition: Definition, effectful: frozenset[str]) -> Flow:
     nodes = list(all_nodes(definition.body.nodes))
     params = {
-        use.node: Port("params", node.id, number)
+        # A stream is drawn as one node, so what its stages are given comes from itself.
+        use.node: Port("gives", node.id)
+        if isinstance(node, Stream)
+        else Port("params", node.id, number)
         for node in nodes
         for number, body in enumerate(node.bodies)
         for use in uses_of(body.params)
@@ -49,6 +52,8 @@ def _detail(node: Node) -> str | None:
             return "implicit gradient"
         case Loop(has_over=True):
             return "over rows"
+        case Stream(host=True):
+            return "from the host"
         case Grad(mode="forward" | "reverse"):
             return f"{node.mode} Jacobian"
     return None

@@ -53,8 +53,11 @@ def check_gradients(
                 )
             found = compare(function)
             verdict, reason, node = decide(promoted.definition, function, bind, found)
+            errors = found.errors
+            if verdict == "pass" and found.overall_error:  # It passed by that measure.
+                errors = dict.fromkeys(errors, found.overall_error)
             return GradientReport(
-                verdict, reason, node, found.errors, found.skipped, function.evaluations
+                verdict, reason, node, errors, found.skipped, function.evaluations
             )
     program(**inputs)  # If it fails as it is, that is the error to report.
     cause = str(failure).partition("\n")[0]

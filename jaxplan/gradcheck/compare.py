@@ -21,7 +21,7 @@ class Comparison:
     is_finite: bool = True
     """False if a derivative is NaN or infinite though the differences are finite."""
     overall_error: float = 0
-    """The largest error that is certain, relative to all the slopes of its output array."""
+    """The largest error of a wrong claim, relative to the steepest slope of its output array."""
 
 
 def compare(function: Function, zoom: bool = False) -> Comparison:
@@ -59,6 +59,9 @@ class _Comparer:
         summed = [np.linalg.norm(sizes[row.entries]) for row in self.rows]
         self.sizes = np.concatenate([sizes[: self.forward], summed])
         self.is_extra = np.array([False] * self.forward + [r.is_extra for r in self.rows], bool)
+        firsts = [row.entries[0] for row in self.rows]
+        self.owners = np.concatenate([outputs.owners[: self.forward], outputs.owners[firsts]])
+        self.gaps, self.steepest = np.zeros(len(self.sizes)), np.zeros(len(outputs.leaves))
         self.worst = (State.EXACT, 0.0)
 
     def attempt(self, mode: str, derivative: Callable[[], np.ndarray]) -> np.ndarray | None:
@@ -88,6 +91,8 @@ class _Comparer:
                 faint[name] = faint.get(name, True) and is_faint
             if zoom and self.found.state < State.WRONG:
                 self.zoom(direction, claims, judged)
+        shares = self.gaps / self.steepest[self.owners]
+        self.found.overall_error = float(np.fmax.reduce(shares, initial=0))
         if self.found.state < State.UNCLEAR and any(faint.values()):
             self.found.state = State.UNCLEAR
             name = max(faint, key=faint.__getitem__)
@@ -134,7 +139,7 @@ class _Comparer:
         return claims, judged
 
     def record(self, direction: Direction, claims: np.ndarray, judged: Judgement) -> None:
-        found, outputs = self.found, self.function.outputs
+        found = self.found
         is_void = (judged.states == State.UNCLEAR) & (self.is_extra | direction.is_extra)
         is_void |= np.isin(judged.states, (State.ZERO, State.FAINT))
         states = np.where(is_void, State.EXACT, judged.states)
@@ -146,11 +151,9 @@ class _Comparer:
             if len(errors[part]):
                 found.errors[mode] = max(found.errors.get(mode, 0), float(errors[part].max()))
 
-        firsts = [row.entries[0] for row in self.rows]
-        owners = np.concatenate([outputs.owners[: self.forward], outputs.owners[firsts]])
-        norms = np.sqrt(np.bincount(owners, np.nan_to_num(judged.slopes) ** 2))[owners]
-        shares = np.where(states == State.WRONG, abs(judged.slopes - claims) / norms, 0)
-        found.overall_error = max(found.overall_error, float(np.fmax.reduce(shares, initial=0)))
+        gaps = np.where(states == State.WRONG, abs(judged.slopes - claims), 0)
+        self.gaps = np.fmax(self.gaps, gaps)
+        np.fmax.at(self.steepest, self.owners, np.nan_to_num(judged.secants, posinf=0))
 
         claim = int(np.argmax(np.where(states == states.max(), errors, -1)))
         if (rank := (State(states[claim]), float(errors[claim]))) > self.worst:

@@ -46,6 +46,8 @@ class Judgement(NamedTuple):
     doubts: np.ndarray
     errors: np.ndarray
     """Relative."""
+    secants: np.ndarray
+    """The size of the slope over a step, which at a stationary point is not 0."""
 
 
 class _Estimate(NamedTuple):
@@ -126,7 +128,7 @@ def judge(
         slopes, misses = np.where(open_, slope, slopes), np.where(open_, doubt, misses)
     errors = abs(slopes - claims) / np.fmax(scale, abs(slopes))
     is_measured = (slopes != claims) & (states != State.ZERO) & (states != State.FAINT)
-    return Judgement(states, slopes, misses, np.where(is_measured, errors, 0))
+    return Judgement(states, slopes, misses, np.where(is_measured, errors, 0), first.secant)
 
 
 def _most_certain(estimates: list[_Estimate], is_flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -139,7 +141,7 @@ def _most_certain(estimates: list[_Estimate], is_flat: np.ndarray) -> tuple[np.n
     for e in estimates:
         # Noise in the values does not shrink as the step grows, though one pair may hide it.
         scatter = np.fmax(scatter, np.nan_to_num((e.spread + e.kink) * e.step, posinf=0))
-        own = scatter / e.step + e.noise
+        own = scatter / e.step + e.noise / SAFETY  # The noise is a bound already.
         is_seen = np.isfinite(e.slope) & ((e.secant > 0) | is_flat)
         better = is_seen & (own < doubt) & ~(abs(e.slope - slope) > SAFETY * (own + doubt))
         slope, doubt = np.where(better, e.slope, slope), np.where(better, own, doubt)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplan.core.values import is_inexact
 from jaxplan.gradcheck.compare import compare
 from jaxplan.gradcheck.differences import State
 from jaxplan.gradcheck.directions import random_weights
@@ -158,17 +159,19 @@ class _Traits:
             name = eqn.primitive.name
             self.has_rule |= name.startswith("custom_")
             self.stops |= name == "stop_gradient"
-            for inner in jax.tree.leaves(eqn.params, is_leaf=lambda x: hasattr(x, "eqns")):
-                if hasattr(inner, "eqns"):
-                    inner = getattr(inner, "jaxpr", inner)
-                    is_call = name in ("jit", "custom_jvp_call", "custom_vjp_call")
-                    self._visit(
-                        inner, list(compress(inner.invars, flags)) if is_call else inner.invars
-                    )
+            inner = list(_jaxprs(eqn))
+            for body in inner:
+                is_call = name in ("jit", "custom_jvp_call", "custom_vjp_call")
+                self._visit(body, list(compress(body.invars, flags)) if is_call else body.invars)
             for var in eqn.outvars:
-                dtype = getattr(var.aval, "dtype", None)
-                if dtype is not None and jnp.issubdtype(dtype, jnp.inexact):
+                if hasattr(var.aval, "dtype") and is_inexact(var.aval):
                     reached.add(id(var))
-                    is_leaf = not any(hasattr(x, "eqns") for x in eqn.params.values())
-                    if wide(dtype) != dtype and is_leaf:
-                        self.narrows = self.narrows or str(dtype)
+                    if not inner and wide(var.aval.dtype) != var.aval.dtype:
+                        self.narrows = self.narrows or str(var.aval.dtype)
+
+
+def _jaxprs(eqn: Any) -> Iterator[Any]:
+    for param in eqn.params.values():
+        for value in param if isinstance(param, tuple) else (param,):
+            if hasattr(value, "eqns"):
+                yield getattr(value, "jaxpr", value)

@@ -102,7 +102,7 @@ def _implicit_loop(definition: Definition) -> str | None:
 def _changing_node(
     definition: Definition, observer: Observer, function: Function, bind: Bind
 ) -> Node | None:
-    """The first loop or branch that takes other turns on one side of the point than on the other."""
+    """The first loop or branch that takes other turns just beside the point than at it."""
     nodes = [node for node in all_nodes(definition.body.nodes) if isinstance(node, Loop | Branch)]
     if not nodes:
         return None

@@ -68,7 +68,8 @@ def to_graphviz(graph: DisplayGraph) -> str:
         f'graph [bgcolor=transparent, fontname=Helvetica, fontsize=10, fontcolor="{LINE}"];',
         'node [shape=box, style="rounded,filled", height=0.3, fontname=Helvetica, fontsize=11, '
         f'fontcolor="{INK}"];',
-        f'edge [color="{LINE}", arrowsize=0.7, fontname=Helvetica, fontsize=9, fontcolor="{LINE}"];',
+        f'edge [color="{LINE}", arrowsize=0.7, fontname=Helvetica, fontsize=9, '
+        f'fontcolor="{LINE}"];',
         *_dot_items(graph.root),
         *(f"{a} -> {b}{_DOT_ARROWS.get(kind, '')};" for a, b, kind in graph.edges),
     ]

@@ -98,7 +98,8 @@ class _Picture:
         for joined, run in groupby(
             group.plans, lambda p: site.place == "shell" and self.is_pure(p)
         ):
-            yield from [type(group)(list(run))] if joined else run
+            plans = list(run)
+            yield from [type(group)(plans)] if joined else plans
 
     def construct(self, plan: ExecutionPlan, site: _Site, before: list[str]) -> list[str]:
         ids, children = _ids(plan), list(plan.children())
@@ -106,7 +107,9 @@ class _Picture:
         inside = self.box(site, kind) if children else site
         own = replace(inside, place="shell") if isinstance(plan, v.Step | v.Remote) else inside
         notes = [self.flow.details.get(id) for id in ids] if self.flow else []
-        detail = [*labels.details(plan), *filter(None, notes)] + ["shell"] * (own.place == "shell")
+        detail = [*labels.details(plan), *dict.fromkeys(filter(None, notes))] + ["shell"] * (
+            own.place == "shell"
+        )
         lines = labels.listed(ids, " →" if isinstance(plan, v.Stream) else ",")
         head = end = self.node(own, kind, *lines, detail=" · ".join(detail), ids=ids)
         self.after(before, head)
