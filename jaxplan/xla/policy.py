@@ -1,25 +1,123 @@
-"""How many lanes run in step."""
+"""How many lanes run in step. These choices change the speed and never the result."""
 
-from jaxplan.xla.staging import Mask, Staged
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-COPY_BYTES = 1 << 24
+import jax
+
+from jaxplan.core.status import NAN_CHECK_EVERY
+from jaxplan.xla.cost import LAUNCH, LOOPS, Cost, cost_of, size_in_bytes
+from jaxplan.xla.staging import Mask, Staged, select
+
+COPY_BYTES = 16 << 20
+"""How much of shared operands may be copied for each lane, in all, to save a nested loop."""
+
+_CPU_SLOTS, _CPU_BYTES = 512, 4 << 20
+_ACCELERATOR_SLOTS, _ACCELERATOR_BYTES = 16_384, 256 << 20
+_NARROWEST = 8
+"""Fewer lanes than this run faster one by one."""
+_HEAVY = 2000.0
+"""Nanoseconds a lane, beyond which XLA spreads the products of a wide stage over cores."""
+_SLOW_TO_COMPILE = 400
+"""Equations, beyond which a second copy of a body costs more than its stragglers do."""
+
+_platform: Any = jax.make_user_context(default_value=None)
 
 
-def has_loops(fn: Staged) -> bool:
-    return fn.uses("while", "jaxplan_loop", "jaxplan_pull", "jaxplan_linear")
+def tuned_for(platform: str) -> Any:
+    """A context in which lanes are laid out for `platform`, and not for the default backend."""
+    return _platform(platform)
 
 
-def refill(step: Staged, laned: Mask, size: int) -> tuple[int, int]:
-    return min(size, 16), 1 if has_loops(step) else 16
+def on_cpu() -> bool:
+    return (_platform.value or jax.default_backend()) == "cpu"
+
+
+class Stage(NamedTuple):
+    width: int
+    period: int = 1
+    """Passes between looks at which slots have finished. With 1, no slot is ever masked."""
+    refill_at: int = 1
+    """How many slots have to be free before they are refilled."""
+    leave: int = 0
+    """How many lanes it may leave unfinished, for the next stage."""
+
+
+def _must_not_speculate(fn: Staged) -> bool:
+    """Whether running `fn` on values that it would never get could hang, fail or be seen."""
+    return bool(fn.effects) or fn.uses(*LOOPS, "jaxplan_linear", "jaxplan_guard", "pure_callback")
+
+
+def _is_matrix_bound(cost: Cost) -> bool:
+    return cost.matrices > max(50, cost.per_lane / 5)
+
+
+def _best_width(cost: Cost) -> int:
+    """The fewest lanes in step at which each is about as cheap as it gets."""
+    if not on_cpu():
+        return max(1, min(_ACCELERATOR_SLOTS, _ACCELERATOR_BYTES // cost.largest))
+    if _is_matrix_bound(cost):
+        width = _CPU_SLOTS if cost.per_lane > _HEAVY else 64
+    else:
+        width = 2 ** int(math.log2(1 + 4 * (cost.shared + 3 * LAUNCH) / cost.per_lane))
+    width = min(width, _CPU_SLOTS, _CPU_BYTES // cost.largest)
+    return width if width >= _NARROWEST else 1
+
+
+def prefers_lockstep(step: Staged, laned: Mask) -> bool:
+    """Whether lanes that only a NaN can set apart should all run in step."""
+    return not _must_not_speculate(step) and _best_width(cost_of(step, laned)) > 1
+
+
+def _even(width: int, size: int) -> int:
+    """The width, at most `width`, that splits `size` lanes into the fewest equal blocks."""
+    return -(-size // -(-size // width))
+
+
+def stages(step: Staged, laned: Mask, size: int) -> Sequence[Stage]:
+    """The stages of a loop on `size` lanes."""
+    cost, is_exact = cost_of(step, laned), _must_not_speculate(step)
+    best = _best_width(cost)
+    # A loop within the body needs lanes to refill from.
+    widths = [_even(4 * best if best > 1 and step.uses(*LOOPS) else best, size)]
+    if not on_cpu():
+        widths += [widths[0] // 8] * (widths[0] >= 1024)
+    elif widths[0] < _NARROWEST // 2:
+        widths = [1]
+    elif cost.equations < _SLOW_TO_COMPILE:
+        narrower = (128, 32) if _is_matrix_bound(cost) and cost.per_lane > _HEAVY else ()
+        widths += [width for width in narrower if width <= widths[0] * 0.7] + [1]
+    period = 1 if is_exact else 4 if cost.per_lane > _HEAVY else NAN_CHECK_EVERY
+    # A stage is worth running for as long as this share of its slots is busy.
+    share = 0.7 if _is_matrix_bound(cost) else 0.4 if on_cpu() else 0.125
+    leaves = [max(1, int(width * share)) for width in widths[:-1]] + [0]
+    return [
+        Stage(width, period, 1 if is_exact else max(1, width // 8), leave)
+        for width, leave in zip(widths, leaves, strict=True)
+    ]
 
 
 def block_width(step: Staged, laned: Mask, size: int) -> int:
-    return min(size, 16)
+    """The lanes in a block of reverse mode. Narrow blocks are the more alike in their passes."""
+    width = _best_width(cost_of(step, laned))
+    return _even(min(width, max(_NARROWEST, size // 8)) if on_cpu() else width, size)
 
 
-def group_width(arms: tuple[Staged, ...], laned: Mask, size: int) -> int | None:
-    return None if size == 0 else max(1, min(128, size // (2 * len(arms))))
+def group_width(arms: Sequence[Staged], laned: Mask, size: int) -> int | None:
+    """The lanes in a block of a branch. None if it is cheaper to run every arm and select."""
+    costs = [cost_of(arm, laned) for arm in arms]
+    shared = sum(map(size_in_bytes, select(arms[0].in_types, [not m for m in laned])))
+    is_cheap = sum(cost.per_lane for cost in costs) < (100 if on_cpu() else 10_000)
+    if size == 0 or (is_cheap and shared <= 1024 and not any(map(_must_not_speculate, arms))):
+        return None
+    width = min(max(map(_best_width, costs)), size // (4 * len(arms)))
+    return width if width >= _NARROWEST else 1
 
 
 def tape_bytes(step: Staged, stops: bool) -> int:
-    return 1 << 16
+    """The size of a tape that is cheap beside a few dozen passes, or that is sure to be used."""
+    if not stops:
+        return 16 << 20
+    cost = cost_of(step, (True,) * len(step.in_types))
+    return int(min(4 << 20, max(64 << 10, 1000 * cost.per_lane)))

@@ -13,12 +13,14 @@ from jaxplan.xla.staging import (
     Arrays,
     Mask,
     both,
+    or_zeros,
     present,
     pull_back,
     scatter,
     select,
     zeros,
 )
+from jaxplan.xla.stencils import without_recomputation
 
 
 class Adjoint(NamedTuple):
@@ -47,13 +49,21 @@ def pull(
         is_due = it.record_every == 1 or row * it.record_every == index
         return jnp.where(is_due, get_row(ct, row), 0)
 
+    def pull_step(*args: Any) -> Arrays:
+        n = it.n_operands + 1
+        out_cts = scatter(args[n:], (*flow.results, False))
+        found = pull_back(it.step, args[:n], (*flow.operands, False), out_cts)[:-1]
+        return or_zeros(select(found, flow.operands), select(args[: n - 1], flow.operands))
+
+    pull_pass = without_recomputation(pull_step, it.step)
+
     def reverse_pass(ring: Arrays, a: Adjoint) -> Adjoint:
         index = a.passes - 1
         carry = scatter([get_row(r, layout.slot(index)) for r in ring], layout.kept, operands.carry)
         args = (*operands.consts, *carry, *[get_row(x, index) for x in operands.rows], index)
         records = [record_ct(ct, index) for ct in select(history_cts, live_history)]
-        out_cts = (*a.cts.carry, *scatter(records, tuple(live_history)), None)
-        found = it.split(pull_back(it.step, args, (*flow.operands, False), out_cts))
+        outs = pull_pass(*args, *select(a.cts.carry, live_carry), *records)
+        found = it.split(scatter(outs, flow.operands))
 
         def combine(old: Arrays, new: Arrays, update: Any) -> list[Any]:
             pairs = zip(old, new, strict=True)
@@ -62,11 +72,9 @@ def pull(
         return Adjoint(
             index,
             Operands(
-                combine(a.cts.consts, found.consts, lambda x, ct: x if ct is None else x + ct),
+                combine(a.cts.consts, found.consts, lambda x, ct: x + ct),
                 combine(a.cts.carry, found.carry, lambda x, ct: zeros(x) if ct is None else ct),
-                combine(
-                    a.cts.rows, found.rows, lambda x, ct: x if ct is None else set_row(x, index, ct)
-                ),
+                combine(a.cts.rows, found.rows, lambda x, ct: set_row(x, index, ct)),
             ),
         )
 

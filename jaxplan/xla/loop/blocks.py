@@ -56,7 +56,7 @@ def pull_in_blocks(
     shared = both(reached, [not m for m in laned])
     if size == 0 or not any(reached):
         return scatter(map(zeros, select(operands, reached)), reached)
-    width = policy.block_width(it.step, it.batched(laned)[0].operands, size)
+    width = policy.block_width(it.step, it.apart(laned), size)
 
     def add(totals: Arrays, found: Arrays) -> tuple[Arrays, Arrays]:
         found = or_zeros(select(found, shared), totals), select(found, own)

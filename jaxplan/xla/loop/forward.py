@@ -9,7 +9,6 @@ from jax import lax
 
 from jaxplan.core.status import NAN_CHECK_EVERY
 from jaxplan.core.values import is_inexact
-from jaxplan.graph.builder import MAX_COUNT
 from jaxplan.xla.loop.iteration import Iteration, Operands
 from jaxplan.xla.loop.tape import Layout, Tape
 from jaxplan.xla.staging import Arrays, select, zeros
@@ -22,6 +21,12 @@ class State(NamedTuple):
     done: Any
     ring: Arrays = ()
     checkpoints: Arrays = ()
+    has_nan: Any = None
+    """Whether a NaN stopped it, if one can."""
+
+    @property
+    def is_over(self) -> Any:
+        return self.done if self.has_nan is None else self.done | self.has_nan
 
 
 def get_row(x: Any, index: Any) -> Any:
@@ -36,8 +41,9 @@ def has_nan(leaves: Arrays, lanes: int = 0) -> Any:
     """Whether any leaf holds a NaN, for each lane of the first `lanes` axes."""
     found: Any = np.False_
     for leaf in filter(is_inexact, leaves):
-        # Not `isnan(max)` or `isnan(sum)`: one can drop a NaN, the other makes one of inf - inf.
-        found = found | jnp.isnan(leaf).any(range(lanes, leaf.ndim))
+        # Faster than `isnan(leaf).any()`. A `max` can drop a NaN, and inf - inf would make one.
+        size = abs(leaf.real) + abs(leaf.imag) if jnp.iscomplexobj(leaf) else abs(leaf)
+        found = found | jnp.isnan(size.sum(range(lanes, leaf.ndim)))
     return found
 
 
@@ -62,25 +68,27 @@ def advance(
                 set_row(r, slot, x) for r, x in zip(ring, select(s.carry, layout.kept), strict=True)
             ]
         row = [get_row(x, s.passes) for x in operands.rows]
-        carry, records, done = it.run_pass(Operands(operands.consts, s.carry, row), s.passes)
+        *outs, done = it.run_pass(*operands.consts, *s.carry, *row, s.passes)
+        carry, records = it.groups(outs)
         history = [_record(it, h, s.passes, r) for h, r in zip(s.history, records, strict=False)]
         return State(s.passes + 1, list(carry), history, done, ring)
 
     def repeat(body: Any, s: State, end: Any) -> State:
-        return lax.while_loop(lambda s: (s.passes < end) & ~s.done, body, s)
+        return lax.while_loop(lambda s: (s.passes < end) & ~s.is_over, body, s)
 
     def one_block(s: State) -> State:
         checkpoints = s.checkpoints
         if layout is not None and checkpoints:
             slot, kept = layout.next_checkpoint(s.passes), select(s.carry, layout.kept)
             checkpoints = [set_row(c, slot, x) for c, x in zip(checkpoints, kept, strict=True)]
-        block_end = s.passes + jnp.minimum(end - s.passes, NAN_CHECK_EVERY)
-        s = repeat(one_pass, s._replace(checkpoints=()), block_end)
-        return s._replace(done=s.done | has_nan(select(s.carry, it.watch)), checkpoints=checkpoints)
+        block = NAN_CHECK_EVERY - lax.rem(s.passes, np.int32(NAN_CHECK_EVERY))
+        block_end = s.passes + jnp.minimum(end - s.passes, block)
+        s = repeat(one_pass, s._replace(checkpoints=(), has_nan=None), block_end)
+        return s._replace(has_nan=has_nan(select(s.carry, it.watch)), checkpoints=checkpoints)
 
     if any(it.watch) or state.checkpoints:
-        return repeat(one_block, state, end)
-    return repeat(one_pass, state._replace(checkpoints=()), end)
+        return repeat(one_block, state._replace(has_nan=np.False_), end)
+    return repeat(one_pass, state._replace(checkpoints=(), has_nan=None), end)
 
 
 def run(it: Iteration, operands: Operands, layout: Layout | None = None) -> list[Any]:
@@ -90,7 +98,6 @@ def run(it: Iteration, operands: Operands, layout: Layout | None = None) -> list
     if layout is not None:
         blank = layout.blank()
         state = state._replace(ring=blank.ring, checkpoints=blank.checkpoints)
-    end = np.int32(MAX_COUNT if it.limit is None else it.limit)
-    state = advance(it, operands, state, end, layout)
+    state = advance(it, operands, state, it.most_passes, layout)
     tape = [] if layout is None else Tape(np.True_, state.ring, state.checkpoints)
     return [*state.carry, *state.history, state.passes, state.done, *jax.tree.leaves(tape)]

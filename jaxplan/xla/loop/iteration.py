@@ -23,6 +23,7 @@ from jaxplan.xla.staging import (
     where_lanes,
     with_lanes,
 )
+from jaxplan.xla.stencils import without_recomputation
 
 COUNT = jax.ShapeDtypeStruct((), np.int32)
 FLAG = jax.ShapeDtypeStruct((), np.bool_)
@@ -69,6 +70,10 @@ class Iteration:
         return (self.step,)
 
     @property
+    def most_passes(self) -> np.int32:
+        return np.int32(np.iinfo(np.int32).max if self.limit is None else self.limit)
+
+    @property
     def carry_types(self) -> Arrays:
         return self.step.out_types[: self.n_carry]
 
@@ -93,10 +98,9 @@ class Iteration:
         """The carry and the records among a loop's results."""
         return results[: self.n_carry], results[self.n_carry : self.n_results]
 
-    def run_pass(self, operands: Operands, index: Any) -> tuple[Arrays, Arrays, Any]:
-        """`(carry, records, done)`, where `operands.rows` holds this pass's row."""
-        outs = self.step(*operands.flat(), index)
-        return outs[: self.n_carry], outs[self.n_carry : -1], outs[-1]
+    def run_pass(self, *args: Any) -> Arrays:
+        """`step`, for code that is about to be compiled."""
+        return without_recomputation(self.step, self.step)(*args)
 
     def _spread(self, through: Any, given: Mask) -> tuple[Flow, bool]:
         """Feed a property round the carry until it stops spreading. Also: does `done` have it?"""
@@ -124,9 +128,12 @@ class Iteration:
                 return Flow(operands, results)
 
     def batched(self, operands: Mask) -> tuple[Flow, bool]:
-        """What has lanes when `operands` do, and whether lanes may differ in their passes."""
-        flow, done_differs = self._spread(self.step.batched, operands)
-        return flow, done_differs or any(both(self.watch, flow.results[: self.n_carry]))
+        """What has lanes when `operands` do, and whether `done` has."""
+        return self._spread(self.step.batched, operands)
+
+    def apart(self, laned: Mask) -> Mask:
+        """The arguments of a pass that have lanes, once lanes are at different passes."""
+        return (*self.split(laned).consts, *[True] * (self.n_operands - self.n_consts + 1))
 
     @memoised
     def counted(self) -> "Iteration":

@@ -60,8 +60,8 @@ def _batch(
     everything = (True,) * (it.n_results + 2)
     if laned is not None:
         return _more_lanes(it, args, laned, mask, size), everything
-    flow, is_ragged = it.batched(mask)
-    if is_ragged:
+    flow, done_differs = it.batched(mask)
+    if done_differs or any(both(it.watch, flow.results[: it.n_carry])):
         outs, batched = loop(it, args, mask), everything
     else:
         args = swap_rows(it, spread(args, mask, flow.operands, size), flow.operands)

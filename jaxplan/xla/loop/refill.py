@@ -1,8 +1,8 @@
 """Running a loop on many lanes that take different numbers of passes.
 
-A few slots run in step. After each round of passes, the lanes that have finished are written out
-and waiting ones take their slots. Until then a finished lane repeats its last pass: a pass that it
-never took could hang or fault.
+The lanes go through stages, each narrower than the last. A stage runs a fixed number of slots in
+step. When enough have finished, it writes them out and loads waiting lanes in their place. When
+none are waiting and few are left, it hands those to the next stage, so a straggler costs little.
 """
 
 from typing import Any, NamedTuple
@@ -13,153 +13,192 @@ import numpy as np
 from jax import lax
 
 from jaxplan.core.status import NAN_CHECK_EVERY
-from jaxplan.graph.builder import MAX_COUNT
 from jaxplan.xla import policy
 from jaxplan.xla.loop import forward
-from jaxplan.xla.loop.iteration import COUNT, FLAG, Iteration, Operands
+from jaxplan.xla.loop.forward import State, get_row, set_row
+from jaxplan.xla.loop.iteration import Iteration, Operands
+from jaxplan.xla.loop.lockstep import run_in_lockstep
+from jaxplan.xla.policy import Stage
 from jaxplan.xla.staging import (
     Arrays,
     Mask,
     lane_axes,
     scatter,
     select,
+    spread,
     take_lanes,
     where_lanes,
     zeros,
 )
 
+_DONE = np.uint32(2**31)
 
-class Slots(NamedTuple):
-    lane: Any
-    """Where each slot's result goes. Past the last lane, if the slot is idle."""
-    source: Any
-    """Whose operands it reads. An idle slot copies a busy one, so that it costs no more."""
-    passes: Any
+
+class Progress(NamedTuple):
+    """How far each lane, or each slot, has come."""
+
+    clock: Any
+    """The passes taken, plus `_DONE` once done. A separate array of bools halves the speed."""
     carry: Arrays
 
+    @classmethod
+    def of(cls, passes: Any, carry: Arrays, done: Any) -> "Progress":
+        return cls(passes.astype(np.uint32) + jnp.where(done, _DONE, np.uint32(0)), list(carry))
 
-class Round(NamedTuple):
-    count: Any
-    passes: Any
-    carry: Arrays
-    """What the next pass starts from. For a finished lane, what its last pass started from."""
-    result: Arrays
-    done: Any
-    finished: Any
-    history: Arrays
+    @property
+    def passes(self) -> Any:
+        return (self.clock & ~_DONE).astype(np.int32)
+
+    @property
+    def done(self) -> Any:
+        return self.clock >= _DONE
+
+    def stopped(self, flags: Any) -> "Progress":
+        return self._replace(clock=jnp.where(flags, self.clock | _DONE, self.clock))
 
 
 class Batch(NamedTuple):
-    slots: Slots
-    waiting: Any
-    """The first lane that has not started."""
-    finals: Arrays
+    lanes: Progress
     history: Arrays
 
 
 def run_lanes(it: Iteration, flat: Arrays, laned: Mask) -> list[Any]:
     """`forward.run` for each lane. Operands that are not `laned` are shared."""
     size = len(select(flat, laned)[0])
-    types = (*it.carry_types, *it.history_types, COUNT, FLAG)
-    if size == 0:
-        return [zeros(t, 0) for t in types]
-    width, period = policy.refill(it.step, it.batched(laned)[0].operands, size)
-    if width == 1:
-        return lax.map(
-            lambda mine: forward.run(it, it.split(scatter(mine, laned, flat))), select(flat, laned)
-        )
-    return _refill(it, it.split(flat), it.split(laned), size, width, period)
-
-
-def _refill(
-    it: Iteration, operands: Operands, laned: Operands, size: int, width: int, period: int
-) -> list[Any]:
-    last_pass = np.int32((MAX_COUNT if it.limit is None else it.limit) - 1)
-    axes = (*lane_axes(laned.consts), *[0] * (it.n_operands - it.n_consts + 1))
-    step = jax.vmap(it.step, axes)
-
-    def first_carry(source: Any) -> list[Any]:
-        pairs = zip(operands.carry, laned.carry, strict=True)
-        return [take_lanes(x, source) if own else lax.broadcast(x, (width,)) for x, own in pairs]
-
-    def run_round(slots: Slots, history: Arrays) -> Round:
-        pairs = zip(operands.consts, laned.consts, strict=True)
-        consts = [take_lanes(x, slots.source) if own else x for x, own in pairs]
-        is_idle = slots.lane >= size
-
-        def one_pass(r: Round) -> Round:
-            row = [
-                take_lanes(x, (slots.source, r.passes) if own else r.passes)
-                for x, own in zip(operands.rows, laned.rows, strict=True)
-            ]
-            *outs, done = step(*consts, *r.carry, *row, r.passes)
-            result, records = it.groups(outs)
-            finished = done | (r.passes >= last_pass)
-            return Round(
-                r.count + 1,
-                jnp.where(finished, r.passes, r.passes + 1),
-                [where_lanes(finished, *pair) for pair in zip(r.carry, result, strict=True)],
-                list(result),
-                done,
-                finished,
-                [
-                    _record(it, *pair, slots.lane, r.passes)
-                    for pair in zip(r.history, records, strict=True)
-                ],
-            )
-
-        no = jnp.zeros(width, bool)
-        start = Round(np.int32(0), slots.passes, slots.carry, slots.carry, no, no, history)
-        if period == 1:
-            return one_pass(start)
-        return lax.while_loop(
-            lambda r: (r.count < period) & ~(r.finished | is_idle).all(), one_pass, start
-        )
-
-    def run_and_refill(batch: Batch) -> Batch:
-        slots = batch.slots
-        r = run_round(slots, batch.history)
-        passes, done, leaving = r.passes + r.finished, r.done, r.finished
-        if any(it.watch):
-            # `period` divides the interval, so every lane is seen at the passes that count.
-            is_due = lax.rem(passes, np.int32(NAN_CHECK_EVERY)) == 0
-            broken = is_due & forward.has_nan(select(r.result, it.watch), lanes=1)
-            done, leaving = done | broken, leaving | broken
-        target = jnp.where(leaving, slots.lane, size)
-        finals = [
-            _put(final, target, x)
-            for final, x in zip(batch.finals, (*r.result, passes, done), strict=True)
-        ]
-
-        rank = jnp.cumsum(leaving, dtype=np.int32)
-        lane = jnp.where(leaving, jnp.minimum(batch.waiting + rank - 1, size), slots.lane)
-        source = jnp.where(leaving, jnp.minimum(lane, size - 1), slots.source)
-        carry = [
-            where_lanes(leaving, *pair) for pair in zip(first_carry(source), r.carry, strict=True)
-        ]
-        work = (source, jnp.where(leaving, 0, passes), carry)
-        if policy.has_loops(it.step):
-            copied = jnp.where(lane < size, np.arange(width, dtype=np.int32), jnp.argmin(lane))
-            work = jax.tree.map(lambda x: take_lanes(x, copied), work)
-        waiting = jnp.minimum(batch.waiting + rank[-1], size)
-        return Batch(Slots(lane, *work), waiting, finals, r.history)
-
-    lanes = jnp.arange(width, dtype=np.int32)
+    flow, done_differs = it.batched(laned)
+    if size and not done_differs and policy.prefers_lockstep(it.step, flow.operands):
+        return run_in_lockstep(it, flat, laned, size)
+    runner = _Runner(it, it.split(flat), it.split(laned), size)
+    everything = (True,) * it.n_carry
+    carry = spread(runner.operands.carry, tuple(runner.laned.carry), everything, size)
     batch = Batch(
-        Slots(lanes, lanes, jnp.zeros(width, np.int32), first_carry(lanes)),
-        np.int32(width),
-        [zeros(t, size) for t in (*it.carry_types, COUNT, FLAG)],
+        Progress(jnp.zeros(size, np.uint32), carry),
         [zeros(t, size) for t in it.history_types],
     )
-    batch = lax.while_loop(lambda b: (b.slots.lane < size).any(), run_and_refill, batch)
-    *carry, passes, done = batch.finals
-    return [*carry, *batch.history, passes, done]
+    stages = policy.stages(it.step, it.apart(laned), size) if size else ()
+    for number, stage in enumerate(stages):
+        batch = runner.run(stage, batch, is_first=number == 0)
+    return [*batch.lanes.carry, *batch.history, batch.lanes.passes, batch.lanes.done]
+
+
+class _Runner(NamedTuple):
+    it: Iteration
+    operands: Operands
+    laned: Operands
+    size: int
+
+    def is_live(self, progress: Progress) -> Any:
+        return progress.clock < np.uint32(self.it.most_passes)
+
+    def run(self, stage: Stage, batch: Batch, is_first: bool) -> Batch:
+        run = self.one_by_one if stage.width == 1 else lambda *args: self.refill(stage, *args)
+        lanes = jnp.arange(self.size, dtype=np.int32)
+        if not is_first:
+            live = self.is_live(batch.lanes)
+            # Past the last waiting lane, the queue holds `size`.
+            place = jnp.where(live, jnp.cumsum(live, dtype=np.int32) - 1, self.size)
+            return run(batch, _put(jnp.full(self.size, self.size, np.int32), place, lanes))
+        if stage.width == self.size > 1 and stage.period > 1:
+            return Batch(*self.advance(stage, None, None, *batch, stage.leave))
+        return run(batch, lanes)
+
+    def one_by_one(self, batch: Batch, queue: Any) -> Batch:
+        flat, laned = self.operands.flat(), self.laned.flat()
+
+        def run_lane(place: Any, batch: Batch) -> Batch:
+            lane = get_row(queue, place)
+            mine = scatter([get_row(x, lane) for x in select(flat, laned)], laned, flat)
+            at, history = jax.tree.map(lambda x: get_row(x, lane), batch)
+            start = State(at.passes, at.carry, history, at.done)
+            end = forward.advance(self.it, self.it.split(mine), start, self.it.most_passes, None)
+            after = Batch(Progress.of(end.passes, end.carry, end.is_over), end.history)
+            return jax.tree.map(lambda x, row: set_row(x, lane, row), batch, after)
+
+        return lax.fori_loop(np.int32(0), _count(queue < self.size), run_lane, batch)
+
+    def refill(self, stage: Stage, batch: Batch, queue: Any) -> Batch:
+        total, slot_numbers = _count(queue < self.size), np.arange(stage.width, dtype=np.int32)
+
+        def dequeue(places: Any) -> Any:
+            found = take_lanes(queue, jnp.minimum(places, self.size - 1))
+            return jnp.where(places < total, found, self.size)
+
+        def run_and_refill(state: tuple[Batch, Any, Any]) -> tuple[Batch, Any, Any]:
+            batch, lane, started = state
+            # An idle slot copies a busy one: it can neither hang nor cost more.
+            is_busy = lane < self.size
+            source = jnp.where(is_busy, lane, lane.min())
+            slots = jax.tree.map(lambda x: take_lanes(x, source), batch.lanes)
+            if stage.period > 1:
+                slots = slots.stopped(~is_busy)
+            keep = jnp.where(started < total, stage.width - stage.refill_at, stage.leave)
+            slots, history = self.advance(stage, source, lane, slots, batch.history, keep)
+            lanes = jax.tree.map(lambda x, rows: _put(x, lane, rows), batch.lanes, slots)
+            is_free = ~(is_busy & self.is_live(slots))
+            rank = jnp.cumsum(is_free, dtype=np.int32)
+            lane = jnp.where(is_free, dequeue(started + rank - 1), lane)
+            return Batch(lanes, history), lane, jnp.minimum(started + rank[-1], total)
+
+        start = batch, dequeue(slot_numbers), jnp.minimum(total, stage.width)
+        return lax.while_loop(
+            lambda s: _count(s[1] < self.size) > stage.leave, run_and_refill, start
+        )[0]
+
+    def advance(
+        self, stage: Stage, source: Any, target: Any, slots: Progress, history: Arrays, keep: Any
+    ) -> tuple[Progress, Arrays]:
+        """Take passes until no more than `keep` slots are live, or one pass if `period` is 1.
+
+        A slot reads the operands of lane `source` and records to `target`. None is its own number.
+        """
+        it, consts = self.it, self.operands.consts
+        if source is None:
+            source = target = jnp.arange(self.size, dtype=np.int32)
+        else:
+            mine = [take_lanes(x, source) for x in select(consts, self.laned.consts)]
+            consts = scatter(mine, tuple(self.laned.consts), consts)
+        axes = lane_axes(it.apart(self.laned.flat()))
+
+        def one_pass(slots: Progress, history: Arrays) -> tuple[Progress, Arrays]:
+            live, index = self.is_live(slots), jnp.minimum(slots.passes, it.most_passes - 1)
+            pairs = zip(self.operands.rows, self.laned.rows, strict=True)
+            row = [take_lanes(x, (source, index) if own else index) for x, own in pairs]
+            *outs, done = jax.vmap(it.run_pass, axes)(*consts, *slots.carry, *row, index)
+            carry, records = it.groups(outs)
+            if stage.period > 1:
+                carry = [where_lanes(live, *pair) for pair in zip(carry, slots.carry, strict=True)]
+            place = lax.div(index, np.int32(it.record_every))
+            lane = jnp.where(live & (place * it.record_every == index), target, self.size)
+            history = [_put(h, (lane, place), r) for h, r in zip(history, records, strict=True)]
+            clock = slots.clock + jnp.where(done, _DONE + 1, np.uint32(1))
+            return Progress(jnp.where(live, clock, slots.clock), list(carry)), history
+
+        def one_round(state: tuple[Progress, Arrays]) -> tuple[Progress, Arrays]:
+            if stage.period == 1:
+                slots, history = one_pass(*state)
+            else:
+                _, slots, history = lax.while_loop(
+                    lambda s: (
+                        (s[0] < stage.period) & (s[1].clock.min() < np.uint32(it.most_passes))
+                    ),
+                    lambda s: (s[0] + 1, *one_pass(*s[1:])),
+                    (np.int32(0), *state),
+                )
+            # Periods divide the interval, so every lane is seen at the passes that count.
+            is_due = lax.rem(slots.passes, np.int32(NAN_CHECK_EVERY)) == 0
+            broken = is_due & forward.has_nan(select(slots.carry, it.watch), lanes=1)
+            return slots.stopped(broken), history
+
+        if stage.period == 1:
+            return one_round((slots, history))
+        return lax.while_loop(
+            lambda s: _count(self.is_live(s[0])) > keep, one_round, (slots, history)
+        )
+
+
+def _count(flags: Any) -> Any:
+    return flags.sum(dtype=np.int32)
 
 
 def _put(buffer: Any, index: Any, rows: Any) -> Any:
     return buffer.at[index].set(rows, mode="drop", wrap_negative_indices=False)
-
-
-def _record(it: Iteration, history: Any, record: Any, lane: Any, index: Any) -> Any:
-    row = lax.div(index, np.int32(it.record_every))
-    return _put(history, (lane, jnp.where(row * it.record_every == index, row, MAX_COUNT)), record)
