@@ -1,22 +1,29 @@
 """`compile`, and the programs that it gives."""
 
-from collections.abc import Mapping
+import os
+import threading
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxplan.compiler import Diagnostic, compile_graph
+from jaxplan.compiler import Diagnostic
 from jaxplan.core.errors import InvalidBindingNode, JaxplanError
+from jaxplan.core.host import is_key
 from jaxplan.core.values import split
 from jaxplan.graph import nodes
-from jaxplan.graph.bindings import Bindings, Bound, bind
-from jaxplan.graph.builder import Graph, definition
+from jaxplan.graph.bindings import Bindings, Bound
+from jaxplan.graph.builder import Graph
 from jaxplan.graph.kernels import KernelRegistry
-from jaxplan.graph.walk import all_nodes
 from jaxplan.plan import ExecutionPlan
-from jaxplan.xla.region import Arguments, Prepared, Region
-from jaxplan.xla.report import Fault
+from jaxplan.shell import ChildExecutor
+from jaxplan.shell import run as shell
+from jaxplan.shell.place import Event
+from jaxplan.shell.script import Script
+from jaxplan.shell.stream_output import stream
+from jaxplan.store import Store
+from jaxplan.xla.region import Arguments, Prepared
 
 
 def compile(graph: Graph, registry: KernelRegistry | None = None) -> "Program":
@@ -28,11 +35,8 @@ class Program:
     """A compiled graph. If it is pure, it is an ordinary JAX function of its inputs."""
 
     def __init__(self, graph: Graph, registry: KernelRegistry | None = None) -> None:
-        self._graph = graph
-        self._source = definition(graph)
-        self._registry = KernelRegistry.default() if registry is None else registry
-        self._compiled = compile_graph(self._source, self._registry)
-        self._regions: dict[bool, Region] = {}
+        self._script = Script(graph, registry)
+        self._compiled = self._script.compiled
         self.__name__ = graph.name
 
     @property
@@ -64,9 +68,41 @@ class Program:
 
     def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Any]:
         """The outputs by name. Positional arguments are inputs, in the order declared."""
+        if self._compiled.effectful:
+            return shell.call(self._script, self.check(self._bindings(args, inputs)))
         prepared, arguments = self._prepare(self._bindings(args, inputs))
         results = prepared.checked(*prepared.run(arguments))
         return dict(zip(self.definition.outputs, results, strict=True))
+
+    def run(
+        self,
+        inputs: Bindings = (),
+        store: str | os.PathLike[str] | Store | None = None,
+        run_id: str | None = None,
+        *,
+        answers: Mapping[str, Any] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        child_executor: ChildExecutor | None = None,
+        allow_code_change: bool = False,
+        cancel: threading.Event | None = None,
+    ) -> shell.Run:
+        """Run to the end, to a question, or until stopped. With a store, the same call resumes.
+
+        Args:
+            store: a folder for the journal, checkpoints and cached results.
+            run_id: names the run in the store. The default is a hash of the inputs and the code.
+            answers: replies to an earlier call's `pending` questions, by id.
+            on_event: called with each event as it happens, one at a time, from any thread.
+            child_executor: runs the batches of `Spawn` and of effectful maps. Inline by default.
+            allow_code_change: resume even if the code is not what the run was started with.
+            cancel: setting it stops the run, as Ctrl-C does.
+        """
+        options = shell.Options(store, run_id, answers, on_event, child_executor, allow_code_change)
+        return shell.run(self._script, self.check(inputs), options, cancel)
+
+    def stream(self, /, *args: Any, **inputs: Any) -> Generator[Any, None, None]:
+        """The chunks of the output of the graph's stream, each as soon as it is ready."""
+        return stream(self._script, self.check(self._bindings(args, inputs)))
 
     def lower(self, /, *args: Any, **inputs: Any) -> jax.stages.Lowered:
         """The program's one computation. It has no callbacks: faults are among its results."""
@@ -75,7 +111,7 @@ class Program:
 
     def check(self, bindings: Bindings) -> Bound:
         """Raise what is wrong with `bindings`, without running anything."""
-        return bind(self._graph, self._source, bindings)
+        return self._script.bind(bindings)
 
     def _bindings(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> Bindings:
         names = [declared.name for declared in self.definition.inputs]
@@ -90,12 +126,9 @@ class Program:
         self, bindings: Bindings, named: bool = False, reports_caps: bool = False
     ) -> tuple[Prepared, Arguments]:
         values, seed = self.check(bindings)
-        if reports_caps not in self._regions:
-            for node in all_nodes(self.definition.body.nodes):
-                if isinstance(node, nodes.Call):
-                    self._registry.resolve(node.kernel, node.id)
-            self._regions[reports_caps] = Region(self.definition.body, list(values), reports_caps)
-        return self._regions[reports_caps].prepare(list(values.values()), seed, named=named)
+        if not self.is_pure:
+            raise shell.not_transformable(self._script)
+        return self._script.region(reports_caps).prepare(list(values.values()), seed, named=named)
 
 
 class BatchResult(NamedTuple):
@@ -134,17 +167,9 @@ class Batch:
         with jax.enable_x64(self._x64):
             outs, report = self._compiled(self._shared, split(dict(lanes))[0])
             results = self._prepared.executable.results.fill([_to_host(x) for x in outs])
-        errors: dict[int, JaxplanError] = {}
-        if report.fault is not None:
-            faults = np.asarray(report.fault)
-            for lane in np.flatnonzero(faults[:, 0]).tolist():
-                errors[lane] = self._prepared.explain(Fault(*faults[lane].tolist()))
-        capped: dict[int, tuple[str, ...]] = {}
-        for site, flags in report.capped.items():
-            for lane in np.flatnonzero(flags).tolist():
-                capped[lane] = (*capped.get(lane, ()), self._prepared.region.node_at(site).id)
-        return BatchResult(dict(zip(self._outputs, results, strict=True)), errors, capped)
+        outputs = dict(zip(self._outputs, results, strict=True))
+        return BatchResult(outputs, *self._prepared.by_lane(report))
 
 
 def _to_host(x: jax.Array) -> Any:
-    return x if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x)
+    return x if is_key(x) else np.asarray(x)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.compiler.effects import find_effects, resolve_kernels
+from jaxplan.core.errors import ChildFailure, HandoffError, KernelExecutionFailed
+from jaxplan.core.host import child_seeds, to_host
 from jaxplan.core.keys import derive_key, salt
+from jaxplan.core.requests import Child, Goto, check_depth, child_failed, handoff_number
 from jaxplan.core.status import NAN_CHECK_EVERY, Status
-from jaxplan.core.values import is_array, is_inexact, normalise, split, to_jax
+from jaxplan.core.values import is_inexact, normalise, split, to_jax
 from jaxplan.graph import operations, rules
-from jaxplan.graph.bindings import Bindings, bind
+from jaxplan.graph.bindings import Bindings, Bound, bind
 from jaxplan.graph.builder import Graph, definition
 from jaxplan.graph.derivatives import differentiate
 from jaxplan.graph.kernels import KernelRegistry
@@ -23,6 +27,7 @@ from jaxplan.graph.nodes import (
     Body,
     Branch,
     Call,
+    Definition,
     Grad,
     Index,
     Input,
@@ -30,6 +35,8 @@ from jaxplan.graph.nodes import (
     Loop,
     Map,
     Node,
+    Remote,
+    Step,
     Stream,
 )
 from jaxplan.graph.results import LoopResult
@@ -39,6 +46,7 @@ from jaxplan.reference import streams
 from jaxplan.reference.carry import reconcile
 from jaxplan.reference.implicit import with_implicit_gradient
 from jaxplan.reference.rows import pad, row, stack, zero_row
+from jaxplan.reference.steps import as_effect, completed, run_step
 
 
 class Executor:
@@ -54,12 +62,17 @@ class Executor:
     def execute(self, graph: Graph, bindings: Bindings = ()) -> dict[str, Any]:
         """The graph's outputs. `bindings` is a mapping, or a list of `(name or ref, value)`."""
         written = resolve_kernels(definition(graph), self.registry)
-        bound = bind(graph, written, bindings)
-        values = bound.values | {
-            d.id: normalise(bound.values[d.id]) for d in written.inputs if not d.host
-        }
-        frame = _Frame(self.registry, find_effects(written), written.inputs, bound.seed, values)
-        return dict(zip(written.outputs, frame.run(written.body), strict=True))
+        return _execute(self.registry, written, bind(graph, written, bindings), 0)
+
+
+def _execute(
+    registry: KernelRegistry, written: Definition, bound: Bound, depth: int
+) -> dict[str, Any]:
+    values = bound.values | {
+        d.id: normalise(bound.values[d.id]) for d in written.inputs if not d.host
+    }
+    frame = _Frame(registry, find_effects(written), written.inputs, bound.seed, values, depth)
+    return dict(zip(written.outputs, frame.run(written.body), strict=True))
 
 
 class _Place(NamedTuple):
@@ -80,6 +93,8 @@ class _Frame:
     inputs: tuple[Input, ...]
     seed: Any
     values: dict[str, Any]
+    depth: int
+    """The number of children that this is in."""
     position: tuple[_Place, ...] = ()
     types_only: bool = False
     """Values are abstract: a loop or a map takes one turn, and a branch its first arm."""
@@ -100,7 +115,7 @@ class _Frame:
                 continue
             args = [arg.fill(self.values, to_jax) for arg in node.args]
             # A ref may give a Python number (`x.ndim`), which is data wherever no kernel takes it.
-            args = normalise(args) if node.bodies else args
+            args = normalise(args) if node.bodies and not isinstance(node, Step) else args
             self.values[node.id] = self.evaluate(node, args)
         return [normalise(result.fill(self.values, to_jax)) for result in body.results]
 
@@ -123,14 +138,39 @@ class _Frame:
                 return self.map(node, *args)
             case Loop():
                 return self.loop(node, *args)
+            case Step():
+                return self.step(node, *args)
+            case Remote():
+                return self.run(node.body, *args)[0]
         raise NotImplementedError(type(node))
 
     def call(self, node: Call, args: Any, kwargs: Any) -> Any:
         kernel = self.registry.resolve(node.kernel, node.id)
-        if kernel.host:
-            with operations.blame(node.id, f"kernel {kernel.name!r}"):
-                args, kwargs = jax.tree.map(_to_numpy, operations.stop_gradient((args, kwargs)))
-        return operations.call_kernel(node.id, kernel, args, kwargs)
+        if not kernel.host:
+            return operations.call_kernel(node.id, kernel, args, kwargs)
+        with operations.blame(node.id, f"kernel {kernel.name!r}"), as_effect():
+            args, kwargs = to_host(operations.stop_gradient((args, kwargs)))
+            return normalise(completed(kernel.fn(*args, **kwargs)))
+
+    def step(self, node: Step, args: Any) -> Any:
+        result = run_step(node, args, partial(self.admit, node.id))
+        with operations.blame(node.id, "what its step returned"):
+            value = normalise(result.value if isinstance(result, Goto) else result)
+        if isinstance(result, Goto):
+            labels = [str(body.label) for body in node.bodies]
+            (value,) = self.run(node.bodies[handoff_number(node.id, labels, result)], value)
+        return value
+
+    def admit(self, step: str, child: Child, turn: int, index: int, ordinal: int) -> Any:
+        check_depth(step, self.depth)
+        graph, registry = child.graph, self.registry
+        if script := getattr(graph, "_script", None):
+            graph, registry = script.graph, script.registry
+        written = resolve_kernels(script.source if script else definition(graph), registry)
+        position = (*(place.number for place in self.position), turn, index)
+        seed = child_seeds(self.seed, step, position)(ordinal)
+        bound = bind(graph, written, {"seed": seed} | child.inputs)
+        return written.outputs, partial(_execute, registry, written, bound, self.depth + 1)
 
     def stream(self, node: Stream) -> Any:
         if node.host:
@@ -162,9 +202,15 @@ class _Frame:
                 return _untyped_rows(node.body.results[0])
             result = self.zeros(node, lambda frame: frame.run(node.body, zero_row(xs))[0])
             return pad(stack(node.id, [result]), count)
-        return stack(
-            node.id, [self.at(node, i).run(node.body, row(xs, i))[0] for i in range(count)]
-        )
+        rows: list[Any] = []
+        try:
+            for i in range(count):
+                rows += self.at(node, i).run(node.body, row(xs, i))
+        except (ChildFailure, HandoffError, KernelExecutionFailed) as error:
+            if node.id in self.effectful:  # Its rows are children.
+                raise child_failed(node.id, len(rows), error) from error
+            raise
+        return stack(node.id, rows)
 
     def loop(self, node: Loop, carry: Any, over: Any) -> LoopResult:
         limit = rules.pass_limit(node, over)
@@ -239,11 +285,6 @@ class _Frame:
 def _untyped_rows(result: Template) -> Any:
     """No rows of a result whose type only an effect could tell."""
     return result.treedef.unflatten([jnp.zeros(0) for _ in result.leaves])
-
-
-def _to_numpy(leaf: Any) -> Any:
-    is_plain = is_array(leaf) and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return np.array(leaf) if is_plain else leaf
 
 
 def _has_nan(carry: Any) -> bool:

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.store.failures import damaged, reporting
+from jaxplan.xla.unify import weaken
 
 INLINE_BYTES = 1 << 16
 
 
 class Stored(NamedTuple):
     kind: str
-    """`numpy`, `scalar`, `jax`, `weak` (a weakly typed scalar), or `key:` and an implementation."""
+    """`numpy`, `scalar`, `jax`, `weak` (weakly typed), or `key:` and an implementation."""
     dtype: str
     shape: list[int]
     data: str | None
@@ -33,7 +34,7 @@ def save(folder: Path, value: Any) -> Stored:
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             kind, value = f"key:{jax.random.key_impl(value)}", jax.random.key_data(value)
         else:
-            kind = "weak" if value.shape == () and jax.typeof(value).weak_type else "jax"
+            kind = "weak" if jax.typeof(value).weak_type else "jax"
     array = np.asarray(value)
     # NumPy has no code for bfloat16 and its kin, so their files hold plain bytes.
     extended = array.dtype.isbuiltin == 2
@@ -73,8 +74,8 @@ def load(folder: Path, stored: Stored) -> Any:
         return array if stored.kind == "numpy" else array[()]
     if stored.kind.startswith("key:"):
         return jax.random.wrap_key_data(to_device(array), impl=stored.kind.removeprefix("key:"))
-    if stored.kind == "weak" and (weak := jnp.asarray(array.item())).dtype == array.dtype:
-        return weak
+    if stored.kind == "weak" and jnp.result_type(array.dtype.type(0).item()) == array.dtype:
+        return weaken(jnp.asarray(array))
     return to_device(array)
 
 
@@ -92,7 +93,7 @@ def _checksum(array: np.ndarray) -> str:
 
 def _write(file: Path, array: np.ndarray) -> None:
     """The file is whole and on disk before it has its name, and named before a row cites it."""
-    file.parent.mkdir(exist_ok=True)
+    make_folder(file.parent)
     draft = file.with_name(f"{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("wb") as stream:
@@ -105,8 +106,20 @@ def _write(file: Path, array: np.ndarray) -> None:
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
+    sync_folder(file.parent)
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Put the folder's names on disk."""
     if os.name == "posix":
-        descriptor = os.open(file.parent, os.O_RDONLY)
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

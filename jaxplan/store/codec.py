@@ -11,6 +11,7 @@ import math
 import struct
 import sys
 import zlib
+from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -26,6 +27,10 @@ MAX_DEPTH = 100
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "OrderedDict": collections.OrderedDict}
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Unstorable(StoreError):
+    """A value has no stored form. The store itself is sound."""
 
 
 class Codec:
@@ -81,7 +86,7 @@ class Codec:
         if _is_array(value):
             return ["array", *arrays.save(self.folder, value)]
         if depth > MAX_DEPTH:
-            raise StoreError(
+            raise Unstorable(
                 f"cannot store a value that nests more than {MAX_DEPTH} deep, or holds itself.",
                 "Flatten it.",
             )
@@ -100,6 +105,10 @@ class Codec:
             return ["bytes", value.hex()]
         if isinstance(value, PurePath):
             return ["path", str(value)]
+        return self._object_form(value, statics, form)
+
+    def _object_form(self, value: Any, statics: bool, form: Callable[..., Any]) -> Any:
+        kind = type(value)
         origin = f"{kind.__module__}:{kind.__qualname__}"
         if isinstance(value, enum.Enum):
             return ["enum", origin, form(value.value)]
@@ -112,11 +121,8 @@ class Codec:
         if not jax.tree_util.all_leaves([value]):
             return ["node", origin, *([key, form(item, True)] for key, item in _fields(value)[0])]
         if statics:
-            return ["static", f"<{getattr(value, '__name__', name)}>"]
-        raise StoreError(
-            f"cannot store {describe(value)}, of type {name}.",
-            "Use arrays, numbers and strings, in lists, tuples, dicts or other pytrees.",
-        )
+            return ["static", f"<{getattr(value, '__name__', kind.__name__)}>"]
+        raise unstorable(value)
 
     def _value(self, form: Any, like: Any) -> Any:
         if type(form) is not list:
@@ -145,14 +151,18 @@ class Codec:
                 return bytes.fromhex(text)
             case ["path", text]:
                 return Path(text)
+        return self._object(form, like)
+
+    def _object(self, form: list[Any], like: Any) -> Any:
+        match form:
             case ["static", name]:
                 return name if like is None else like
             case ["enum", origin, item]:
-                kind, value = _loaded(origin), self._value(item, None)
+                kind, value = loaded(origin), self._value(item, None)
                 return kind(value) if isinstance(kind, enum.EnumType) else value
-            case ["namedtuple" | "node", origin, *fields]:
+            case ["namedtuple" | "node" as tag, origin, *fields]:
                 return self._record(tag, origin, dict(fields), like)
-        raise StoreError(f"the store holds a value of unknown kind {tag!r}.", "Upgrade jaxplan.")
+        raise StoreError(f"a stored value is of unknown kind {form[0]!r}.", "Upgrade jaxplan.")
 
     def _array(self, stored: arrays.Stored, like: Any) -> Any:
         array = arrays.load(self.folder, stored)
@@ -171,7 +181,7 @@ class Codec:
         values = {key: self._value(item, None) for key, item in fields.items()}
         if tag == "node":
             return values
-        kind = _loaded(origin)
+        kind = loaded(origin)
         is_tuple = isinstance(kind, type) and issubclass(kind, tuple)
         if not is_tuple or getattr(kind, "_fields", None) != tuple(fields):
             make: Any = collections.namedtuple
@@ -194,6 +204,13 @@ class Codec:
         return self._value(form, None)
 
 
+def unstorable(value: Any) -> Unstorable:
+    return Unstorable(
+        f"cannot store {describe(value)}, of type {type(value).__name__}.",
+        "Use arrays, numbers and strings, in lists, tuples, dicts or Equinox modules.",
+    )
+
+
 def _is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         plain = not value.dtype.hasobject and value.dtype.names is None
@@ -207,8 +224,8 @@ def _fields(node: Any) -> tuple[list[tuple[str, Any]], Any]:
     return [(jax.tree_util.keystr(path, simple=True), item) for path, item in pairs], treedef
 
 
-def _loaded(origin: str) -> Any:
-    """The class of this name, if its module has been imported."""
+def loaded(origin: str) -> Any:
+    """The object of this name, if its module has been imported."""
     module, _, name = origin.partition(":")
     found: Any = sys.modules.get(module)
     for part in name.split("."):

@@ -28,6 +28,7 @@ class Store:
         self.folder = Path(folder).absolute()
         self.codec = Codec(self.folder)
         self._turn = threading.RLock()
+        self._tables: set[str] = set()
         with reporting(self.folder), ExitStack() as stack:
             if write:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -84,6 +85,14 @@ class Store:
         """Every row at once, because an open cursor would keep the writer waiting."""
         with self._turn, reporting(self.folder):
             return self._connection.execute(sql, parameters).fetchall()
+
+    def create(self, *tables: str) -> None:
+        """Make those of `tables`, each a name and its columns, that are not there yet."""
+        if not self._tables.issuperset(tables):
+            with self.transaction() as connection:
+                for table in tables:
+                    connection.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+            self._tables.update(tables)
 
     def has_table(self, name: str) -> bool:
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))

@@ -20,6 +20,8 @@ def damaged(folder: Path, cause: str) -> StoreError:
 def reporting(folder: Path) -> Iterator[None]:
     try:
         yield
+    except UnicodeDecodeError as error:  # SQLite quotes a damaged schema in its message.
+        raise damaged(folder, "its tables cannot be read") from error
     except (OSError, sqlite3.Error) as error:
         code = getattr(error, "sqlite_errorname", "")
         if code == "SQLITE_FULL" or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):

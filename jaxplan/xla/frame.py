@@ -1,7 +1,7 @@
 """The state of tracing one body."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,6 +37,10 @@ class Context:
     seed: Any
     reports_caps: bool
     findings: Findings
+    saved: Collection[str] = ()
+    """The loops that the host runs in segments."""
+    lane: Any = None
+    """A value that differs between the caller's lanes, if there are saved loops."""
 
 
 @dataclass

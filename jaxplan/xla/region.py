@@ -1,11 +1,12 @@
 """A region: pure nodes that run as one XLA computation."""
 
 from collections import ChainMap
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxplan.core.errors import JaxplanError
 from jaxplan.core.values import Skeleton, split
@@ -29,6 +30,8 @@ class Arguments(NamedTuple):
     leaves: Arrays
     seed: Any
     position: tuple[Any, ...]
+    lane: Any = None
+    """For a region with saved loops: a number, which has to differ between lanes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,12 +52,22 @@ class Prepared:
             outs = guard(report.fault, outs, self.explain)
         return self.executable.results.fill(outs)
 
+    def by_lane(self, report: Report) -> tuple[dict[int, JaxplanError], dict[int, tuple[str, ...]]]:
+        """From a report with lanes: the error of each that has one, and its capped loops."""
+        errors: dict[int, JaxplanError] = {}
+        if report.fault is not None:
+            faults = np.asarray(report.fault)
+            for lane in np.flatnonzero(faults[:, 0]).tolist():
+                errors[lane] = self.explain(Fault(*faults[lane].tolist()))
+        capped: dict[int, tuple[str, ...]] = {}
+        for site, flags in report.capped.items():
+            for lane in np.flatnonzero(flags).tolist():
+                capped[lane] = (*capped.get(lane, ()), self.region.node_at(site).id)
+        return errors, capped
+
     def explain(self, fault: Fault, lane: tuple[int, ...] = ()) -> JaxplanError:
         node = self.region.node_at(fault.site)
-        places = [f"pass {fault.turn - 1}"] * (fault.turn > 0)
-        places += [f"lane {fault.row - 1} of its map"] * (fault.row > 0)
-        places += [f"lane {lane[0] if len(lane) == 1 else lane}"] if lane else []
-        place = f" (in {', '.join(places)})" if places else ""
+        place = describe_place(fault.turn, fault.row, lane)
         if not isinstance(node, nodes.Branch):
             return rules.cap_reached(node.id, fault.detail, place)
         kind = self.executable.findings.selectors[fault.site]
@@ -62,16 +75,32 @@ class Prepared:
         return rules.no_arm(node.id, node.labels, selector, place)
 
 
+def describe_place(turn: int, row: int, lane: tuple[int, ...] = ()) -> str:
+    """Where a fault happened, for its message. `turn` and `row` are as in `Fault`."""
+    places = [f"pass {turn - 1}"] * (turn > 0)
+    places += [f"lane {row - 1} of its map"] * (row > 0)
+    places += [f"lane {lane[0] if len(lane) == 1 else lane}"] if lane else []
+    return f" (in {', '.join(places)})" if places else ""
+
+
 class Region:
     """`body` as a function of the values that it takes from outside, whose ids are `inputs`.
 
-    With `reports_caps`, its report says which `on_cap="warn"` loops reached their cap.
+    With `reports_caps`, its report says which `on_cap="warn"` loops reached their cap. If it has
+    `saved` loops, given by id, its function can only be run as `Pieces`.
     """
 
-    def __init__(self, body: nodes.Body, inputs: Sequence[str], reports_caps: bool = False) -> None:
+    def __init__(
+        self,
+        body: nodes.Body,
+        inputs: Sequence[str],
+        reports_caps: bool = False,
+        saved: Collection[str] = (),
+    ) -> None:
         self.lifted = Lifted(body, inputs)
         self.structure = Structure(self.lifted)
         self._reports_caps = reports_caps
+        self._saved = frozenset(saved)
         self._remembered: dict[Hashable, Prepared] = {}
 
     def node_at(self, site: int) -> nodes.Node:
@@ -89,7 +118,8 @@ class Region:
         """
         leaves, skeleton = split(list(values))
         has_keys = bool(self.lifted.keys)
-        arguments = Arguments(leaves, seed if has_keys else None, tuple(position) * has_keys)
+        lane = np.int32(0) if self._saved else None
+        arguments = Arguments(leaves, seed if has_keys else None, tuple(position) * has_keys, lane)
         flat = jax.tree.leaves(arguments)
         named = named or any(isinstance(x, jax.core.Tracer) for x in flat)
         call = (jax.enable_x64.value, named, skeleton, *map(jax.typeof, flat))
@@ -103,7 +133,7 @@ class Region:
         signature = Signature(
             self.structure.key(),
             jax.enable_x64.value,
-            (self._reports_caps, names),
+            (self._reports_caps, bool(self._saved), names),
             skeleton,
             tuple((t.dtype, t.weak_type) for t in types),
             tuple(t.shape for t in types),
@@ -118,9 +148,12 @@ class Region:
 
     def _trace(self, skeleton: Skeleton, data: Data, arguments: Arguments) -> Executable:
         lifted, reports_caps, findings = self.lifted, self._reports_caps, Findings()
+        saved = self._saved
         found: list[Skeleton] = []
 
-        def region(data: Data, leaves: Arrays, seed: Any, position: Any) -> tuple[Arrays, Report]:
+        def region(
+            data: Data, leaves: Arrays, seed: Any, position: Any, lane: Any = None
+        ) -> tuple[Arrays, Report]:
             context = Context(
                 evaluate=evaluate,
                 sites={node.id: site for site, node in enumerate(lifted.nodes, 1)},
@@ -130,6 +163,8 @@ class Region:
                 seed=seed,
                 reports_caps=reports_caps,
                 findings=findings,
+                saved=saved,
+                lane=lane,
             )
             values = dict(zip(lifted.inputs, skeleton.fill(leaves), strict=True))
             frame = Frame(context, ChainMap(values | {LITERALS: lifted.unpack(data)}), position)
@@ -137,6 +172,6 @@ class Region:
             found[:] = [results]
             return outs, frame.report
 
-        function = jax.jit(region)
+        function = jax.jit(region, inline=bool(saved))
         function.trace(data, *arguments)
         return Executable(function, found[0], findings)

@@ -19,6 +19,7 @@ from jaxplan.xla.loop.forward import has_nan
 from jaxplan.xla.loop.implicit import fixed_point
 from jaxplan.xla.loop.iteration import COUNT, Iteration
 from jaxplan.xla.loop.primitives import loop
+from jaxplan.xla.loop.segment import saved_loop
 from jaxplan.xla.report import Report
 from jaxplan.xla.staging import Arrays, Staged, scatter, select, type_of, zeros
 
@@ -164,7 +165,12 @@ def _run(
         watch=(*watch, *[False] * len(report)),
         record_every=node.record_every,
     )
-    *outs, passes, done = (fixed_point if node.gradient == "implicit" else loop)(it, operands)
+    context = frame.context
+    if node.save_every and node.id in context.saved:
+        site, place = context.sites[node.id], (context.lane, *frame.position)
+        *outs, passes, done = saved_loop(it, operands, site, node.save_every, traced.record, place)
+    else:
+        *outs, passes, done = (fixed_point if node.gradient == "implicit" else loop)(it, operands)
     carry, history = it.groups(outs)
     frame.add(report_def.unflatten(carry[n_carry:]))
     return scatter(carry[:n_carry], changes, init), history, passes, done

@@ -1,0 +1,83 @@
+"""Telling whether a resumed run has the same values as before."""
+
+import dataclasses
+import enum
+import hashlib
+import mmap
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.host import is_key
+from jaxplan.graph.kernels import function_name
+
+_ATOMS = frozenset({type(None), bool, float, complex, str, bytes, range})
+_BLOCK_BYTES = 1 << 24
+_MAX_DEPTH = 100
+
+
+def code_digest(fn: Any) -> str:
+    return fingerprint(fn, captured=False)
+
+
+def digest(value: Any, of_function: Callable[[Any], str] = function_name) -> str:
+    """A hash of the data in `value`, the same in any process.
+
+    A function counts by name, and any other object, such as a connection, by its class alone.
+    """
+    hasher = hashlib.sha256()
+
+    def add(label: str, items: Any = (), depth: int = 0) -> None:
+        hasher.update(b"%a%d" % (label, len(items)))
+        for item in items if depth < _MAX_DEPTH else ():
+            visit(item, depth + 1)
+
+    def visit(value: Any, depth: int) -> None:
+        kind = type(value)
+        if kind in _ATOMS:
+            add(repr(value))
+        elif kind is int:
+            add(hex(value))
+        elif isinstance(value, list | tuple):
+            add(kind.__name__, value, depth)
+        elif isinstance(value, np.ndarray | np.generic | jax.Array):
+            array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+            add(f"{array.dtype.type.__name__}{array.itemsize}{array.shape}")
+            if array.dtype.hasobject:
+                add("objects", array.ravel(), depth)
+            else:
+                _read(array, getattr(value, "mode", None) in ("r", "r+", "w+"), hasher.update)
+        elif isinstance(value, Mapping):
+            add("dict", sorted(value.items(), key=lambda pair: repr(pair[0])), depth)
+        elif isinstance(value, set | frozenset):
+            add("set", sorted(digest(item, of_function) for item in value))
+        elif isinstance(value, PurePath | enum.Enum | str | int | float):
+            add(f"{kind.__name__} {value}")
+        elif dataclasses.is_dataclass(kind):
+            fields = [getattr(value, field.name, None) for field in dataclasses.fields(kind)]
+            add(kind.__name__, fields, depth)
+        elif not jax.tree_util.all_leaves([value]):
+            add(kind.__name__, jax.tree.leaves(value), depth)
+        else:
+            add(of_function(value) if callable(value) else kind.__name__)
+
+    visit(value, 0)
+    return hasher.hexdigest()[:32]
+
+
+def _read(array: np.ndarray, is_mapped: bool, update: Callable[[bytes], None]) -> None:
+    """Hash a block at a time. A mapped file's pages are given back, so that memory stays flat."""
+    if array.nbytes <= _BLOCK_BYTES:
+        return update(array.tobytes())
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    rows = max(1, len(array) * _BLOCK_BYTES // array.nbytes)
+    for start in range(0, len(array), rows):
+        update(array[start : start + rows].tobytes())
+        if is_mapped and hasattr(base, "madvise"):
+            base.madvise(mmap.MADV_DONTNEED)

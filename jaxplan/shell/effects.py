@@ -1,0 +1,135 @@
+"""Calling ordinary Python: a step's effects, and host and cached kernels."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import jax
+
+from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.host import to_host
+from jaxplan.core.requests import Effect, running_effect
+from jaxplan.core.values import normalise
+from jaxplan.graph.kernels import function_name
+from jaxplan.graph.nodes import Call
+from jaxplan.graph.operations import blame
+from jaxplan.shell.place import Place
+from jaxplan.shell.threads import Cancelled, Scope, start
+from jaxplan.store.cache import cached
+
+enclosing_scope: ContextVar[Scope | None] = ContextVar("enclosing_scope", default=None)
+"""That of the running effect, so that a program which it calls stops with it."""
+
+
+class Failure(Exception):
+    """A request failed with `error`, which its step may catch. `effect` names an effect's."""
+
+    def __init__(self, error: Exception, effect: str | None = None) -> None:
+        self.error, self.effect = error, effect
+
+
+def run_effect(place: Place, node: str, effect: Effect, within: str) -> Any:
+    name = function_name(effect.fn)
+    slot = place.slot(node, name, (effect.args, effect.kwargs), within)
+    if slot.is_filled:
+        value = slot.load()
+    else:
+        with _running(place, slot.key):
+            value = _try(place, node, effect, name)
+        slot.save(value)
+    _announce(place, node, name, slot.is_filled)
+    return value
+
+
+def run_kernel(node: Call, place: Place) -> Any:
+    kernel = place.script.registry.resolve(node.kernel, node.id)
+    given = [place.read(arg) for arg in node.args]
+    what = f"kernel {kernel.name!r}"
+
+    def compute() -> Any:
+        if not kernel.host:
+            return place.script.alone(node).run(place)[0]
+        args, kwargs = to_host(given)
+        with blame(node.id, what), _running(place, slot.key):
+            return to_host(_call(place, partial(kernel.fn, *args, **kwargs), None))
+
+    slot, journal = place.slot(node.id, kernel.name, given), place.session.journal
+    if slot.is_filled:
+        value = slot.load()
+    elif kernel.cache and journal is not None:
+        content = to_host(given) if kernel.host else given
+        key = fingerprint(
+            place.script.kernel_digest(node.id, kernel), content, jax.enable_x64.value
+        )
+        value = slot.save(cached(journal.store, slot.codec, key, compute))
+    else:
+        value = slot.save(compute())
+    _announce(place, node.id, kernel.name, slot.is_filled)
+    with blame(node.id, what):
+        return normalise(value)
+
+
+def _announce(place: Place, node: str, name: str, replayed: bool) -> None:
+    message = f"{name} {'was replayed' if replayed else 'has run'}"
+    place.emit("effect", node, message, name=name, replayed=replayed)
+
+
+@contextmanager
+def _running(place: Place, key: str) -> Iterator[None]:
+    name, scope = running_effect.set(place.session.name + key), enclosing_scope.set(place.scope)
+    try:
+        yield
+    finally:
+        running_effect.reset(name)
+        enclosing_scope.reset(scope)
+
+
+def _try(place: Place, node: str, effect: Effect, name: str) -> Any:
+    call = partial(effect.fn, *effect.args, **effect.kwargs)
+    for attempt in range(effect.retries + 1):
+        place.check()
+        try:
+            return to_host(_call(place, call, effect.timeout))
+        except Exception as error:
+            if attempt == effect.retries:
+                raise Failure(error, name) from None
+            message = f"{name} raised {error!r}, and is tried again"
+        place.emit("retry", node, message, name=name, attempt=attempt + 1)
+
+
+def _call(place: Place, call: Callable[[], Any], timeout: float | None) -> Any:
+    """A plain function runs on this thread, unless it may have to be left behind."""
+    scope, began = place.scope, time.monotonic()
+    if timeout is None or inspect.iscoroutinefunction(call):
+        result = call()
+    else:
+        running = start(call)
+        try:
+            if not scope.wait(running, timeout):
+                raise _late(timeout)
+        except Cancelled:
+            scope.drain([running])
+            if not running.done():
+                raise
+        result = running.result()
+    if not inspect.isawaitable(result):
+        return result
+    awaited, cancel = place.session.event_loop.submit(result)
+    try:
+        if scope.wait(awaited, timeout and timeout - (time.monotonic() - began)):
+            return awaited.result()
+        raise _late(timeout)
+    finally:
+        if not awaited.done():
+            cancel()
+            ending = Scope(scope)
+            ending.cancel()
+            ending.drain([awaited])
+
+
+def _late(timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"the effect did not finish within its timeout of {timeout} s")

@@ -1,0 +1,174 @@
+"""A run from start to end: its store, its identity, its signals and its result."""
+
+import os
+import threading
+import uuid
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from jaxplan.core.errors import GraphError, ReplayError, StoreError
+from jaxplan.core.values import describe
+from jaxplan.graph.bindings import Bound
+from jaxplan.shell.batch import ChildExecutor
+from jaxplan.shell.digest import code_digest, digest
+from jaxplan.shell.effects import enclosing_scope
+from jaxplan.shell.executors import InlineExecutor
+from jaxplan.shell.place import Event, Place, Session
+from jaxplan.shell.script import Script
+from jaxplan.shell.signals import Interrupts
+from jaxplan.shell.threads import Cancelled, Scope, Suspended
+from jaxplan.shell.walk import walk
+from jaxplan.store import Store, questions
+from jaxplan.store.journal import Journal, open_journal, short_name
+from jaxplan.store.questions import Question
+
+
+@dataclass(frozen=True)
+class Run:
+    """How one call of `Program.run` ended."""
+
+    status: Literal["completed", "suspended", "cancelled"]
+    outputs: dict[str, Any] | None
+    """None unless the run is completed."""
+    events: list[Event] = field(repr=False)
+    pending: list[Question]
+    """The questions that a suspended run waits for, each with an `id` and a `prompt`."""
+    capped: tuple[str, ...]
+    """The `on_cap="warn"` loops that reached their cap."""
+    run_id: str | None
+
+
+class Options(NamedTuple):
+    """The arguments of `Program.run`."""
+
+    store: str | os.PathLike[str] | Store | None
+    run_id: str | None
+    answers: Mapping[str, Any] | None
+    on_event: Callable[[Event], object] | None
+    child_executor: ChildExecutor | None
+    allow_code_change: bool
+
+    def check(self) -> None:
+        store, run_id, answers, on_event, executor, _ = self
+        rules = (
+            (isinstance(store, str | os.PathLike | Store), "a folder"),
+            (isinstance(run_id, str) and run_id and run_id.isprintable(), "a name, as a string"),
+            (isinstance(answers, Mapping), "a dict, {question.id: value}"),
+            (callable(on_event), "a function of one event"),
+            (hasattr(executor, "execute") and not isinstance(executor, type), "an executor object"),
+        )
+        for name, value, (is_valid, expected) in zip(self._fields, self, rules, strict=False):
+            if value is not None and not is_valid:
+                raise GraphError(f"program.run got {name}={describe(value)}.", f"Pass {expected}.")
+        if answers and store is None:
+            raise StoreError("program.run got answers, but no store.", "Pass the run's store= too.")
+
+
+def not_transformable(script: Script) -> GraphError:
+    effect = script.first_effect()
+    return GraphError(
+        f"program {script.definition.name!r} has the effect {effect!r}, so JAX cannot transform "
+        "or lower it.",
+        "Call it outside jit, grad and vmap. Inside the graph, g.map and g.value_and_grad do their "
+        "work.",
+        effect,
+    )
+
+
+def _check_untransformed(script: Script, bound: Bound) -> None:
+    probe = jax.device_put(0)  # A tracer under `jit`, even if no input is one.
+    if any(isinstance(x, jax.core.Tracer) for x in (probe, *jax.tree.leaves(list(bound)))):
+        if not script.compiled.is_pure:
+            raise not_transformable(script)
+        raise GraphError("JAX cannot transform program.run.", "Transform program(...) instead.")
+
+
+@contextmanager
+def entered(script: Script, bound: Bound, cancel: threading.Event | None = None) -> Iterator[Place]:
+    """The top of a run that has no store yet."""
+    _check_untransformed(script, bound)
+    script.check_kernels()
+    scope = Scope(enclosing_scope.get(), cancel)
+    session = Session(walk, scope, Interrupts(scope), InlineExecutor(), uuid.uuid4().hex)
+    try:
+        yield Place(session, script, scope, ChainMap(script.on_device(bound.values)), bound.seed)
+    finally:
+        session.is_over = True
+        scope.cancel()
+        session.event_loop.close()
+
+
+def call(script: Script, bound: Bound) -> dict[str, Any]:
+    with entered(script, bound) as place:
+        return _outputs(place)
+
+
+def _outputs(place: Place) -> dict[str, Any]:
+    definition = place.script.definition
+    return dict(zip(definition.outputs, place.run(definition.body), strict=True))
+
+
+def run(script: Script, bound: Bound, options: Options, cancel: threading.Event | None) -> Run:
+    options.check()
+    is_nested = enclosing_scope.get() is not None
+    outputs, pending = None, []
+    status: Any = "completed"
+    with entered(script, bound, cancel) as place, ExitStack() as stack:
+        session = place.session
+        session.on_event, session.allow_code_change = options.on_event, options.allow_code_change
+        if options.child_executor is not None:
+            session.executor = options.child_executor
+        if not is_nested:
+            stack.enter_context(session.interrupts.handled())
+        try:
+            if options.store is not None:
+                _open(place, bound, options, stack)
+            outputs = _outputs(place)
+        except Suspended as suspension:
+            status, pending = "suspended", list(suspension.args)
+        except (Cancelled, KeyboardInterrupt):
+            if is_nested and not session.observer_error:
+                raise
+            status = "cancelled"
+        finally:
+            session.scope.cancel()
+        if session.observer_error is not None:
+            raise session.observer_error
+        if session.journal is not None and status != "cancelled":
+            questions.withdraw(session.journal.store, session.journal.run, {q.id for q in pending})
+    run_id = session.journal.run if session.journal else options.run_id
+    return Run(status, outputs, session.events, pending, tuple(session.capped), run_id)
+
+
+def _open(place: Place, bound: Bound, options: Options, stack: ExitStack) -> None:
+    """Give the run its journal, and the journal its answers."""
+    session, code = place.session, place.script.code
+    inputs = digest((*bound, jax.enable_x64.value), code_digest)
+    run_id = options.run_id or short_name(inputs, code, size=8)
+    store: Any = options.store
+    store = store if isinstance(store, Store) else stack.enter_context(Store(store, write=True))
+    session.journal = stack.enter_context(open_journal(store, run_id))
+    session.name = short_name(run_id, inputs)
+    _identify(session.journal, inputs, code, options.allow_code_change)
+    for id, value in (options.answers or {}).items():
+        questions.answer(store, id, value, run_id)
+
+
+def _identify(journal: Journal, inputs: str, code: str, allow_code_change: bool) -> None:
+    before = journal.identity
+    if before is not None and before["inputs"] != inputs:
+        raise ReplayError(
+            f"run {journal.run!r} was started with other inputs, seed or precision.",
+            "Pass the same as then to resume it, or use a new run_id.",
+        )
+    if before is not None and before["code"] != code and not allow_code_change:
+        raise ReplayError(
+            f"run {journal.run!r} was started with other code.",
+            "Use a new run_id, or pass allow_code_change=True to go on from what it recorded.",
+        )
+    journal.identify({"inputs": inputs, "code": code})

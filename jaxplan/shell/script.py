@@ -1,0 +1,172 @@
+"""A compiled graph as the shell follows it: its plan, with each pure stretch made one item."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, groupby
+from typing import Any, NamedTuple
+
+from jaxplan import plan
+from jaxplan.compiler import compile_graph
+from jaxplan.compiler.effects import is_effect
+from jaxplan.core.fingerprint import Hasher, fingerprint
+from jaxplan.core.values import normalise
+from jaxplan.graph import nodes
+from jaxplan.graph.bindings import Bindings, Bound, bind
+from jaxplan.graph.builder import Graph, definition
+from jaxplan.graph.kernels import Kernel, KernelRegistry
+from jaxplan.graph.template import Leaf, Static
+from jaxplan.graph.walk import all_nodes, needs, rewrite, uses_of
+from jaxplan.shell.digest import code_digest, digest
+from jaxplan.shell.stretch import Stretch
+from jaxplan.xla.region import Region
+
+
+class Together(NamedTuple):
+    """Items that overlap in time."""
+
+    branches: list["Schedule"]
+
+
+Schedule = list[Stretch | Together | nodes.Node]
+
+
+class Script:
+    def __init__(self, graph: Graph, registry: KernelRegistry | None = None) -> None:
+        self.graph = graph
+        self.registry = KernelRegistry.default() if registry is None else registry
+        self.source = definition(graph)
+        self.compiled = compile_graph(self.source, self.registry)
+        self.definition = self.compiled.definition
+        self._plans = {self.definition.body: self.compiled.plan}
+        self._schedules: dict[tuple[nodes.Body, bool], Schedule | Stretch] = {}
+        self._kernel_digests: dict[str, str] = {}
+        self._regions: dict[bool, Region] = {}
+        self._alone: dict[str, Stretch] = {}
+
+    def bind(self, bindings: Bindings) -> Bound:
+        return bind(self.graph, self.source, bindings)
+
+    def on_device(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The inputs' values as nodes take them. Those that are streamed stay on the host."""
+        inputs = self.definition.inputs
+        return values | {d.id: normalise(values[d.id]) for d in inputs if not d.host}
+
+    def region(self, reports_caps: bool) -> Region:
+        """All of a pure graph."""
+        if reports_caps not in self._regions:
+            self.check_kernels()
+            inputs = [declared.id for declared in self.definition.inputs]
+            self._regions[reports_caps] = Region(self.definition.body, inputs, reports_caps)
+        return self._regions[reports_caps]
+
+    def first_effect(self) -> str:
+        return next(node.id for node in self._nodes if is_effect(node))
+
+    def check_kernels(self) -> None:
+        for node in self._nodes:
+            if isinstance(node, nodes.Call):
+                self.registry.resolve(node.kernel, node.id)
+
+    @cached_property
+    def _nodes(self) -> list[nodes.Node]:
+        return list(all_nodes(self.definition.body.nodes))
+
+    @cached_property
+    def uses_seed(self) -> bool:
+        return any(isinstance(node, nodes.Key | nodes.Step) for node in self._nodes)
+
+    @cached_property
+    def saves(self) -> bool:
+        return any(map(_saves, self._nodes))
+
+    @cached_property
+    def code(self) -> str:
+        """A hash of the graph, without the data that its steps and effects capture."""
+        hasher = Hasher(captured=False)
+
+        def plain(leaf: Leaf) -> Leaf:
+            return Static(digest(leaf.value, code_digest)) if isinstance(leaf, Static) else leaf
+
+        def blind(node: Any) -> Any:
+            if not (isinstance(node, nodes.Step | nodes.Call) and is_effect(node)):
+                return node
+            name = "fn" if isinstance(node, nodes.Step) else "kernel"
+            changes = {"args": tuple(arg.replace(plain) for arg in node.args)}
+            return replace(node, **changes, **{name: hasher(getattr(node, name))})  # type: ignore[arg-type]
+
+        ids = [declared.id for declared in self.definition.inputs]
+        return fingerprint(ids, rewrite(self.definition.body, blind), self.definition.outputs)
+
+    def kernel_digest(self, node: str, kernel: Kernel) -> str:
+        """Its code and captured values, as they were when the node first ran."""
+        if node not in self._kernel_digests:
+            self._kernel_digests[node] = fingerprint(kernel)
+        return self._kernel_digests[node]
+
+    def alone(self, node: nodes.Call) -> Stretch:
+        """A cached kernel's call as a region."""
+        if node.id not in self._alone:
+            self._alone[node.id] = Stretch.giving([node], [node.id], False)
+        return self._alone[node.id]
+
+    def schedule(self, body: nodes.Body, saving: bool) -> Schedule | Stretch:
+        """One stretch that gives the body's results, if the shell has nothing to do in it."""
+        if (found := self._schedules.get((body, saving))) is None:
+            found = self._schedules.setdefault((body, saving), self._schedule(body, saving))
+        return found
+
+    def _schedule(self, body: nodes.Body, saving: bool) -> Schedule | Stretch:
+        walked = {node.id: node for node in body.nodes if self._is_walked(node, saving)}
+        if not walked:
+            return Stretch(body.nodes, body.results, saving) if body.nodes else []
+        places = {node.id: place for place, node in enumerate(body.nodes)}
+        users: dict[str, set[str | None]] = {id: set() for id in places}
+        for user, uses in [*((n.id, needs(n)) for n in body.nodes), (None, uses_of(body.results))]:
+            for use in uses:
+                users.get(use.node, set()).add(user)
+
+        def ids_in(item: plan.ExecutionPlan) -> Iterator[str]:
+            if isinstance(item, plan.Sequence | plan.Parallel):
+                return (id for inner in item.plans for id in ids_in(inner))
+            ids = [item.node_id] if hasattr(item, "node_id") else item.node_ids()
+            return (id for id in ids if id in places)
+
+        def is_pure(item: plan.ExecutionPlan) -> bool:
+            return walked.keys().isdisjoint(ids_in(item))
+
+        def stretch(items: list[plan.ExecutionPlan]) -> Schedule:
+            ids = sorted((id for item in items for id in ids_in(item)), key=places.__getitem__)
+            inside = set(ids)
+            wanted = [id for id in ids if not users[id] <= inside]
+            return [Stretch.giving([body.nodes[places[id]] for id in ids], wanted, saving)]
+
+        def arrange(item: plan.ExecutionPlan) -> Schedule:
+            if isinstance(item, plan.Sequence):
+                schedule: Schedule = []
+                for pure, group in groupby(item.plans, is_pure):
+                    items = list(group)
+                    schedule += stretch(items) if pure else chain(*map(arrange, items))
+                return schedule
+            if isinstance(item, plan.Parallel):
+                branches = [arrange(inner) for inner in item.plans if not is_pure(inner)]
+                pure_items = list(filter(is_pure, item.plans))
+                return [Together(branches + ([stretch(pure_items)] if pure_items else []))]
+            node = walked[next(ids_in(item))]
+            self._plans.update(zip(node.bodies, (p for _, p in item.children()), strict=False))
+            return [node]
+
+        if body not in self._plans:  # A stream's stage, or a part that a stream has to run first.
+            part = replace(self.definition, body=body)
+            self._plans[body] = compile_graph(part, self.registry).plan
+        return arrange(self._plans[body])
+
+    def _is_walked(self, node: nodes.Node, saving: bool) -> bool:
+        """The shell also chooses a pure branch's arm, if that lets it save a loop there."""
+        if node.id in self.compiled.effectful:
+            return True
+        return saving and isinstance(node, nodes.Branch) and any(map(_saves, all_nodes([node])))
+
+
+def _saves(node: nodes.Node) -> bool:
+    return getattr(node, "save_every", None) is not None

@@ -1,0 +1,180 @@
+"""Running a pure `save_every` loop a segment at a time, with a checkpoint after each."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxplan.core.errors import ReplayError
+from jaxplan.core.values import Skeleton, describe
+from jaxplan.graph import nodes
+from jaxplan.store.checkpoints import Checkpoints, Records, Saved, joined, save_all
+from jaxplan.xla.loop.segment import SavedLoop
+from jaxplan.xla.staging import Arrays
+
+
+def saved_loops_in(members: Iterable[nodes.Node]) -> tuple[list[str], dict[str, str]]:
+    """Among pure nodes: the loops whose `save_every` can be honoured, and why others cannot."""
+    saved: list[str] = []
+    unsaved: dict[str, str] = {}
+
+    def visit(node: nodes.Node, obstacle: nodes.Node | None) -> None:
+        kind = type(node).__name__.lower()
+        if getattr(node, "save_every", None) is not None:
+            if obstacle is None and isinstance(node, nodes.Loop):
+                saved.append(node.id)
+            else:
+                cause = "it" if obstacle is None else f"{obstacle.id!r}, which it is inside,"
+                unsaved[node.id] = (
+                    f"save_every of {kind} {node.id!r} is not honoured, so it has no checkpoints: "
+                    f"{cause} runs on the device as a whole."
+                )
+        for inner in (inner for body in node.bodies for inner in body.nodes):
+            visit(inner, obstacle or (None if isinstance(node, nodes.Map) else node))
+
+    for node in members:
+        visit(node, None)
+    return saved, unsaved
+
+
+def column_names(record: Skeleton) -> list[str]:
+    """A name for each array of a record, such as `loss.train`. None is `pass`, or another's."""
+    marks = [object()] * record.statics.count(None)
+    names = ["pass"]
+    for (path, _), static in zip(
+        jax.tree.leaves_with_path(record.fill(marks)), record.statics, strict=True
+    ):
+        if static is None:
+            name = jax.tree_util.keystr(path, simple=True, separator=".") or "record"
+            while name in names:
+                name += "_"
+            names.append(name)
+    return names[1:]
+
+
+def misfit(node: str, passes: int) -> ReplayError:
+    return ReplayError(
+        f"the checkpoint of loop {node!r}, at pass {passes}, does not fit the loop's carry, "
+        "records or cap as they are now.",
+        "Undo the change to the loop, or use a new run_id.",
+        node,
+    )
+
+
+class Segments:
+    """A loop's progress. Each of `owners` has an equal share of its lanes, and saves them together.
+
+    An owner is a run, or one trial of a sweep. Those that are None are padding, and come last.
+    """
+
+    def __init__(
+        self,
+        node: str,
+        loop: SavedLoop,
+        operands: Arrays,
+        carry: Arrays,
+        owners: Sequence[Checkpoints | None],
+        outer_axes: int = 0,
+    ) -> None:
+        self._node, self._loop, self._operands, self._owners = node, loop, operands, owners
+        self._inner = loop.lanes[outer_axes:]
+        self._share = loop.size // len(owners)
+        self._names = column_names(loop.record)
+        self._carry, self._history = list(carry), loop.blank_history()
+        self._passes = np.zeros(loop.size, np.int32)
+        self._done = np.repeat([owner is None for owner in owners], self._share)
+        found = {i: saved for i, owner in enumerate(owners) if owner and (saved := owner.load())}
+        if found:
+            self._carry = [np.array(x) for x in carry]
+        for number, saved in found.items():
+            self._restore(number, saved)
+
+    def _lanes(self, owner: int) -> slice:
+        return slice(owner * self._share, (owner + 1) * self._share)
+
+    def _rows(self, passes: int) -> int:
+        return -(-passes // self._loop.it.record_every)
+
+    def _restore(self, owner: int, saved: Saved) -> None:
+        lanes, records = self._lanes(owner), joined(saved.records)
+        targets = [x[lanes] for x in (self._passes, self._done, *self._carry)]
+        targets += self.records(owner, stop=saved.done).values()
+        sources = [*saved.state, *records.values()]
+        if saved.done > self._loop.limit or [*map(describe, targets)] != [*map(describe, sources)]:
+            raise misfit(self._node, saved.done)
+        for target, source in zip(targets, sources, strict=True):
+            target[...] = source
+
+    def passes(self, owner: int) -> int:
+        return int(self._passes[self._lanes(owner)].max(initial=0))
+
+    def records(self, owner: int, start: int = 0, stop: int | None = None) -> Records:
+        """Views of what the owner's passes from `start` have recorded, with the rows first."""
+        if not self._history:
+            return {}
+        first, last = self._rows(start), self._rows(self.passes(owner) if stop is None else stop)
+        columns = {"pass": np.arange(first, last) * self._loop.it.record_every}
+        for name, history in zip(self._names, self._history, strict=True):
+            rows = history[self._lanes(owner), first:last].swapaxes(0, 1)
+            columns[name] = rows.reshape(len(rows), *self._inner, *rows.shape[2:])
+        return columns
+
+    @property
+    def _running(self) -> np.ndarray:
+        return ~self._done & (self._passes < self._loop.limit)
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._running.any()
+
+    def running_owners(self) -> list[int]:
+        return self._owners_of(self._running)
+
+    def _owners_of(self, lanes: np.ndarray) -> list[int]:
+        return np.flatnonzero(lanes.reshape(len(self._owners), -1).any(1)).tolist()
+
+    def stop(self, owner: int) -> None:
+        self._done[self._lanes(owner)] = True
+
+    def advance(self) -> tuple[int, dict[int, Records]]:
+        """Run and save a segment of the lanes that are furthest behind.
+
+        Gives the passes that they have reached, and for each of their owners, its new records.
+        """
+        loop, running = self._loop, self._running
+        first = start = int(self._passes[running].min())
+        ran = active = running & (self._passes == start)
+        goal = min(start - start % loop.save_every + loop.save_every, loop.limit)
+        while start < goal and active.any():
+            stop = loop.next_stop(start, goal)
+            self._carry, records, taken, done = loop.advance(
+                self._operands, self._carry, active, np.int32(start), np.int32(stop - start)
+            )
+            low, high = self._rows(start), self._rows(stop)
+            for history, rows in zip(self._history, records, strict=True):
+                history[active, low:high] = np.asarray(rows)[active, : high - low]
+            self._passes[active] += np.asarray(taken)[active]
+            self._done |= active & np.asarray(done)
+            start, active = stop, active & ~self._done
+
+        state = [self._passes, self._done, *map(np.asarray, self._carry)]
+        added = {owner: self.records(owner, first) for owner in self._owners_of(ran)}
+        save_all(
+            [
+                (saved, self.passes(owner), [x[self._lanes(owner)] for x in state], records)
+                for owner, records in added.items()
+                if (saved := self._owners[owner])
+            ]
+        )
+        return int(self._passes[ran].max()), added
+
+    def results(self) -> list[Any]:
+        """`(*carry, *history, passes, done)`. Padding gets a real owner's, to be safe to use."""
+        results = [*self._carry, *self._history, self._passes, self._done]
+        real = sum(owner is not None for owner in self._owners) * self._share
+        if real == self._loop.size:
+            return results
+        source = np.arange(self._loop.size)
+        source[real:] = real - self._share + source[real:] % self._share
+        return [np.asarray(x)[source] for x in results]

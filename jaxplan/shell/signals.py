@@ -1,0 +1,66 @@
+"""Turning Ctrl-C and SIGTERM into an orderly stop."""
+
+import _thread
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from jaxplan.shell import threads
+
+
+class Interrupts:
+    """The first signal cancels `scope`, and leaves work in flight time to be recorded.
+
+    When that time is up, or on a second signal, the main thread gets a `KeyboardInterrupt`.
+    """
+
+    def __init__(self, scope: threads.Scope) -> None:
+        self._scope = scope
+        self._timer: threading.Timer | None = None
+        self._is_overdue = self._is_over = False
+        self._sheltered: set[int] = set()
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        taken = [n for n, old in before.items() if is_main and old not in (None, signal.SIG_IGN)]
+        try:
+            for number in taken:
+                signal.signal(number, self._handle)
+            yield
+        finally:
+            self._is_over = True
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer.join()
+            for number in taken:
+                signal.signal(number, before[number])
+
+    @contextmanager
+    def sheltered(self) -> Iterator[None]:
+        """For a segment: it cannot be cut short, so interrupting would only lose its result."""
+        self._sheltered.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._sheltered.discard(threading.get_ident())
+
+    def _handle(self, number: int, frame: Any) -> None:
+        is_timer, self._is_overdue = self._is_overdue, False
+        if self._is_over or (is_timer and threading.get_ident() in self._sheltered):
+            return
+        if self._timer is not None:
+            raise KeyboardInterrupt
+        self._scope.cancel()
+        self._timer = threading.Timer(threads.DRAIN_SECONDS, self._insist, (number,))
+        self._timer.start()
+
+    def _insist(self, number: signal.Signals) -> None:
+        self._is_overdue = True
+        if hasattr(signal, "pthread_kill"):  # Only a real signal ends a blocking call.
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+        else:
+            _thread.interrupt_main(number)

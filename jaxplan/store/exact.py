@@ -1,0 +1,124 @@
+"""Values that have to come back as the same objects, because a resumed run goes on with them."""
+
+import dataclasses
+import enum
+import sys
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jaxplan.core.errors import StoreError
+from jaxplan.store.codec import Codec, Unstorable, loaded, unstorable
+
+
+class ExactCodec(Codec):
+    """Rebuilds dataclasses, modules and exceptions, and refuses what it could not rebuild.
+
+    A class or function is stored as its place in `given`, which has to be alike when decoding, or
+    else by its name in a module that is imported by then.
+    """
+
+    def __init__(self, folder: Path, given: Any = None) -> None:
+        super().__init__(folder)
+        self._given = given
+
+    @cached_property
+    def _known(self) -> list[Any]:
+        return list(_code_in(self._given, set()))
+
+    def _object_form(self, value: Any, statics: bool, form: Callable[..., Any]) -> Any:
+        kind = type(value)
+        if isinstance(value, enum.Enum):
+            return ["member", form(kind), form(value.value)]
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            return ["fields", form(kind), form(list(value))]
+        if dataclasses.is_dataclass(kind) and not isinstance(value, Exception):
+            return ["object", form(kind), form(_state(value))]
+        if isinstance(value, Exception):
+            return _error_form(value, form)
+        for place, known in enumerate(self._known):
+            if known is value:
+                return ["given", place]
+        for origin in _origins(value):
+            if _find(origin) is value:
+                return ["named", origin]
+        raise unstorable(value)
+
+    def _object(self, form: list[Any], like: Any) -> Any:
+        match [form[0], *(self._value(item, None) for item in form[1:])]:
+            case ["given", place] if place < len(self._known):
+                return self._known[place]
+            case ["named", origin] if (found := _find(origin)) is not None:
+                return found
+            case ["member", enum.EnumType() as kind, value]:
+                return kind(value)
+            case ["fields", type() as kind, items] if issubclass(kind, tuple):
+                return tuple.__new__(kind, items)
+            case ["object", type() as kind, state] if dataclasses.is_dataclass(kind):
+                return _with_state(object.__new__(kind), state)
+            case ["error", type() as kind, args, state] if issubclass(kind, Exception):
+                return _with_state(kind.__new__(kind, *args), {"args": args} | state)
+        raise StoreError(
+            f"cannot rebuild a recorded value: {form[1]!r} is not defined in this process.",
+            "Import or define it as it was, before resuming.",
+        )
+
+
+def _error_form(error: Exception, form: Callable[..., Any]) -> Any:
+    """The nearest class that has a name, with all of the error's state or else just its message."""
+    kind = next(k for k in type(error).__mro__ if _find(next(_origins(k))) is k)
+    cause = {"__cause__": error.__cause__} if isinstance(error.__cause__, Exception) else {}
+    args = error.__reduce__()[1] if isinstance(error, OSError) else error.args  # With its file.
+    try:
+        return ["error", form(kind), form(args), form(vars(error) | cause | {"args": error.args})]
+    except Unstorable:
+        kind = Exception if isinstance(error, ExceptionGroup) else kind
+        return ["error", form(kind), form((str(error),)), form({})]
+
+
+def _state(value: Any) -> dict[str, Any]:
+    fields = (field.name for field in dataclasses.fields(value))
+    return {name: getattr(value, name) for name in fields if hasattr(value, name)}
+
+
+def _with_state(value: Any, state: dict[str, Any]) -> Any:
+    for name, item in state.items():
+        object.__setattr__(value, name, item)
+    return value
+
+
+def _code_in(value: Any, seen: set[int]) -> Iterator[Any]:
+    """The classes of the records in `value`, and the functions that they hold."""
+    if dataclasses.is_dataclass(type(value)):
+        yield type(value)
+        items = list(_state(value).values())
+    elif isinstance(value, dict | list | tuple):
+        yield type(value)
+        items = list(value.values() if isinstance(value, dict) else value)
+    else:
+        yield from [value] if callable(value) else ()
+        return
+    if id(value) not in seen:
+        for item in items:
+            yield from _code_in(item, seen | {id(value)})
+
+
+def _origins(value: Any) -> Iterator[str]:
+    """Names that `value` may have. A lambda's is the variable that holds it."""
+    module = getattr(value, "__module__", None)
+    if isinstance(module, str):
+        yield f"{module}:{getattr(value, '__qualname__', '')}"
+        variables = list(getattr(sys.modules.get(module), "__dict__", {}).items())
+        yield from (f"{module}:{name}" for name, item in variables if item is value)
+
+
+def _find(origin: str) -> Any:
+    if "<locals>" not in origin:
+        return loaded(origin)
+    # A class made inside a function is found from its bases. Of several, the latest counts.
+    found, pending = None, [object]
+    for kind in pending:
+        pending += (sub for sub in type.__subclasses__(kind) if sub.__base__ is kind)
+        found = kind if f"{kind.__module__}:{kind.__qualname__}" == origin else found
+    return found
