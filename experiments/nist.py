@@ -8,9 +8,7 @@ import jaxplan as jp
 from jaxplan_kernels import levenberg_marquardt
 
 
-def build(problem, start):
-    if start not in (1, 2):
-        raise ValueError(f"start is {start!r}, but a file has the starts 1 and 2")
+def build(problem):
     formula, starts, values = read_regression(problem)
     names = list(starts)
 
@@ -18,7 +16,10 @@ def build(problem, start):
         return evaluate(formula, values | dict(zip(names, jnp.unstack(theta), strict=True)))
 
     g = jp.Graph("nist")
-    theta = np.array([pair[int(start) - 1] for pair in starts.values()])
+    first, second = np.transpose(list(starts.values()))
+    start = g.input("start", shape=(), dtype=int)  # An input, so that both starts share a compile.
+    arms = {"start 1": lambda both: both[0], "start 2": lambda both: both[1]}
+    theta = g.branch(start - 1, arms, (first, second), id="start_less_one")
     fit = levenberg_marquardt(g, lambda theta: g.call(residuals, theta, values), theta)
     g.output(theta=fit.x, loss=fit.loss, status=fit.status, iterations=fit.iterations)
     return g

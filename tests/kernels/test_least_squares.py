@@ -94,17 +94,22 @@ def test_the_cap_keeps_the_best_point_so_far():
     assert_allclose(fit.loss, np.sum(np.square(rosenbrock(fit.x, ()))))
 
 
-@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
-def test_the_derivative_of_a_fit_in_its_data_matches_finite_differences(jacobian):
-    ts = np.arange(4.0)
-    fit = fitter(lambda x, args: x[0] * jnp.exp(-x[1] * ts) - args[0], max_iterations=100)
+def test_the_derivatives_of_a_fit_in_its_data_match_finite_differences():
+    program = jp.compile(graph(lambda x, ys: x[0] * jnp.exp(-x[1] * np.arange(4.0)) - ys))
+    start = np.array([0.0, 1.0])  # The Jacobian is singular here.
+    inputs = {"x0": start, "args": np.array([2.0, 1.6, 0.4, 0.7])}
+    jp.testing.assert_gradients(program, inputs, wrt=["args"])
 
-    def best(ys):
-        return fit(np.array([0.0, 1.0]), ys).x  # The Jacobian is singular at this start.
 
-    ys = np.array([2.0, 1.3, 0.7, 0.5])
-    differences = [(best(ys + step) - best(ys - step)) / 2e-3 for step in 1e-3 * np.eye(4)]
-    assert_allclose(jacobian(best)(ys), np.transpose(differences), atol=2e-5)
+def test_the_derivative_is_the_optimums_from_its_answer_past_nan_and_beside_an_idle_parameter():
+    fit = fitter(lambda x, args: jnp.log(x[0]) + jnp.array([args[0], 0]))
+
+    def found(start, p):
+        best = fit(jnp.array([start, 7.0]), p)
+        return jnp.append(best.x, best.loss)
+
+    slopes = jax.vmap(jax.jacrev(found, 1), (0, None))(np.array([np.exp(-20), 9.0]), 40.0)
+    assert_allclose(slopes, [[-np.exp(-20) / 2, 0, 40]] * 2, rtol=1e-6)
 
 
 def test_complex_residuals_are_refused():

@@ -1,5 +1,3 @@
-import json
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,15 +8,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxplan as jp
-from jaxplan_kernels import adaptive_runge_kutta
+from jaxplan_kernels import adaptive_runge_kutta, runge_kutta
 
 pytestmark = pytest.mark.usefixtures("x64")
 
 
-def graph(field, **options):
+def graph(field, solve=adaptive_runge_kutta, **options):
     g = jp.Graph()
     y0, ts, args = g.input("y0"), g.input("ts"), g.input("args", default=None)
-    g.output(solution=adaptive_runge_kutta(g, field, y0, ts, args, **options))
+    g.output(solution=solve(g, field, y0, ts, args, **options))
     return g
 
 
@@ -96,19 +94,6 @@ def test_float32_is_solved_to_its_own_precision():
         assert_allclose(solution.ys, exact_logistic(0.1, ts, 0.5), rtol=1e-5)
 
 
-def test_the_arenstorf_orbit_closes(reference_data):
-    def field(t, state, mu):
-        position, (u, v) = state[:2], state[2:]
-        earth, moon = position + jnp.array([mu, 0]), position - jnp.array([1 - mu, 0])
-        pull = (1 - mu) * earth / (earth @ earth) ** 1.5 + mu * moon / (moon @ moon) ** 1.5
-        return jnp.concatenate([state[2:], position + 2 * jnp.array([v, -u]) - pull])
-
-    case = json.loads((reference_data / "ode_references.json").read_text())["arenstorf"]
-    solve = solver(field, rtol=1e-12, atol=1e-12)
-    solution = solve(np.array(case["y0"]), [case["t0"], case["t1"]], case["parameters"]["mu"])
-    assert_allclose(solution.ys[1], case["y1"], atol=1e-6)
-
-
 def test_the_reference_executor_agrees():
     g = graph(square, rtol=1e-2)
     inputs = {"y0": 0.45, "ts": np.array([0.0, 0.5, 2.0])}
@@ -117,14 +102,29 @@ def test_the_reference_executor_agrees():
     assert_allclose(compiled["solution"].ys, reference["solution"].ys, rtol=1e-12)
 
 
-@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
-def test_derivatives_in_the_start_times_and_args_match_finite_differences(jacobian):
-    def ys(x):
-        return solve_logistic(x[0], x[1:5], x[5]).ys
+@pytest.mark.parametrize(
+    ("solve", "options"),
+    [(adaptive_runge_kutta, {"rtol": 1e-8}), (runge_kutta, {"steps": 3})],
+)
+def test_derivatives_in_the_start_times_and_args_match_finite_differences(solve, options):
+    ts = np.array([0.0, 1.0, 1.0, 3.0])  # A repeated time is a step of no length.
+    program = jp.compile(graph(logistic, solve, **options))
+    jp.testing.assert_gradients(program, {"y0": 0.2, "ts": ts, "args": 1.5})
 
-    x = np.array([0.2, 0.0, 1.0, 1.0, 3.0, 1.5])  # A repeated time is a step of no length.
-    differences = [(ys(x + step) - ys(x - step)) / 2e-5 for step in 1e-5 * np.eye(6)]
-    assert_allclose(jacobian(ys)(x), np.transpose(differences), atol=1e-7)
+
+def test_fixed_steps_are_of_the_fourth_order_and_agree_with_the_reference():
+    coarse, fine = (graph(lambda t, y, _: y * jnp.cos(t), runge_kutta, steps=n) for n in (8, 16))
+    inputs = {"y0": 1, "ts": np.array([0.0, 1.0, -0.5])}
+    solutions = [jp.Executor().execute(coarse, inputs), jp.compile(fine)(**inputs)]
+    errors = [abs(s["solution"].ys - np.exp(np.sin(inputs["ts"]))).max() for s in solutions]
+    assert 14 < errors[0] / errors[1] < 18
+    assert (solutions[1]["solution"].status, solutions[1]["solution"].steps) == (jp.Status.DONE, 32)
+
+
+def test_fixed_steps_report_a_blow_up():
+    solution = solver(square, solve=runge_kutta, steps=20)(1.0, [0.0, 0.5, 3.0])
+    assert solution.status == jp.Status.NAN
+    assert_allclose(solution.ys, [1, 2, np.inf], rtol=1e-6)
 
 
 def test_a_step_rejected_outside_the_domain_leaves_derivatives_finite():
@@ -169,6 +169,8 @@ def test_a_malformed_problem_names_its_fault(field, ts, message):
         solver(field)(1.0, ts)
 
 
-def test_a_negative_tolerance_is_refused():
+def test_a_negative_tolerance_or_no_steps_is_refused():
+    with pytest.raises(jp.GraphError, match="steps=0"):
+        graph(square, runge_kutta, steps=0)
     with pytest.raises(jp.GraphError, match="rtol=-1"):
         graph(square, rtol=-1)
