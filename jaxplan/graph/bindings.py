@@ -1,6 +1,6 @@
 """Checking the values given to a graph, before any work."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from jaxplan.core.errors import (
 from jaxplan.core.keys import root_key
 from jaxplan.core.values import describe, is_array, is_number, normalise, split
 from jaxplan.graph.builder import Graph
-from jaxplan.graph.host import host_uses, is_taken_whole
+from jaxplan.graph.host import Once, host_uses, is_taken_whole
 from jaxplan.graph.nodes import Definition, Input, Marker
 from jaxplan.graph.ref import Ref
 from jaxplan.graph.walk import all_nodes
@@ -122,7 +122,7 @@ def conform(declared: Input, value: Any, dims: Dims) -> Any:
     if declared.host:
         if hasattr(value, "shape"):
             _check_shape(declared, tuple(value.shape), dims)
-        return value
+        return Once(value) if isinstance(value, Iterator) else value
     if declared.shape is None:
         try:
             data, skeleton = split(value)

@@ -1,6 +1,6 @@
 """Host inputs: what kinds of value they take, and which uses each kind allows."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -19,12 +19,23 @@ class HostUse(NamedTuple):
     repeats: bool
 
 
+class Once:
+    """An iterator of chunks, as a leaf that JAX does not warn of."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.iterator = iterator
+
+
 def is_chunks(value: Any) -> bool:
     """Whether a host value is a series of chunks, and not an array or a pytree of arrays."""
     if isinstance(value, list):
         return not value or not all(map(is_number, jax.tree.leaves(value)))
-    is_plain = hasattr(value, "shape") or isinstance(value, str | bytes | tuple | Mapping)
-    return isinstance(value, Iterable) and not is_plain
+    is_plain = (
+        hasattr(value, "shape")
+        or isinstance(value, str | bytes)
+        or jax.tree_util.is_tree_node(type(value))
+    )
+    return isinstance(value, Iterable | Once) and not is_plain
 
 
 def host_uses(definition: Definition) -> list[HostUse]:
@@ -50,7 +61,7 @@ def is_taken_whole(declared: Input, value: Any, uses: list[HostUse]) -> bool:
     if whole is not None and is_chunks(value):
         problem = f"is a series of chunks, but {whole.user!r} takes it whole"
         fix = "Pass an array, or use the input only as the source of g.stream."
-    elif isinstance(value, Iterator) and (len(own) > 1 or any(use.repeats for use in own)):
+    elif isinstance(value, Iterator | Once) and (len(own) > 1 or any(use.repeats for use in own)):
         problem = f"is an iterator, which stream {own[-1].user!r} would find already used up"
         fix = "Pass an array, a list of chunks, or an object whose __iter__ starts again."
     else:

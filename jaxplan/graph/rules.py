@@ -112,13 +112,18 @@ def stage_result(node: Stream, number: int, result: Any) -> tuple[Any, Any]:
             "Return a pair, (state, out). The last stage's out may be None.",
             stage,
         )
-    if result[1] is None and number + 1 < len(node.kinds):
+    check_passed_on(node, number, result[1])
+    return result[0], result[1]
+
+
+def check_passed_on(node: Stream, number: int, out: Any) -> None:
+    if out is None and number + 1 < len(node.kinds):
+        stage = node.stage(number).id
         raise GraphError(
             f"stage {stage!r} of stream {node.id!r} gives None, but is not the last stage.",
             "Return the rows that the next stage takes.",
             stage,
         )
-    return result[0], result[1]
 
 
 def has_rows(tree: Any) -> bool:

@@ -1,7 +1,7 @@
 """Reading the source of a host stream, a chunk at a time."""
 
 import mmap
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import zip_longest
@@ -11,10 +11,11 @@ import jax
 import numpy as np
 
 from jaxplan.core.errors import InputShapeMismatch
+from jaxplan.core.host import is_key
 from jaxplan.core.values import Skeleton, describe, flatten, is_array, split
 from jaxplan.graph import rules
 from jaxplan.graph.bindings import conform
-from jaxplan.graph.host import is_chunks
+from jaxplan.graph.host import Once, is_chunks
 from jaxplan.graph.nodes import Input, Stream
 from jaxplan.graph.operations import blame
 from jaxplan.graph.template import Static, Use
@@ -53,17 +54,24 @@ def read_source(
             )
 
 
+def cut(node: Stream, rows: Any) -> Chunks:
+    """What a barrier gave, in chunks."""
+    return _chunks(node, None, rows, 0)
+
+
 def _chunks(node: Stream, declared: Input | None, value: Any, skip: int) -> Chunks:
     pieces = _pieces(node, value) if declared and is_chunks(value) else [value]
     declared = declared or Input(node.id, node.id)
-    shape = declared.shape and ("", *declared.shape[1:])
+    shape = declared.shape
+    if shape and isinstance(shape[0], int):
+        shape = ("rows", *shape[1:])
     of_chunk = replace(declared, host=False, shape=shape)
     size, to_skip = node.chunk_size, skip * node.chunk_size
     held: list[list[Any]] = []
     first, total, filled = None, 0, 0
     for piece in pieces:
         data, skeleton, count = _arrays(node, piece)
-        blank = conform(of_chunk, skeleton.fill([copy_rows(x, 0, 0) for x in data]), {})
+        blank = conform(of_chunk, skeleton.fill([_copy_rows(x, 0, 0) for x in data]), {})
         if first is None:
             first = blank
         elif _layout(blank) != _layout(first):
@@ -73,14 +81,14 @@ def _chunks(node: Stream, declared: Input | None, value: Any, skip: int) -> Chun
         start, total = max(to_skip - total, 0), total + count
         while start < count:
             stop = min(start + size - filled, count)
-            held.append([copy_rows(x, start, stop) for x in data])
+            held.append([_copy_rows(x, start, stop) for x in data])
             filled, start = filled + stop - start, stop
             if filled == size:
                 yield conform(of_chunk, _joined(skeleton, held), {})
                 held, filled = [], 0
     if declared.shape and isinstance(rows := declared.shape[0], int) and rows != total:
         raise _mismatch(declared, f"has {total} rows, but expected {rows}", "Pass that many.")
-    if total < to_skip - size:
+    if total <= to_skip - size:
         problem = f"has {total} rows, but an earlier run had read more"
         raise _mismatch(declared, problem, "To resume, pass the same source, from its first row.")
     if held:
@@ -89,10 +97,10 @@ def _chunks(node: Stream, declared: Input | None, value: Any, skip: int) -> Chun
         yield first
 
 
-def _pieces(node: Stream, chunks: Iterable[Any]) -> Iterator[Any]:
+def _pieces(node: Stream, source: Any) -> Iterator[Any]:
     end = object()
     with blame(node.id, "reading its source"):
-        reader = iter(chunks)
+        reader = source.iterator if isinstance(source, Once) else iter(source)
     while True:
         with blame(node.id, "reading its source"):
             piece = next(reader, end)
@@ -128,11 +136,10 @@ def _mismatch(declared: Input, problem: str, fix: str) -> InputShapeMismatch:
     return InputShapeMismatch(f"input {declared.name!r} {problem}.", fix, declared.id)
 
 
-def copy_rows(array: Any, start: int, stop: int) -> Any:
+def _copy_rows(array: Any, start: int, stop: int) -> Any:
     """Rows that no reader can refill: on CPU, JAX may alias the NumPy buffer that it is given."""
     if isinstance(array, jax.Array):
-        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-        return array[start:stop] if is_key else np.asarray(array)[start:stop]
+        return array[start:stop] if is_key(array) else np.asarray(array)[start:stop]
     rows = array[start:stop]
     copy = np.array(rows, order="C")
     if isinstance(rows, np.ndarray) and rows.size:
