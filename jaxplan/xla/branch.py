@@ -12,10 +12,11 @@ from jaxplan.core.values import describe, is_inexact, leaf_names, normalise
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Branch
 from jaxplan.xla import unify
+from jaxplan.xla.arms import Arms
 from jaxplan.xla.frame import Frame
 from jaxplan.xla.report import NOTHING
 from jaxplan.xla.staging import Arrays, Staged, type_of, zeros
-from jaxplan.xla.switch import Arms, switch
+from jaxplan.xla.switch import switch
 from jaxplan.xla.traced_body import TracedBody, trace_body
 
 

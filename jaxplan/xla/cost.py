@@ -90,7 +90,7 @@ def _add_equation(cost: Cost, eqn: Any, owns: Mask, repeats: int) -> None:
         return
     times = _ASSUMED_PASSES if name in LOOPS else eqn.params.get("length", 1)
     # Inner inputs mostly line up with the operands, after a branch's index.
-    given = owns[1:] if name in ("cond", "jaxplan_switch") else owns
+    given = owns[1:] if name in ("cond", "jaxplan_switch", "jaxplan_grouped") else owns
     for body in inner:
         mask = (*given, *[True] * len(body.invars))[: len(body.invars)]
         _add(cost, body, mask if any(mask) else (True,) * len(mask), repeats * times)

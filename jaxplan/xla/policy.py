@@ -15,6 +15,7 @@ COPY_BYTES = 16 << 20
 
 _CPU_SLOTS, _CPU_BYTES = 512, 4 << 20
 _ACCELERATOR_SLOTS, _ACCELERATOR_BYTES = 16_384, 256 << 20
+_CPU_BLOCK, _BULK = 128, 512
 _NARROWEST = 8
 """Fewer lanes than this run faster one by one."""
 _HEAVY = 2000.0
@@ -112,7 +113,17 @@ def group_width(arms: Sequence[Staged], laned: Mask, size: int) -> int | None:
     if size == 0 or (is_cheap and shared <= 1024 and not any(map(_must_not_speculate, arms))):
         return None
     width = min(max(map(_best_width, costs)), size // (4 * len(arms)))
-    return width if width >= _NARROWEST else 1
+    if not on_cpu():
+        return max(width, min(size, _CPU_BLOCK))
+    return min(width, _CPU_BLOCK) if width >= _NARROWEST else 1
+
+
+def bulk_width(arm: Staged, laned: Mask, size: int) -> int:
+    """A wider block for an arm with many lanes, if that would be spread over cores; or 0."""
+    cost = cost_of(arm, laned)
+    is_worth_it = on_cpu() and _is_matrix_bound(cost) and cost.per_lane > _HEAVY
+    width = min(_BULK, _CPU_BYTES // cost.largest)
+    return width if is_worth_it and size >= 4 * width else 0
 
 
 def tape_bytes(step: Staged, stops: bool) -> int:

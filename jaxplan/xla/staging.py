@@ -269,3 +269,8 @@ def where_lanes(flags: Any, yes: Any, no: Any) -> Any:
 
 def take_lanes(x: Any, lanes: Any) -> Any:
     return x.at[lanes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def put_lanes(x: Any, lanes: Any, rows: Any) -> Any:
+    """`x` with `rows` written at `lanes`. A lane past the end is dropped."""
+    return x.at[lanes].set(rows, mode="drop", wrap_negative_indices=False)

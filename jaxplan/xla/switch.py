@@ -1,107 +1,31 @@
 """A branch as a JAX primitive. On lanes, an arm runs only for the lanes that chose it."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxplan.xla import policy
-from jaxplan.xla.forward_mode import push_jointly
+from jaxplan.xla.arms import Arms
+from jaxplan.xla.grouping import Groups
 from jaxplan.xla.linear import LinearMap
 from jaxplan.xla.primitive import define
 from jaxplan.xla.staging import (
     Arrays,
     Mask,
-    Staged,
-    either,
     lane_axes,
-    memoised,
-    or_zeros,
     present,
-    pull_back,
+    push_forward,
+    put_lanes,
     scatter,
     select,
     spread,
     take_lanes,
-    with_lanes,
+    type_of,
     zeros,
 )
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Arms:
-    """Functions with the same operands and the same result types."""
-
-    functions: tuple[Staged, ...]
-
-    def __repr__(self) -> str:
-        return f"<{len(self.functions)} arms>"
-
-    @property
-    def in_types(self) -> Arrays:
-        return self.functions[0].in_types
-
-    @property
-    def out_types(self) -> Arrays:
-        return self.functions[0].out_types
-
-    def _derive(self, transform: Any, in_types: Arrays) -> "Arms":
-        return Arms(tuple(Staged(transform(arm), in_types) for arm in self.functions))
-
-    def perturbed(self, operands: Mask) -> Mask:
-        return either(*(arm.perturbed(operands) for arm in self.functions))
-
-    def reached(self, wrt: Mask, results: Mask) -> Mask:
-        return either(*(arm.reached(wrt, results) for arm in self.functions))
-
-    def batched(self, operands: Mask) -> Mask:
-        return either(*(arm.batched(operands) for arm in self.functions))
-
-    @memoised
-    def as_differentiated(self, wrt: Mask) -> "Arms":
-        functions = tuple(arm.as_differentiated(wrt) for arm in self.functions)
-        return self if functions == self.functions else Arms(functions)
-
-    @memoised
-    def pushed(self, given: Mask) -> "Arms":
-        """`(*operands, *tangents) -> (*results, *tangents of the perturbed results)`."""
-        n, perturbed = len(given), self.perturbed(given)
-
-        def push(arm: Staged, *args: Any) -> Arrays:
-            outs, found = push_jointly(arm, args[:n], scatter(args[n:], given))
-            return (*outs, *or_zeros(select(found, perturbed), select(outs, perturbed)))
-
-        types = (*self.in_types, *select(self.in_types, given))
-        return self._derive(lambda arm: functools.partial(push, arm), types)
-
-    @memoised
-    def pulled(self, wrt: Mask, given: Mask) -> "Arms":
-        """`(*operands, *cotangents) ->` the cotangents of the `reached` operands."""
-        n, reached = len(wrt), self.reached(wrt, given)
-
-        def transform(arm: Staged) -> Any:
-            return lambda *xs: or_zeros(
-                select(pull_back(arm, xs[:n], reached, scatter(xs[n:], given)), reached),
-                select(self.in_types, reached),
-            )
-
-        return self._derive(transform, (*self.in_types, *select(self.out_types, given)))
-
-    @memoised
-    def in_lockstep(self, laned: Mask, size: int) -> "Arms":
-        """These on `size` lanes that all take the same arm."""
-        axes = lane_axes(laned), list(lane_axes(self.batched(laned)))
-        types = with_lanes(self.in_types, laned, size)
-        return self._derive(lambda arm: jax.vmap(arm, *axes, axis_size=size), types)
-
-    @memoised
-    def with_idle_arm(self) -> "Arms":
-        idle = Staged(lambda *_: [zeros(t) for t in self.out_types], self.in_types)
-        return Arms((*self.functions, idle))
 
 
 def switch(arms: Arms, index: Any, operands: Arrays) -> list[Any]:
@@ -150,46 +74,67 @@ def _batch(args: Arrays, mask: Mask, size: int, *, arms: Arms) -> tuple[Arrays, 
             select(args, mask),
         )
     else:
-        outs = _grouped(arms, index, operands, laned, width)
+        outs = grouped_p.bind(*args, arms=arms, laned=laned, width=width)
     return outs, (True,) * len(outs)
 
 
-def _grouped(arms: Arms, index: Any, operands: Arrays, laned: Mask, width: int) -> Arrays:
-    """Sort the lanes by arm into blocks of `width`, and run a real switch for each block.
+def _run_block(arms: Arms, arm: Any, operands: Arrays, laned: Mask, width: int) -> Arrays:
+    outs = switch(arms.in_lockstep(laned, width).with_idle_arm(), arm, operands)
+    return spread(outs, arms.batched(laned), (True,) * len(outs), width)
 
-    A block is padded with copies of a lane that chose its arm, so no arm sees a foreign operand.
-    """
-    size, count = len(index), len(arms.functions)
-    order = jnp.argsort(index).astype(np.int32)
-    members = jnp.zeros(count, np.int32).at[index].add(1)
-    blocks = (members + (width - 1)) // width
-    lane_end, block_end = jnp.cumsum(members, dtype=np.int32), jnp.cumsum(blocks, dtype=np.int32)
-    # For each arm, how far its lanes move from their sorted places to make room for padding.
-    shift = (block_end - blocks) * width - (lane_end - members)
 
-    most_blocks = (size + min(count, size) * (width - 1)) // width
-    arm = (np.arange(most_blocks)[:, None] >= block_end).sum(1, dtype=np.int32)
-    slot = np.arange(most_blocks * width, dtype=np.int32).reshape(most_blocks, width)
-    owner = jnp.minimum(arm, count - 1)[:, None]
-    lanes = order[jnp.minimum(slot - shift[owner], lane_end[owner] - 1)]
-    place = jnp.zeros(size, np.int32).at[order].set(slot.ravel()[:size] + shift[index[order]])
+def _by_block(index: Any, *operands: Any, arms: Arms, laned: Mask, width: int) -> Arrays:
+    """Lanes grouped by arm, in a form that JAX can transform: a fixed number of blocks."""
+    arm, lanes, place = Groups.of(index, len(arms.functions)).blocks(width)
+    outs = lax.map(
+        lambda block: _run_block(arms, block[0], scatter(block[1], laned, operands), laned, width),
+        (arm, [take_lanes(x, lanes) for x in select(operands, laned)]),
+    )
+    return [take_lanes(x.reshape(lanes.size, *x.shape[2:]), place) for x in outs]
 
-    wide, batched = arms.in_lockstep(laned, width).with_idle_arm(), arms.batched(laned)
 
-    def one_block(block: Any) -> Arrays:
-        outs = switch(wide, block[0], scatter(block[1], laned, operands))
-        return spread(outs, batched, (True,) * len(outs), width)
+def _by_arm(index: Any, *operands: Any, arms: Arms, laned: Mask, width: int) -> Arrays:
+    """The same, in the form that runs fastest: for each arm, a loop that works in place."""
+    groups = Groups.of(index, len(arms.functions))
 
-    outs = lax.map(one_block, (arm, [take_lanes(x, lanes) for x in select(operands, laned)]))
-    return [take_lanes(x.reshape(slot.size, *x.shape[2:]), place) for x in outs]
+    def run(arm: int, width: int, spare: int, start: Any, outs: Arrays) -> tuple[Any, Arrays]:
+        def one_block(state: tuple[Any, Arrays]) -> tuple[Any, Arrays]:
+            start, outs = state
+            lanes = groups.lanes(arm, start + np.arange(width, dtype=np.int32))
+            mine = scatter([take_lanes(x, lanes) for x in select(operands, laned)], laned, operands)
+            rows = jax.vmap(arms.functions[arm], lane_axes(laned), axis_size=width)(*mine)
+            return start + width, [
+                put_lanes(x, lanes, row) for x, row in zip(outs, rows, strict=True)
+            ]
+
+        return lax.while_loop(lambda s: s[0] + spare < groups.end[arm], one_block, (start, outs))
+
+    outs: Arrays = [zeros(t, len(index)) for t in arms.out_types]
+    for arm, fn in enumerate(arms.functions):
+        start = groups.end[arm] - groups.members[arm]
+        if (bulk := policy.bulk_width(fn, laned, len(index))) > width:
+            start, outs = run(arm, bulk, bulk * 3 // 4, start, outs)
+        _, outs = run(arm, width, 0, start, outs)
+    return outs
+
+
+def _effects(arms: Arms, **_: Any) -> Any:
+    return frozenset().union(*(arm.effects for arm in arms.functions))
+
+
+def _batch_groups(args: Arrays, mask: Mask, size: int, **params: Any) -> tuple[Arrays, Mask]:
+    outs = jax.vmap(functools.partial(_by_block, **params), lane_axes(mask))(*args)
+    return outs, (True,) * len(outs)
 
 
 switch_p = define(
-    "jaxplan_switch",
-    _run,
-    lambda *_, arms: arms.out_types,
-    _batch,
-    _jvp,
-    _push,
-    lambda arms: frozenset().union(*(arm.effects for arm in arms.functions)),
+    "jaxplan_switch", _run, lambda *_, arms: arms.out_types, _batch, _jvp, _push, _effects
+)
+grouped_p = define(
+    "jaxplan_grouped",
+    _by_arm,
+    lambda index, *_, arms, **__: [type_of(t, (*index.shape, *t.shape)) for t in arms.out_types],
+    _batch_groups,
+    lambda args, ts, **params: push_forward(functools.partial(_by_block, **params), args, ts),
+    effects=_effects,
 )

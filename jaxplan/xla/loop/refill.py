@@ -23,6 +23,7 @@ from jaxplan.xla.staging import (
     Arrays,
     Mask,
     lane_axes,
+    put_lanes,
     scatter,
     select,
     spread,
@@ -97,7 +98,7 @@ class _Runner(NamedTuple):
             live = self.is_live(batch.lanes)
             # Past the last waiting lane, the queue holds `size`.
             place = jnp.where(live, jnp.cumsum(live, dtype=np.int32) - 1, self.size)
-            return run(batch, _put(jnp.full(self.size, self.size, np.int32), place, lanes))
+            return run(batch, put_lanes(jnp.full(self.size, self.size, np.int32), place, lanes))
         if stage.width == self.size > 1 and stage.period > 1:
             return Batch(*self.advance(stage, None, None, *batch, stage.leave))
         return run(batch, lanes)
@@ -133,7 +134,7 @@ class _Runner(NamedTuple):
                 slots = slots.stopped(~is_busy)
             keep = jnp.where(started < total, stage.width - stage.refill_at, stage.leave)
             slots, history = self.advance(stage, source, lane, slots, batch.history, keep)
-            lanes = jax.tree.map(lambda x, rows: _put(x, lane, rows), batch.lanes, slots)
+            lanes = jax.tree.map(lambda x, rows: put_lanes(x, lane, rows), batch.lanes, slots)
             is_free = ~(is_busy & self.is_live(slots))
             rank = jnp.cumsum(is_free, dtype=np.int32)
             lane = jnp.where(is_free, dequeue(started + rank - 1), lane)
@@ -169,7 +170,9 @@ class _Runner(NamedTuple):
                 carry = [where_lanes(live, *pair) for pair in zip(carry, slots.carry, strict=True)]
             place = lax.div(index, np.int32(it.record_every))
             lane = jnp.where(live & (place * it.record_every == index), target, self.size)
-            history = [_put(h, (lane, place), r) for h, r in zip(history, records, strict=True)]
+            history = [
+                put_lanes(h, (lane, place), r) for h, r in zip(history, records, strict=True)
+            ]
             clock = slots.clock + jnp.where(done, _DONE + 1, np.uint32(1))
             return Progress(jnp.where(live, clock, slots.clock), list(carry)), history
 
@@ -198,7 +201,3 @@ class _Runner(NamedTuple):
 
 def _count(flags: Any) -> Any:
     return flags.sum(dtype=np.int32)
-
-
-def _put(buffer: Any, index: Any, rows: Any) -> Any:
-    return buffer.at[index].set(rows, mode="drop", wrap_negative_indices=False)
