@@ -1,6 +1,5 @@
 """What a step yields and returns. Requests are inert data: whoever drives the step serves them."""
 
-import hashlib
 import inspect
 import math
 import numbers
@@ -191,14 +190,13 @@ def needs_store(node: str, request: Suspend) -> ExecutionError:
 
 
 running_effect: ContextVar[str | None] = ContextVar("running_effect", default=None)
-"""What names the effect that is running: its run and its key."""
 
 
 def effect_id() -> str:
     """Inside an effect or host kernel: its id, the same when it is retried or run after a crash."""
-    if (name := running_effect.get()) is None:
+    if (id := running_effect.get()) is None:
         raise ExecutionError(
             "jp.effect_id() is called outside an effect.",
             "Call it in a host kernel, or in the function that a jp.Effect is given.",
         )
-    return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    return id

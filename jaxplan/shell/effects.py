@@ -17,9 +17,10 @@ from jaxplan.core.values import normalise
 from jaxplan.graph.kernels import function_name
 from jaxplan.graph.nodes import Call
 from jaxplan.graph.operations import blame
-from jaxplan.shell.place import Place
+from jaxplan.shell.place import Place, Slot
 from jaxplan.shell.threads import Cancelled, Scope, start
 from jaxplan.store.cache import cached
+from jaxplan.store.journal import short_name
 
 enclosing_scope: ContextVar[Scope | None] = ContextVar("enclosing_scope", default=None)
 """That of the running effect, so that a program which it calls stops with it."""
@@ -38,10 +39,10 @@ def run_effect(place: Place, node: str, effect: Effect, within: str) -> Any:
     if slot.is_filled:
         value = slot.load()
     else:
-        with _running(place, slot.key):
+        with _running(place, slot):
             value = _try(place, node, effect, name)
         slot.save(value)
-    _announce(place, node, name, slot.is_filled)
+    _announce(place, node, name, slot)
     return value
 
 
@@ -54,7 +55,7 @@ def run_kernel(node: Call, place: Place) -> Any:
         if not kernel.host:
             return place.script.alone(node).run(place)[0]
         args, kwargs = to_host(given)
-        with blame(node.id, what), _running(place, slot.key):
+        with blame(node.id, what), _running(place, slot):
             return to_host(_call(place, partial(kernel.fn, *args, **kwargs), None))
 
     slot, journal = place.slot(node.id, kernel.name, given), place.session.journal
@@ -68,19 +69,23 @@ def run_kernel(node: Call, place: Place) -> Any:
         value = slot.save(cached(journal.store, slot.codec, key, compute))
     else:
         value = slot.save(compute())
-    _announce(place, node.id, kernel.name, slot.is_filled)
+    _announce(place, node.id, kernel.name, slot)
     with blame(node.id, what):
         return normalise(value)
 
 
-def _announce(place: Place, node: str, name: str, replayed: bool) -> None:
-    message = f"{name} {'was replayed' if replayed else 'has run'}"
-    place.emit("effect", node, message, name=name, replayed=replayed)
+def _id(place: Place, slot: Slot) -> str:
+    return short_name(place.session.name, slot.key)
+
+
+def _announce(place: Place, node: str, name: str, slot: Slot) -> None:
+    message = f"{name} {'was replayed' if slot.is_filled else 'has run'}"
+    place.emit("effect", node, message, name=name, id=_id(place, slot), replayed=slot.is_filled)
 
 
 @contextmanager
-def _running(place: Place, key: str) -> Iterator[None]:
-    name, scope = running_effect.set(place.session.name + key), enclosing_scope.set(place.scope)
+def _running(place: Place, slot: Slot) -> Iterator[None]:
+    name, scope = running_effect.set(_id(place, slot)), enclosing_scope.set(place.scope)
     try:
         yield
     finally:

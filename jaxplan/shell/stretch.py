@@ -86,8 +86,10 @@ class Stretch:
 
         def drive(loop: Any, operands: Any, carry: Any) -> Any:
             node = prepared.region.node_at(loop.site)
-            # A checkpoint holds only for the values that the loop was reached with.
-            place.recorded(node, "a saved loop", arguments.leaves, lambda: None)
+            # While the code is the same, the loop has to be reached with the same values.
+            slot = place.slot(node.id, "a saved loop", arguments.leaves, f"@{place.script.code}")
+            if not slot.is_filled:
+                slot.save(None)
             saved = place.checkpoints(node)
             assert saved is not None
             segments = Segments(node.id, loop, operands, carry, [saved])

@@ -60,6 +60,17 @@ class Pieces:
         return jax.tree.unflatten(self._results, results)
 
 
+def unwrapped(fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """`fn`, traced once. Unlike `jit`, this leaves its loops at the top of a jaxpr around it."""
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+
+    def replay(*args: Any) -> Any:
+        outs = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), outs)
+
+    return replay
+
+
 def _part(jaxpr: Any, invars: Sequence[Any], eqns: Sequence[Any], outvars: Sequence[Any]) -> Any:
     names = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
     return type(jaxpr)((), invars, outvars, eqns, jaxpr.effects, names)

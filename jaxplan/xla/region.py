@@ -16,6 +16,7 @@ from jaxplan.xla.evaluate import evaluate
 from jaxplan.xla.frame import Context, Findings, Frame
 from jaxplan.xla.guard import guard
 from jaxplan.xla.lifted import LITERALS, Data, Lifted
+from jaxplan.xla.pieces import unwrapped
 from jaxplan.xla.report import Fault, Report
 from jaxplan.xla.staging import Arrays
 from jaxplan.xla.structure import Structure
@@ -172,6 +173,9 @@ class Region:
             found[:] = [results]
             return outs, frame.report
 
-        function = jax.jit(region, inline=bool(saved))
-        function.trace(data, *arguments)
+        if saved:
+            function: Any = unwrapped(region, data, *arguments)
+        else:
+            function = jax.jit(region)
+            function.trace(data, *arguments)
         return Executable(function, found[0], findings)
