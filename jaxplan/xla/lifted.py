@@ -61,7 +61,12 @@ class Lifted:
                 self.ranges += [item for item in node.index if isinstance(item, slice)]
 
     def pack(self) -> Data:
-        return pack(self.literals, self.ranges, self.keys)
+        """The numbers on the device. This compiles nothing."""
+        data = pack(self.literals, self.ranges, self.keys)
+        with jax.ensure_compile_time_eval():
+            return jax.tree.map(
+                lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), data
+            )
 
     def unpack(self, data: Data) -> list[Any]:
         """The value of `LITERALS`."""
@@ -78,22 +83,18 @@ class Lifted:
 
 
 def pack(literals: Sequence[Any], ranges: Sequence[slice], keys: Sequence[str]) -> Data:
-    """The numbers on the device, in the precision in use. This compiles nothing."""
+    """The numbers, in the precision in use."""
     scalars: dict[str, list[Any]] = {}
     for value in filter(is_scalar, literals):
         scalars.setdefault(scalar_dtype(value), []).append(value)
-    with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
+    with np.errstate(over="ignore"):
         return Data(
-            {dtype: _put(np.array(values, dtype)) for dtype, values in scalars.items()},
-            [_put(value) for value in literals if not is_scalar(value)],
-            _put(np.array(list(map(start_of, ranges)), np.int32)) if ranges else None,
-            _put(np.stack(list(map(salt, keys)))) if keys else None,
+            {dtype: np.array(values, dtype) for dtype, values in scalars.items()},
+            # A copy: on CPU, JAX may alias a buffer that is later refilled.
+            [x if isinstance(x, jax.Array) else np.array(x) for x in literals if not is_scalar(x)],
+            np.array(list(map(start_of, ranges)), np.int32) if ranges else None,
+            np.stack(list(map(salt, keys))) if keys else None,
         )
-
-
-def _put(array: Any) -> jax.Array:
-    # A copy: on CPU, JAX may alias a buffer that is later refilled.
-    return array if isinstance(array, jax.Array) else jax.device_put(np.array(array))
 
 
 def is_scalar(value: Any) -> bool:
