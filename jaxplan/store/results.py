@@ -82,8 +82,9 @@ def find_sweep(store: Store, number: int | None = None) -> Sweep | None:
     if not store.has_table("sweeps"):
         return None
     select = "SELECT * FROM sweeps WHERE number = coalesce(?, (SELECT max(number) FROM sweeps))"
-    rows = store.query(select, (number,))
-    return Sweep(*rows[0][:2], store.codec.decode(rows[0][2])) if rows else None
+    for found, started, settings in store.query(select, (number,)):
+        return Sweep(found, started, store.codec.decode(settings))
+    return None
 
 
 def finished_rows(store: Store, sweep: int | None) -> list[Row]:

@@ -88,7 +88,7 @@ def check_size(count: int, place: Place) -> None:
 
 def _choices(values: list[Any], key: ParamKey, place: Place) -> list[Any]:
     """`values`, with one that holds a `*` path repeated for each file that it matches."""
-    found = []
+    found: list[Any] = []
     for value in values:
         stars = dict(_patterns(value, key)) if isinstance(value, Text | dict | list) else {}
         matches = [_matches(pattern, where) for where, pattern in stars.items()]
@@ -124,9 +124,10 @@ def _ranged(key: ParamKey, place: Place, text: str) -> Axis:
     """As Python's `range`, with fractions too. In decimal, the third step of 0.1 is 0.3."""
     words = text.removeprefix("range(").removesuffix(")").split(",")
     try:
-        numbers = [Decimal(word.strip()) for word in words]
-        start, stop, step = {1: [0, *numbers, 1], 2: [*numbers, 1]}.get(len(words), numbers)
-        size = math.ceil(min(Decimal(stop - start) / step, Decimal("1e30")))
+        start, stop, step = map(
+            Decimal, ["0"] * (len(words) < 2) + words + ["1"] * (len(words) < 3)
+        )
+        size = math.ceil(min((stop - start) / step, Decimal("1e30")))
     except (DecimalException, ValueError, OverflowError):
         size = 0
     if size < 1 or not text.endswith(")"):

@@ -18,6 +18,7 @@ from jaxplan.sweep.experiment import Source
 from jaxplan.sweep.groups import Group, Member, Work
 from jaxplan.sweep.jobs import Job, Recipe, Runner
 from jaxplan.sweep.layers import param_key
+from jaxplan.sweep.ranking import is_scalar
 
 _JOBS_PER_SLOT = 4
 """So that the progress bar moves, a kill loses little, and a slow job is made up for."""
@@ -43,11 +44,7 @@ def check_objective(config: Config, outputs: dict[str, Any] | None) -> None:
     if not (objective := config.settings.sweep.objective) or not outputs:
         return
     value = outputs[objective.output]
-    is_real = hasattr(value, "dtype") and not any(
-        jax.dtypes.issubdtype(value.dtype, kind)
-        for kind in (np.complexfloating, jax.dtypes.prng_key)
-    )
-    if not isinstance(value, int | float) and not (is_real and value.size == 1):
+    if not is_scalar(value):
         raise config.place("sweep", "objective", objective.direction).error(
             f"the objective {objective.output!r} is {describe(value)}, but it must be one real "
             "number.",

@@ -8,16 +8,21 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxplan.core.errors import StoreError
+from jaxplan.core.host import to_host
 from jaxplan.program import Program
-from jaxplan.shell.lanes import SavedBatch
+from jaxplan.shell.lanes import SavedBatch, Segment
+from jaxplan.shell.place import Event
 from jaxplan.store import Store
 from jaxplan.store.codec import Unstorable
 from jaxplan.sweep import machine
 from jaxplan.sweep.experiment import explain
 from jaxplan.sweep.groups import Member, Work
 from jaxplan.sweep.jobs import Finished, Job, Lane, Recipe
-from jaxplan.sweep.lanes import Threads, Worker, overlap, unstack
+from jaxplan.sweep.lanes import Executable, Threads, Worker, overlap, take, unstack
 from jaxplan.sweep.schema import Settings
+
+_ALWAYS_FITS = 8
+"""So few saved lanes are not worth the compile that it takes to measure them."""
 
 
 class Pause(NamedTuple):
@@ -65,7 +70,7 @@ class Durable:
     def _run(self, program: Any, member: Member) -> list[Lane]:
         trial, cancel = member.trial, threading.Event()
 
-        def watch(event: Any) -> None:
+        def watch(event: Event) -> None:
             passes = event.data.get("passes") if event.kind == "progress" else None
             is_last = passes == event.data.get("total")
             if passes and self.pauses_after(event.node, passes) and not is_last:
@@ -89,7 +94,7 @@ class Durable:
         finally:
             self._cancels.discard(cancel)
         if run.status == "completed":
-            return [Lane.completed(trial.id, run.outputs, run.capped)]
+            return [Lane.completed(trial.id, to_host(run.outputs), run.capped)]
         if run.status == "suspended":
             return [Lane(trial.id, "suspended", {}, {"pending": list(map(list, run.pending))})]
         return [Lane(trial.id, "pruned", {}, {})]  # After an interrupt, nobody is listening.
@@ -100,20 +105,22 @@ class _SavedWorker(Worker):
         super().__init__(recipe, program)
         self._durable = durable
 
-    def _compile(self, job: Job) -> Any:
-        lanes, stoppable = self._take(job, [0]), self._durable.pause is not None
-        return SavedBatch(self._program._script, self._recipe.shared, lanes, stoppable=stoppable)
-
-    def _call(self, lanes: dict[str, Any], trials: list[str]) -> list[Lane]:
+    def _compile(self, job: Job, width: int) -> Executable:
         durable = self._durable
+        if width > _ALWAYS_FITS:  # Segments need about as much memory as the whole program.
+            width = self._fitted(job, width).width
+        example, stoppable = take(job, [0], width), durable.pause is not None
+        batch = SavedBatch(self._program._script, self._recipe.shared, example, stoppable)
 
-        def on_segment(segment: Any) -> Any:
-            pauses = durable.pauses_after(segment.loop, segment.passes)
-            return segment.running if pauses else None
+        def on_segment(segment: Segment) -> list[int]:
+            return segment.running if durable.pauses_after(segment.loop, segment.passes) else []
 
-        ids = [*trials, *[None] * (self._width - len(trials))]
-        result = self._batch(lanes, durable.store, ids, on_segment, durable.cancel)
-        return [
-            lane._replace(status="pruned") if row in result.stopped else lane
-            for row, lane in enumerate(unstack(result, trials))
-        ]
+        def run(lanes: dict[str, Any], trials: list[str]) -> list[Lane]:
+            ids = [*trials, *[None] * (width - len(trials))]
+            result = batch(lanes, durable.store, ids, on_segment, durable.cancel)
+            return [
+                lane._replace(status="pruned") if row in result.stopped else lane
+                for row, lane in enumerate(unstack(result, trials))
+            ]
+
+        return Executable(width, run)

@@ -23,10 +23,13 @@ class Example(NamedTuple):
 @contextmanager
 def examples(config: Config, first_only: bool = False) -> Iterator[list[Example]]:
     """The first trial of each group. The config's precision holds inside the block."""
-    trials = Design(config).all_trials()[: 1 if first_only else None]
+    design = Design(config)
+    trials = design.all_trials()[: 1 if first_only else None]
     with jax.enable_x64(config.settings.precision == "float64"), imported(locate(config)) as build:
         found = []
-        for built, [(trial, inputs), *_] in Grouper(config, build).groups(trials):
+        for built, [(trial, inputs), *_] in Grouper(config, build).groups(
+            trials, design.referenced
+        ):
             if built.program is None:
                 problem = f"cannot build {config.settings.experiment}: {built.error}"
                 raise config.place("experiment").error(problem)

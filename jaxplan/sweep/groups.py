@@ -4,7 +4,7 @@ import copy
 import hashlib
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ class Grouper:
         self._config, self._build = config, build
         self._built: dict[tuple[str, ...], Built] = {}
 
-    def groups(self, trials: list[Trial]) -> list[Group]:
+    def groups(self, trials: list[Trial], referenced: Collection[str]) -> list[Group]:
         """Check the trials' parameters and bindings, and give every trial its id."""
         config, names = self._config, list(trials[0].params)
         named, arguments = _arguments(config, self._build, names)
@@ -89,7 +89,7 @@ class Grouper:
             raise config.place("experiment").error(problem)
         declared = {item.name for program in programs for item in program.definition.inputs}
         for name in names:
-            if name not in declared and name not in arguments:
+            if name not in declared and name not in arguments and name not in referenced:
                 fix = suggest(name, [*named, *sorted(declared)], "parameters")
                 raise config.place_of_param(name).error(
                     f"unknown parameter {name!r}: it is neither an argument of the experiment's "

@@ -1,10 +1,11 @@
 """Running jobs in this process: one executable for each recipe, and a thread for each core."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from jaxplan.core.errors import StoreError
 from jaxplan.core.values import is_array
 from jaxplan.program import Batch, BatchResult, Program
+from jaxplan.shell.lanes import SavedResult
 from jaxplan.sweep import machine
 from jaxplan.sweep.experiment import explain
 from jaxplan.sweep.jobs import Finished, Job, Lane, Recipe
@@ -21,65 +23,74 @@ _GRACE = 2.0
 _WORKERS_KEPT = 32
 
 
+class Executable(NamedTuple):
+    width: int
+    run: Callable[[dict[str, Any], list[str]], list[Lane]]
+    """Takes `width` lanes, and the ids of those that are not padding."""
+
+
 class Worker:
     """One recipe's executable, compiled by the first thread that needs it."""
 
     def __init__(self, recipe: Recipe, program: Program) -> None:
         self._recipe, self._program, self._width = recipe, program, recipe.width
-        self._batch: Any = None
-        self._error: str | None = None
+        self._compiled: Executable | str | None = None
         self._compiling = threading.Lock()
 
     def run(self, job: Job) -> list[Lane]:
         """A lane for each of the job's trials. A trial that fails is a lane too."""
-        rows = list(range(len(job.trials)))
         with jax.enable_x64(self._recipe.precision == "float64"):  # Each thread has its own.
-            with self._compiling:
-                if self._batch is None and self._error is None:
-                    try:
-                        self._batch = self._compile(job)
-                    except Exception as error:
-                        self._error = explain(error)
-            if self._error is not None:
-                return [Lane.failed(trial, self._error) for trial in job.trials]
-            starts = range(0, len(rows), self._width)
-            return [lane for at in starts for lane in self._run(job, rows[at : at + self._width])]
-
-    def _compile(self, job: Job) -> Any:
-        """Only XLA knows what a lane needs. If it is too much, compile again for fewer."""
-        room, before = machine.batch_bytes(), float("inf")
-        while True:
-            batch = Batch(self._program, self._recipe.shared, self._take(job, [0]))
-            memory = batch._compiled.memory_analysis()
-            needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
-            if needed <= room or self._width == 1 or needed > 0.75 * before:
-                return batch
-            self._width, before = (
-                max(1, min(self._width * room // needed, self._width // 2)),
-                needed,
-            )
-
-    def _call(self, lanes: dict[str, Any], trials: list[str]) -> list[Lane]:
-        return unstack(self._batch(lanes), trials)
-
-    def _take(self, job: Job, rows: list[int]) -> dict[str, Any]:
-        """These lanes, padded with copies of the last."""
-        padded = np.array(rows + rows[-1:] * (self._width - len(rows)))
-        return jax.tree.map(lambda leaf: leaf[padded] if is_array(leaf) else leaf, job.lanes)
+            return self._run(job, list(range(len(job.trials))))
 
     def _run(self, job: Job, rows: list[int]) -> list[Lane]:
-        try:
-            return self._call(self._take(job, rows), [job.trials[row] for row in rows])
-        except StoreError:
-            raise
-        except Exception as error:
-            # Not a lane's own fault but, say, a callback's exception. Halve to find whose it is.
-            if half := len(rows) // 2:
-                return self._run(job, rows[:half]) + self._run(job, rows[half:])
-            return [Lane.failed(job.trials[rows[0]], explain(error))]
+        trials = [job.trials[row] for row in rows]
+        if isinstance(compiled := self._executable(job), str):
+            return [Lane.failed(trial, compiled) for trial in trials]
+        size = compiled.width
+        if len(rows) <= size:
+            try:
+                return compiled.run(take(job, rows, size), trials)
+            except StoreError:
+                raise
+            except Exception as error:
+                if "RESOURCE_EXHAUSTED" in str(error) and size > 1:
+                    self._width = size = min(self._width, size // 2)
+                # Not a lane's own fault but, say, a callback's exception. Halve to find whose.
+                elif not (size := len(rows) // 2):
+                    return [Lane.failed(trials[0], explain(error))]
+        starts = range(0, len(rows), size)
+        return [lane for start in starts for lane in self._run(job, rows[start : start + size])]
+
+    def _executable(self, job: Job) -> Executable | str:
+        """Or why there is none."""
+        with self._compiling:
+            if self._compiled is None or getattr(self._compiled, "width", 0) > self._width:
+                try:
+                    self._compiled = self._compile(job, self._width)
+                except Exception as error:
+                    self._compiled = explain(error)
+            return self._compiled
+
+    def _compile(self, job: Job, width: int) -> Executable:
+        return self._fitted(job, width)
+
+    def _fitted(self, job: Job, width: int, before: float = math.inf) -> Executable:
+        """Only XLA knows what the lanes need. If it is too much, compile again for fewer."""
+        batch = Batch(self._program, self._recipe.shared, take(job, [0], width))
+        memory, room = batch._compiled.memory_analysis(), machine.batch_bytes()
+        needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
+        if width > 1 and room < needed < 0.75 * before:
+            return self._fitted(job, max(1, width * room // needed), needed)
+        return Executable(width, lambda lanes, trials: unstack(batch(lanes), trials))
 
 
-def unstack(result: BatchResult, trials: list[str]) -> list[Lane]:
+def take(job: Job, rows: list[int], width: int) -> dict[str, Any]:
+    """These lanes, padded with copies of the last."""
+    padded = np.array(rows + rows[-1:] * (width - len(rows)))
+    return jax.tree.map(lambda leaf: leaf[padded] if is_array(leaf) else leaf, job.lanes)
+
+
+def unstack(result: BatchResult | SavedResult, trials: list[str]) -> list[Lane]:
     leaves, treedef = jax.tree.flatten(list(result.outputs.values()))
     stacked = [is_array(leaf) for leaf in leaves]
     lanes = []
@@ -110,7 +121,8 @@ class Threads:
 
     def _worker(self, recipe: Recipe) -> Worker:
         key, workers = recipe.key, self._workers
-        workers[key] = workers.pop(key, None) or self._new_worker(recipe, self._programs[key])
+        is_new = key not in workers
+        workers[key] = self._new_worker(recipe, self._programs[key]) if is_new else workers.pop(key)
         if len(workers) > _WORKERS_KEPT + self.slots:
             del workers[next(iter(workers))]
         return workers[key]

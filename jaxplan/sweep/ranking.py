@@ -2,13 +2,28 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from jaxplan.core.errors import ConfigError
 from jaxplan.core.values import describe
+from jaxplan.graph.bindings import kind_of
 from jaxplan.store import Codec
 from jaxplan.store.results import Outcome
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether `value`, or a value of this type, is one real number."""
+    if not hasattr(value, "dtype"):
+        return isinstance(value, int | float)
+    return value.size == 1 and _is_real(value.dtype)
+
+
+@cache
+def _is_real(dtype: Any) -> bool:
+    return kind_of(dtype) < kind_of(np.complex64)
 
 
 def score(codec: Codec, outcome: Outcome, name: str) -> float:
@@ -19,8 +34,7 @@ def score(codec: Codec, outcome: Outcome, name: str) -> float:
         value = codec.decode_item(outcome.outputs, name)
     except KeyError:  # It is of an earlier run.
         return math.nan
-    is_real = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufV"
-    if not isinstance(value, int | float) and not (is_real and value.size == 1):
+    if not is_scalar(value):
         raise ConfigError(
             f"the objective {name!r} is {describe(value)}, but it must be one real number.",
             "Name a scalar output. The trials are stored, and will not run again.",

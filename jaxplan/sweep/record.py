@@ -18,6 +18,7 @@ def describe_run(config: Config, source: Source, program: Program, trials: int) 
     """`program` is that of the first trial."""
     settings, objective, plan = config.settings, config.settings.sweep.objective, program.plan
     return {
+        "name": config.path.stem if program.__name__ == "graph" else program.__name__,
         "config": str(config.path.absolute()),
         "overrides": list(config.overrides),
         "working_folder": str(Path.cwd()),

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
@@ -117,7 +117,7 @@ class Results(Sequence[TrialResult]):
     @property
     def provenance(self) -> dict[str, Any]:
         """When the latest run started, and its versions, device, precision and git commit."""
-        return {"started": self._sweep.started} | settings(self).get("provenance", {})
+        return {"started": self._sweep.started} | settings(self)["provenance"]
 
     def table(self) -> "pd.DataFrame":
         """A row for each trial, with a column for each parameter and output. Names are dotted.
@@ -199,7 +199,11 @@ def leaders(results: Results, count: int) -> list[Ranked]:
 
 
 def notes(trial: TrialResult) -> dict[str, Any]:
-    return trial._codec.decode(trial._row.outcome.notes)
+    """Not to be changed: most trials of a run share theirs."""
+    return _decoded(trial._codec, trial._row.outcome.notes)
+
+
+_decoded = lru_cache(maxsize=64)(Codec.decode)
 
 
 def outline(trial: TrialResult) -> dict[str, Any]:

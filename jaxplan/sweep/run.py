@@ -19,6 +19,7 @@ from jaxplan.sweep.document import plain
 from jaxplan.sweep.experiment import imported, locate
 from jaxplan.sweep.groups import Group, Grouper, Work
 from jaxplan.sweep.jobs import Lane, Runner
+from jaxplan.sweep.prune import Pruner
 from jaxplan.sweep.ranking import score
 from jaxplan.sweep.record import describe_run
 from jaxplan.sweep.results import Results
@@ -66,7 +67,7 @@ def run_sweep(
     folder = Path("runs", config.path.stem) if out is None else Path(out)
     with ExitStack() as resources:
         resources.enter_context(jax.enable_x64(config.settings.precision == "float64"))
-        driver = _Driver(config, design.count, folder, progress, ray, only, resources)
+        driver = _Driver(config, design, folder, progress, ray, only, resources)
         if config.settings.sweep.search:
             search(config, design, driver.scores)
         else:
@@ -92,7 +93,7 @@ class _Driver:
     def __init__(
         self,
         config: Config,
-        count: int,
+        design: Design,
         folder: Path,
         progress: Progress,
         ray: str | None,
@@ -101,19 +102,15 @@ class _Driver:
     ) -> None:
         self._config, self._folder, self._progress = config, folder, progress
         self._ray, self._resources = ray, resources
-        self._number, self._only = only or (0, None)
-        self._count, self._total, self._done = count, count, 0
+        self._number, self._only = only or (0, "")
+        self._design, self._total, self._done = design, design.count, 0
         self._source = locate(config)
         self._grouper = Grouper(config, resources.enter_context(imported(self._source)))
         self._dispatcher: Dispatcher | None = None
-        self._pruner = None
-        if config.settings.sweep.prune:
-            from jaxplan.sweep.prune import Pruner  # It needs the shell.
-
-            self._pruner = Pruner(config)
+        self._pruner = Pruner(config) if config.settings.sweep.prune else None
 
     def run(self, trials: list[Trial]) -> None:
-        groups = self._grouper.groups(trials)
+        groups = self._grouper.groups(trials, self._design.referenced)
         if self._pruner:
             self._pruner.admit(groups)
         dispatcher = self._dispatcher = self._dispatcher or self._open(groups)
@@ -159,7 +156,7 @@ class _Driver:
             add_trials(self.store, self._number, rows)
         else:
             program = next(group.built.program for group in groups if group.built.program)
-            record = describe_run(self._config, self._source, program, self._count)
+            record = describe_run(self._config, self._source, program, self._design.count)
             self._number = start_sweep(self.store, record | {"ray": self._ray}, rows)
 
     def _missing(self, groups: list[Group]) -> list[Work]:

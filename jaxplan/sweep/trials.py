@@ -10,6 +10,7 @@ from jaxplan.sweep.axes import SEED, Axis, check_size, parts, searched
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.layers import replaced
 from jaxplan.sweep.params import Loader, Param
+from jaxplan.sweep.references import Resolver
 
 Point = tuple[int, ...]
 """A position in each part of the sweep."""
@@ -45,6 +46,8 @@ class Design:
                 self._axes.setdefault(axis.key[0], []).append((number, axis, axis.values()))
         self._places = {name: config.place_of_param(name) for name in self._axes}
         self._loaded: dict[tuple[Any, ...], Param] = {}
+        self.referenced: set[str] = set()
+        """Parameters that others refer to. They need no other use."""
         self.searched = searched(config)
         self._typical = [(axis, axis.values()[0]) for axis, _ in self.searched]
         for number, (axis, _) in enumerate(self.searched):
@@ -58,19 +61,26 @@ class Design:
 
     def trials(self, point: Point, chosen: Sequence[tuple[Axis, Any]]) -> list[Trial]:
         """One for each seed. A value is loaded once, and shared by the points that have it."""
-        params = {}
         places = self._places | {axis.key[0]: axis.place for axis, _ in chosen}
+
+        def written(name: str) -> Any:
+            changes = [(axis, values[point[n]]) for n, axis, values in self._axes.get(name, ())]
+            changes += [change for change in chosen if change[0].key[0] == name]
+            value = self._base.get(name)
+            for axis, part in sorted(changes, key=lambda change: len(change[0].key)):
+                value = replaced(value, axis.key[1:], part, axis.place)
+            return value
+
+        params = {}
         for name, place in places.items():
-            axes = self._axes.get(name, ())
-            choice = (name, *[point[number] for number, _, _ in axes])
-            extra = [change for change in chosen if change[0].key[0] == name]
-            if extra or choice not in self._loaded:
-                changes = [(axis, values[point[number]]) for number, axis, values in axes] + extra
-                written = self._base.get(name)
-                for axis, value in sorted(changes, key=lambda change: len(change[0].key)):
-                    written = replaced(written, axis.key[1:], value, axis.place)
-                self._loaded[choice] = self._loader.param(written, place)
-            params[name] = self._loaded[choice]
+            choice = (name, *[point[number] for number, _, _ in self._axes.get(name, ())])
+            if (param := self._loaded.get(choice)) is None:
+                resolver = Resolver(places, written)
+                param = self._loader.param(resolver.resolve(written(name)), place)
+                self.referenced |= resolver.used
+                if not resolver.used and all(axis.key[0] != name for axis, _ in chosen):
+                    self._loaded[choice] = param
+            params[name] = param
         return [Trial(params, seed) for seed in self.seeds]
 
 

@@ -83,6 +83,13 @@ def test_a_range_is_an_axis(trials, text, expected):
     assert trials(f"sweep:\n grid:\n  a: {text}") == trials("", f"a={text}")
 
 
+def test_a_reference_follows_its_parameter_through_the_sweep(trials):
+    text = "params:\n o: {a: [0, 1], b: '${o.a.1}'}\n p: ${o}\n s: ${p.b}-\\${x}"
+    assert [params for params, _ in trials(text, "o.a.1=5,6")] == [
+        {"o": {"a": [0, n], "b": n}, "p": {"a": [0, n], "b": n}, "s": f"{n}-${{x}}"} for n in (5, 6)
+    ]
+
+
 RANDOM = """sweep:
   random:
     samples: 2000
@@ -208,6 +215,8 @@ BOMB = "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))
         ("", ["a=range(1000)", "b=range(1e999)"], "limit is 1,000,000"),
         ("", ["a=range(1,2,0)"], "gives no values"),
         ("params: {rate: 1}", ["~rat"], "no 'rat' to remove.\n  Did you mean 'rate'"),
+        ("params:\n rate: 1\n b: ${rat}", [], "c.yaml:4: .*no parameter.\n  Did you mean 'rate'"),
+        ("params:\n a: ${b}\n b: ${a}", [], "in a circle, or too far: b → a → b"),
         ("", ["rate"], "override 'rate': an override needs a key and a value"),
         ("", ["sweep.sedes=2"], "override 'sweep.sedes=2': unknown key"),
         ("", ["a=[1"], r"override 'a=\[1': this is not valid YAML"),

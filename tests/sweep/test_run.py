@@ -1,10 +1,19 @@
+import importlib
+import math
+import pickle
+import subprocess
+import sys
+from contextlib import nullcontext
+
 import equinox as eqx
 import jax
 import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.sweep import lanes
+from jaxplan.sweep import lanes, machine
+from jaxplan.sweep.experiment import imported
+from jaxplan.sweep.groups import build_graph
 
 EXPERIMENT = """
 import equinox as eqx, jax, jax.numpy as jnp
@@ -28,6 +37,11 @@ def faulty():
     g.output(y=loop.carry)
     return g
 
+def hungry():
+    g = jp.Graph()
+    g.output(y=g.call(lambda x: jnp.sort(x * jnp.arange(1000.0))[1], g.input("x")))
+    return g
+
 def network():
     g = jp.Graph()
     g.output(net=g.call(lambda key: eqx.nn.MLP(1, 1, 2, 1, key=key), g.key(id="k")))
@@ -46,19 +60,24 @@ def run(tmp_path, monkeypatch):
     class Counted(lanes.Batch):
         def __init__(self, program, shared, stacked):
             run.batches.append((sorted(shared), sorted(stacked)))
+            run.widths += [len(x) for x in jax.tree.leaves(stacked)[:1]]
             super().__init__(program, shared, stacked)
 
         def __call__(self, stacked):
+            if len(stacked.get("x", ())) > run.most:
+                raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
             if 13 in stacked.get("x", ()):
                 raise RuntimeError("unlucky")
             run.lanes.update(np.asarray(stacked.get("x", [])).tolist())
             return super().__call__(stacked)
 
     def run(*overrides):
-        run.batches, run.lanes = [], set()
+        run.batches, run.widths, run.lanes = [], [], set()
         return jp.run_config("c.yaml", overrides, out="out")
 
+    run.most = math.inf
     monkeypatch.setattr(lanes, "Batch", Counted)
+    monkeypatch.setattr(machine, "cores", lambda: 2)
     return run
 
 
@@ -107,6 +126,67 @@ def test_an_edit_to_a_helper_or_a_file_reruns(run, tmp_path):
     assert values(run("x=1.0", "data.file=t.csv")) == [5]
 
 
+@pytest.mark.parametrize("folder", [".", "elsewhere"])
+def test_a_helper_that_is_already_imported_is_read_again(run, tmp_path, monkeypatch, folder):
+    (tmp_path / "elsewhere").mkdir()
+    helper = (tmp_path / "helper.py").rename(tmp_path / folder / "helper.py")
+    monkeypatch.syspath_prepend(helper.parent)
+    monkeypatch.setitem(sys.modules, "helper", None)  # So that it is removed afterwards.
+    del sys.modules["helper"]
+    callers = importlib.import_module("helper") if folder == "." else None
+    assert values(run("x=1.0")) == [2]
+    helper.write_text("def scale(x): return 7 * x")
+    assert values(run("x=1.0")) == [7]
+    assert callers in (None, sys.modules["helper"])
+
+
+def test_lanes_are_as_many_as_fit_in_memory(run, monkeypatch):
+    monkeypatch.setattr(machine, "batch_bytes", lambda: 10_000)
+    results = run("experiment=e.py:hungry", "x=range(20.0,60)")
+    assert values(results) == list(range(20, 60))
+    assert run.widths[0] > 2 >= run.widths[-1]  # A lane sorts 4,000 bytes.
+
+
+def test_a_device_that_runs_out_of_memory_gets_fewer_lanes(run):
+    run.most = 2
+    assert values(run("x=range(20.0,36)")) == list(range(40, 72, 2))
+
+
+def test_the_jobs_of_a_sorted_axis_cost_alike_and_survive_pickling(run, monkeypatch):
+    class Cluster:
+        slots, accelerators = 3, 0
+
+        def run(self, jobs):
+            worker = None
+            for job in map(pickle.loads, map(pickle.dumps, jobs)):
+                costs.append(job.lanes["x"].sum())
+                with imported(job.recipe.source) as build:
+                    graph = build_graph(build, job.recipe.arguments)
+                    worker = worker or lanes.Worker(job.recipe, jp.compile(graph))
+                    yield worker.run(job)
+
+    costs = []
+    monkeypatch.setattr("jaxplan.sweep.run._cluster", lambda address: nullcontext(Cluster()))
+    assert values(run("x=range(20.0,1220)", "power=1")) == list(range(40, 2440, 2))
+    assert len(costs) % Cluster.slots == 0
+    assert max(costs) < 1.3 * min(costs)
+
+
+def test_provenance_names_the_commit_and_whether_it_was_changed(run, tmp_path):
+    def git(*arguments):
+        identity = "-c", "user.name=test", "-c", "user.email=test@example.com"
+        return subprocess.check_output(["git", *identity, *arguments], text=True).strip()
+
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "Start", "--no-gpg-sign")
+    found = run("x=1.0").provenance
+    assert found["git"] == {"commit": git("rev-parse", "HEAD"), "dirty": False}
+    assert (found["versions"]["jax"], found["precision"]) == (jax.__version__, "float32")
+    (tmp_path / "c.yaml").write_text("experiment: e.py:build # changed")
+    assert run("x=1.0").provenance["git"]["dirty"]
+
+
 def test_a_faulty_lane_fails_alone_and_caps_are_reported(run):
     low, fault, high = run("experiment=e.py:faulty", "arm=0,2,1")
     assert (low.output("y"), low.capped, high.output("y"), high.capped) == (2, ("climb",), 10, ())
@@ -153,6 +233,7 @@ def test_a_module_loads_back(run):
             "override 'powr=2': unknown parameter 'powr'.*\n  Did you mean 'power'",
         ),
         (["x=1", "sweep.objective.minimize=los"], "Did you mean 'loss'"),
+        (["experiment=e.py:network", "sweep.objective.minimize=net"], "must be one real number"),
         (["x=1", "power=-1"], r"negative power\n  At .*e.py:8, in build"),
         (["experiment=e.py:biuld"], "Did you mean 'build'"),
         (["experiment=f.py:build"], "f.py' does not exist"),

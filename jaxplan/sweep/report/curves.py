@@ -54,7 +54,7 @@ def _histories(outputs: dict[str, Any], known: dict[str, int]) -> Iterator[tuple
         is_known = path[0].key in known
         is_long = len(path) <= 2 and values.ndim == 1 and len(values) >= _LONG
         if isinstance(values, np.ndarray) and values.dtype != bool and (is_known or is_long):
-            written = np.flatnonzero(values.reshape(len(values), -1).any(1)) if values.size else []
+            written = np.flatnonzero(values if values.ndim == 1 else values.any(1))
             counts = [mask.sum() for mask in masks if len(mask) == len(values)]
             count = max([*counts[:1], *(row + 1 for row in written[-1:])], default=len(values))
             name = jax.tree_util.keystr(path, simple=True, separator=".")

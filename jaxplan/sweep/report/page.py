@@ -35,7 +35,7 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
     """Write `report.html` in the folder, about its latest run."""
     with Store(folder) as store:
         results = Results(store)
-        name = Path(settings(results)["config"]).stem
+        name = settings(results)["name"]
         head = join(
             tag("meta", charset="utf-8"),
             tag("meta", **{"http-equiv": "Content-Security-Policy", "content": _POLICY}),
@@ -47,8 +47,7 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
             tag("h1", name),
             _overview(results),
             _best(results),
-            _parameters(results),
-            _curves(store, results),
+            tag("div.plots", _parameters(results), _curves(store, results)),
             _failures(results),
             _waiting(results),
             _plan(results),
@@ -129,7 +128,7 @@ def _curves(store: Store, results: Results) -> str:
     trials += [trial for trial in results if trial.status != "completed"]
     rows = np.linspace(0, len(trials) - 1, min(len(trials), _CURVES)).round().astype(int)
     chosen = [trials[row] for row in rows]
-    if not (found := find_curves(store, chosen, settings(results).get("histories", {}))):
+    if not (found := find_curves(store, chosen, settings(results)["histories"])):
         return ""
     note = "By pass, with a line for each "
     note += "trial." if chosen == trials else f"of {len(chosen)} trials, from best to worst."
@@ -168,8 +167,8 @@ def _waiting(results: Results) -> str:
 
 def _plan(results: Results) -> Html:
     run = settings(results)
-    text = tag("div.panel", tag("pre", run.get("plan", "")))
-    if not run.get("picture"):
+    text = tag("div.panel", tag("pre", run["plan"]))
+    if not run["picture"]:
         return _section("Plan", "Of the first trial.", text)
     picture = tag("div.panel picture", Html(run["picture"]))
     folded = tag("details", tag("summary", "As text"), text)
@@ -180,8 +179,8 @@ def _provenance(store: Store, results: Results) -> Html:
     """Of the latest run, and of the earlier ones whose trials it found in the store."""
     latest = find_sweep(store)
     assert latest is not None
-    counts = Counter(notes(trial).get("run") for trial in results)
-    numbers = sorted(counts.keys() - {latest.number, None}, reverse=True)[:_LISTED]
+    counts = Counter(notes(trial).get("run", 0) for trial in results)
+    numbers = sorted(counts.keys() - {latest.number, 0}, reverse=True)[:_LISTED]
     tables = []
     for number, started, run in filter(None, [latest, *(find_sweep(store, n) for n in numbers)]):
         facts = [("Run", f"{number}, started {started}; it made {counts[number]:,} of the trials")]
@@ -191,13 +190,13 @@ def _provenance(store: Store, results: Results) -> Html:
 
 
 def _facts(run: dict[str, Any]) -> list[tuple[str, str]]:
-    facts = [("Config", " ".join([run["config"], *run.get("overrides", ())]))]
-    if made := run.get("provenance"):
-        git, device = made["git"], f"{made['devices']} × {made['device']} ({made['backend']})"
-        facts += [
-            ("Git commit", git["commit"] + ", with changes" * git["dirty"] if git else "none"),
-            ("Device", f"{device}; {made['cores']} cores; {made['system']}"),
-            ("Precision", made["precision"]),
-            ("Versions", ", ".join(map(" ".join, made["versions"].items()))),
-        ]
-    return facts + [("Ray cluster", run.get("ray", ""))] * bool(run.get("ray"))
+    made = run["provenance"]
+    git, device = made["git"], f"{made['devices']} × {made['device']} ({made['backend']})"
+    return [
+        ("Config", " ".join([run["config"], *run["overrides"]])),
+        ("Git commit", git["commit"] + ", with changes" * git["dirty"] if git else "none"),
+        ("Device", f"{device}; {made['cores']} cores; {made['system']}"),
+        *[("Ray cluster", run["ray"])] * bool(run["ray"]),
+        ("Precision", made["precision"]),
+        ("Versions", ", ".join(map(" ".join, made["versions"].items()))),
+    ]
