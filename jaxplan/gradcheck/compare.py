@@ -73,7 +73,7 @@ class _Comparer:
 
     def run(self, zoom: bool) -> Comparison:
         inputs = self.function.inputs
-        if not len(self.sizes):
+        if not (len(self.sizes) and np.isfinite(inputs.vector).any()):
             self.found.state = State.UNCLEAR
             self.found.worst = "there is no derivative to compare"
             return self.found

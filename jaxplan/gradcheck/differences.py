@@ -80,7 +80,8 @@ def judge(
         coarse, fine = (a + b) / 2, (c + d) / 2
         kink = abs(10 * (c - d) - (a - b)) / 9
         secant = np.fmax(abs(a), abs(b))
-        noise = ROUNDING * ((sizes + claimed / 10 ** max(exponent, 0)) / steps[1] + secant)
+        from_inputs = np.fmin(claimed, secant) / 10 ** max(exponent, 0)
+        noise = ROUNDING * ((sizes + from_inputs) / steps[1] + secant)
         slope = fine + (fine - coarse) / 99
         return _Estimate(steps[1], slope, abs(fine - coarse) / 9, kink, noise, secant)
 
@@ -109,22 +110,25 @@ def judge(
 
     if (open_ := states != State.EXACT).any():
         estimates = [found[exponent] for exponent in sorted(found)]
-        slope, doubt = _most_certain(estimates, first.secant == 0)
+        # Values that do not move may only be rounded, unless the claim would have moved them.
+        floor = NEGLIGIBLE * np.fmax(sizes, 1)
+        is_flat = (first.secant == 0) & (claimed * first.step > floor)
+        is_flat |= np.all([e.secant == 0 for e in estimates], axis=0)
+        slope, doubt = _most_certain(estimates, is_flat)
         gap, least_noise = abs(slope - claims), np.fmin.reduce([e.noise for e in estimates])
         is_close = misses <= TOLERANCE * scale
         is_wrong = ~is_close & (gap > TOLERANCE * np.fmax(scale, abs(slope)) + SAFETY * doubt)
         is_faint = within_noise & ~is_wrong & ~(gap > SAFETY * doubt)
         # A constant that is computed by cancellation has differences of noise, on no known scale.
-        floor = NEGLIGIBLE * np.fmax(sizes, 1)
-        is_noise = (abs(claims) <= floor) & (first.secant * first.step <= floor)
-        is_noise &= (abs(slope) <= SAFETY * doubt) & (first.noise <= floor / first.step)
-        is_noise &= (claimed <= least_noise) | (sizes <= floor)
+        is_noise = (abs(claims) * reach <= floor) & (first.secant * first.step <= floor)
+        is_noise &= ~(abs(slope) > SAFETY * doubt)
         is_sharp = is_close & (gap <= TIGHT * scale + SAFETY * doubt) & (doubt <= 1e-6 * scale)
         states[open_] = np.select(
             [is_sharp, is_close, is_noise, is_wrong, is_faint & (claimed <= least_noise), is_faint],
             [State.EXACT, State.CLOSE, State.ZERO, State.WRONG, State.ZERO, State.FAINT],
             State.UNCLEAR,
         )[open_]
+        open_ &= np.isfinite(slope)
         slopes, misses = np.where(open_, slope, slopes), np.where(open_, doubt, misses)
     errors = abs(slopes - claims) / np.fmax(scale, abs(slopes))
     is_measured = (slopes != claims) & (states != State.ZERO) & (states != State.FAINT)
@@ -143,6 +147,7 @@ def _most_certain(estimates: list[_Estimate], is_flat: np.ndarray) -> tuple[np.n
         scatter = np.fmax(scatter, np.nan_to_num((e.spread + e.kink) * e.step, posinf=0))
         own = scatter / e.step + e.noise / SAFETY  # The noise is a bound already.
         is_seen = np.isfinite(e.slope) & ((e.secant > 0) | is_flat)
+        is_seen &= scatter / e.step <= e.secant / 4 + e.noise  # Or else the step is too long.
         better = is_seen & (own < doubt) & ~(abs(e.slope - slope) > SAFETY * (own + doubt))
         slope, doubt = np.where(better, e.slope, slope), np.where(better, own, doubt)
     return slope, doubt

@@ -23,15 +23,12 @@ _PASS: Decision = ("pass", "The derivatives agree with finite differences.", Non
 
 
 def decide(definition: Definition, function: Function, bind: Bind, whole: Comparison) -> Decision:
+    observer, is_exact = Observer(definition), whole.state == State.EXACT
     # A wrong rule inside a Grad node gives a wrong value, whose own derivative may well be right.
     nested = inside_grads(definition)
-    if whole.state == State.EXACT and not nested:
-        return _PASS
-    observer = Observer(definition)
-    observer.sample(bind, list(function.inputs.leaves))
-    samples = observer.samples
-    if whole.state == State.EXACT:
-        samples = {id: calls for id, calls in samples.items() if id in nested}
+    if nested or not is_exact:
+        observer.sample(bind, list(function.inputs.leaves))
+    samples = {id: calls for id, calls in observer.samples.items() if id in nested or not is_exact}
 
     first: dict[Kind, Finding] = {}
     for found in survey(definition, samples, thorough=not whole.is_finite):
@@ -39,18 +36,16 @@ def decide(definition: Definition, function: Function, bind: Bind, whole: Compar
             return "fail", f"Its own derivative is wrong: {found.detail}.", found.node
         first.setdefault(found.kind, found)
 
-    if whole.state == State.EXACT:
-        return _PASS
     if not whole.is_finite:
         reason = f"A derivative is not finite: {whole.worst}."
         if undefined := first.get(Kind.UNDEFINED):
             advice = "This node's value is not finite; guard its argument, not only its result."
             return "fail", f"{reason} {advice}", undefined.node
         return "fail", reason, _implicit_loop(definition)
-    if pinned := first.get(Kind.PINNED):
+    if not is_exact and (pinned := first.get(Kind.PINNED)):
         reason = f"It computes in {pinned.detail}, which is too coarse for finite differences."
         return "inconclusive", f"{reason} {PIN_ADVICE}", pinned.node
-    if node := _changing_node(definition, observer, function, bind):
+    if node := _changing_node(_choosers(definition, is_exact), observer, function, bind):
         what = "arm" if isinstance(node, Branch) else "pass count"
         return "inconclusive", f"Its {what} changes at this point. Check at another.", node.id
     if whole.state == State.WRONG:
@@ -99,11 +94,21 @@ def _implicit_loop(definition: Definition) -> str | None:
     return next((loop.id for loop in loops if loop.gradient == "implicit"), None)
 
 
+def _choosers(definition: Definition, is_exact: bool) -> list[Node]:
+    """The loops and branches in which a change would leave the check in doubt.
+
+    Rounding decides the last passes of a converged loop, so an exact match overrules those.
+    """
+    nodes = list(all_nodes(definition.body.nodes))
+    loops = [node for node in nodes if isinstance(node, Loop) and node.has_until]
+    overruled = set(all_nodes(loops if is_exact else ()))
+    return [n for n in nodes if (isinstance(n, Branch) or n in loops) and n not in overruled]
+
+
 def _changing_node(
-    definition: Definition, observer: Observer, function: Function, bind: Bind
+    nodes: list[Node], observer: Observer, function: Function, bind: Bind
 ) -> Node | None:
-    """The first loop or branch that takes other turns just beside the point than at it."""
-    nodes = [node for node in all_nodes(definition.body.nodes) if isinstance(node, Loop | Branch)]
+    """The first of `nodes` that takes other turns just beside the point than at it."""
     if not nodes:
         return None
     inputs, step = function.inputs, NEARBY * everywhere(function)

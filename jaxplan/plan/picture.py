@@ -95,9 +95,12 @@ class _Picture:
 
     def items(self, group: v.Sequence | v.Parallel, site: _Site) -> Iterator[ExecutionPlan]:
         """The items of `group`. In the shell, adjacent pure ones count as one."""
-        for joined, run in groupby(
-            group.plans, lambda p: site.place == "shell" and self.is_pure(p)
-        ):
+        if site.place != "shell":
+            yield from group.plans
+            return
+        is_ordered = isinstance(group, v.Sequence)
+        items = group.plans if is_ordered else sorted(group.plans, key=self.is_pure)
+        for joined, run in groupby(items, self.is_pure):
             plans = list(run)
             yield from [type(group)(plans)] if joined else plans
 

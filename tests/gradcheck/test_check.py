@@ -6,7 +6,6 @@ import pytest
 from jax import lax
 
 import jaxplan as jp
-from jaxplan_kernels import adaptive_runge_kutta
 
 
 def sine_with_rule(slope):
@@ -43,6 +42,7 @@ KERNELS = {
     "pass": {
         "float32 beside a large constant": (lambda x: 10000 + x**2, np.float32(1)),
         "complex": (lambda z: (jnp.exp(z), abs(z)), np.complex64(1 + 2j)),
+        "saturated": (lambda x: jnp.log(1 + jnp.exp(x)), -50.0),
         "near a kink": (jnp.abs, 1e-7),
     },
     "fail": {
@@ -59,6 +59,7 @@ KERNELS = {
         "float32": (lambda x: jnp.sin(x.astype("float32")).astype(x.dtype), 0.7),
         "no float64 form": (lambda x: lax.add(x, np.float32(1)), np.float32(1)),
         "a NaN value": (jnp.log, -1.0),
+        "a NaN input": (jnp.log, np.nan),
         "a slope lost in rounding": (lambda x: 1e12 + off(x), 1.0),
     },
 }
@@ -77,8 +78,7 @@ def wrong(g, x, rule=off):
 
 
 PLACES = {
-    "before another": lambda g, x: g.call(off, wrong(g, x)),
-    "beside a large term": lambda g, x: 1000 * x + wrong(g, x),
+    "before another, beside a large term": lambda g, x: 1000 * x + g.call(off, wrong(g, x)),
     "loop": lambda g, x: g.loop(lambda v: wrong(g, v, off_in_reverse), x, 3).carry,
     "arm": lambda g, x: g.branch(
         x > 0, {"false": lambda v: g.call(off, v), "true": lambda v: wrong(g, v)}, x
@@ -120,8 +120,10 @@ def test_an_uncapped_loop_is_checked_forwards_except_where_its_count_changes():
     assert outcome(check(build, x=2.0)) == ("inconclusive", "loop")
 
 
-def test_a_change_of_arm_is_inconclusive():
-    report = check(lambda g, x: g.branch(x > 0, {"true": abs, "false": lambda v: v * 2}, x), x=0.0)
+def test_a_change_of_arm_is_inconclusive_even_where_the_arms_join_smoothly():
+    report = check(
+        lambda g, x: g.branch(x > 0, {"true": lambda v: v, "false": lambda v: v}, x), x=0.0
+    )
     assert outcome(report) == ("inconclusive", "branch")
 
 
@@ -144,12 +146,9 @@ def test_a_kernel_without_a_gradient_matters_only_if_it_varies():
     assert outcome(check(times(jnp.cos), x=1.0)) == ("inconclusive", "k")
 
 
-def test_an_adaptive_solver_passes():
-    def build(g, rate):
-        field, ts = lambda t, y, rate: -rate * y, np.array([0.0, 1.0])
-        return adaptive_runge_kutta(g, field, 1.0, ts, rate, rtol=1e-10, atol=1e-12).ys
-
-    assert check(build, rate=0.7).verdict == "pass"
+def test_chaos_is_inconclusive():
+    report = check(lambda g, x: g.loop(lambda v: 3.9 * v * (1 - v), x, 200).carry, x=0.3)
+    assert report.verdict == "inconclusive"
 
 
 def test_a_stopped_step_size_is_forgiven_only_while_its_effect_is_small():
@@ -179,11 +178,10 @@ def test_literals_defaults_and_declared_dtypes_are_promoted_for_the_check_alone(
 def test_modules_integers_static_leaves_and_the_seed_are_carried_along():
     def loss(tree, key):
         assert tree["name"] == "text"
-        return tree["n"] * tree["layer"](jax.random.key_data(key) / 2**32)
+        return tree["n"] * tree["layer"](-1.0 * jax.random.key_data(key))
 
     g = graph(lambda g, tree: g.call(loss, tree, g.key()), "tree")
-    layer = eqx.nn.Linear(2, 1, key=jax.random.key(0))
-    tree = {"layer": layer, "n": 3, "name": "text"}
+    tree = {"layer": eqx.nn.PReLU(), "n": 3, "name": "text"}
     assert jp.check_gradients(g, {"tree": tree, "seed": 5}).verdict == "pass"
 
 

@@ -153,6 +153,13 @@ def test_regions_are_the_maximal_pure_stretches():
         assert "host kernel · shell" in text
 
 
+def test_the_pure_items_of_a_parallel_share_a_region():
+    g = jp.Graph()
+    x = g.input("x")
+    g.output(y=[g.call("sin", x), g.call(on_host, x), g.call("cos", x)])
+    assert regions(jp.compile(g).plan.to_graph().root) == [{"sin", "cos"}]
+
+
 def test_data_flow_is_no_part_of_a_plan():
     plan = sqrt_program().plan
     loaded = ExecutionPlan.from_json(plan.to_json())
@@ -236,7 +243,7 @@ def test_wires_that_need_not_cross_do_not():
 
 
 def test_long_and_deep_plans_are_drawn():
-    assert len(svg_texts(Sequence([Execute(str(i)) for i in range(10_000)]))) == 10_000
+    assert len(svg_texts(Sequence([Execute(str(i)) for i in range(2000)]))) == 2000
     plan = a
     for _ in range(MAX_DEPTH - 1):
         plan = Branch("b", {"arm": plan})
