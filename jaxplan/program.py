@@ -24,6 +24,7 @@ from jaxplan.shell.script import Script
 from jaxplan.shell.stream_output import stream
 from jaxplan.store import Store
 from jaxplan.xla.region import Arguments, Prepared
+from jaxplan.xla.shortcuts import MAX_SHORTCUTS, Shortcut
 
 
 def compile(graph: Graph, registry: KernelRegistry | None = None) -> "Program":
@@ -37,6 +38,8 @@ class Program:
     def __init__(self, graph: Graph, registry: KernelRegistry | None = None) -> None:
         self._script = Script(graph, registry)
         self._compiled = self._script.compiled
+        self._names = [declared.name for declared in self.definition.inputs]
+        self._shortcuts: tuple[Shortcut, ...] = ()
         self.__name__ = graph.name
 
     @property
@@ -61,16 +64,26 @@ class Program:
         return self.definition
 
     def __repr__(self) -> str:
-        inputs = [declared.name for declared in self.definition.inputs]
-        return (
-            f"Program({self.__name__!r}, inputs={inputs}, outputs={list(self.definition.outputs)})"
-        )
+        return f"Program({self.__name__!r}, inputs={self._names}, outputs={list(self.definition.outputs)})"
 
     def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Any]:
         """The outputs by name. Positional arguments are inputs, in the order declared."""
+        given = dict(zip(self._names, args, strict=False), **inputs) if args else inputs
+        if not args or len(given) == len(args) + len(inputs):
+            for shortcut in self._shortcuts:
+                if (outputs := shortcut.run(given)) is not None:
+                    return outputs
+        bound = self.check(self._bindings(args, inputs))
         if self._compiled.effectful:
-            return shell.call(self._script, self.check(self._bindings(args, inputs)))
-        prepared, arguments = self._prepare(self._bindings(args, inputs))
+            return shell.call(self._script, bound)
+        region = self._script.region(reports_caps=False)
+        prepared, arguments = region.prepare(list(bound.values.values()), bound.seed)
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(bound)):
+            named = dict(zip(self._names, bound.values.values(), strict=True))
+            named |= {} if arguments.seed is None else {"seed": bound.seed}
+            shortcut = Shortcut(given, named, prepared, self.definition.outputs)
+            if shortcut.is_possible:
+                self._shortcuts = (shortcut, *self._shortcuts[: MAX_SHORTCUTS - 1])
         results = prepared.checked(*prepared.run(arguments))
         return dict(zip(self.definition.outputs, results, strict=True))
 
@@ -114,7 +127,7 @@ class Program:
         return self._script.bind(bindings)
 
     def _bindings(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> Bindings:
-        names = [declared.name for declared in self.definition.inputs]
+        names = self._names
         if len(args) > len(names):
             raise InvalidBindingNode(
                 f"graph {self.__name__!r} has the inputs {names}, but got {len(args)} values.",

@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -124,3 +125,32 @@ def test_in_a_batch_a_fault_or_a_cap_belongs_to_its_own_lane():
     assert result.outputs["z"][:2].tolist() == [0, 8]
     assert result.capped == {1: ("count",)}
     assert [(lane, error.node) for lane, error in result.errors.items()] == [(2, "pick")]
+
+
+def test_a_repeated_call_never_skips_a_check_or_reuses_a_stale_value():
+    class Scale(eqx.Module):
+        weight: jax.Array
+        power: int
+
+    g = jp.Graph()
+    x, m = g.input("x", shape=(2,), default=np.ones(2)), g.input("m")
+    n = g.input("n", shape=(), dtype=np.int32, default=1)
+    g.output(y=g.call(lambda x, m, n: (m.weight * x).sum() ** m.power * n, x, m, n), key=g.key())
+    program, two = jp.compile(g), jnp.float32(2)
+    calls = [
+        ({"m": Scale(two, 1)}, 4),
+        ({"m": Scale(two + 1, 1)}, 6),
+        ({"m": Scale(two, 2)}, 16),
+        ({"m": Scale(two, 1), "n": 3}, 12),
+        ({"m": Scale(two, 1), "n": 5}, 20),
+        ({"m": Scale(two, 1), "x": np.array([1.0, 2])}, 6),
+        ({"m": Scale(two, 1), "x": jnp.array([1.0, 4])}, 10),
+    ]
+    for inputs, expected in calls * 2:
+        assert program(**inputs)["y"] == expected
+    assert program(m=Scale(two, 1), seed=1)["key"] != program(m=Scale(two, 1), seed=2)["key"]
+    for wrong in ({"n": 2**40}, {"n": 1.5}, {"x": np.ones(3)}, {"x": jnp.ones(3)}):
+        with pytest.raises(jp.InputShapeMismatch):
+            program(m=Scale(two, 1), **wrong)
+    with pytest.raises(jp.InvalidBindingNode):
+        program(m=Scale(two, 1), k=3)

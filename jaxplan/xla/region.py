@@ -13,6 +13,7 @@ from jaxplan.core.values import Skeleton, split
 from jaxplan.graph import nodes, rules
 from jaxplan.xla.cache import CACHE, Executable, Signature
 from jaxplan.xla.evaluate import evaluate
+from jaxplan.xla.flat_jit import FlatJit
 from jaxplan.xla.frame import Context, Findings, Frame
 from jaxplan.xla.guard import guard
 from jaxplan.xla.lifted import LITERALS, Data, Lifted
@@ -174,8 +175,6 @@ class Region:
             return outs, frame.report
 
         if saved:
-            function: Any = unwrapped(region, data, *arguments)
-        else:
-            function = jax.jit(region)
-            function.trace(data, *arguments)
-        return Executable(function, found[0], findings)
+            return Executable(unwrapped(region, data, *arguments), found[0], findings)
+        function = FlatJit(region, data, *arguments)
+        return Executable(function, found[0], findings, function.jaxpr)
