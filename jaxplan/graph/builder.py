@@ -10,7 +10,6 @@ from jaxplan.graph import checks, nodes
 from jaxplan.graph.codec import graphs as codec
 from jaxplan.graph.draft import Draft, is_setting
 from jaxplan.graph.inline import inline
-from jaxplan.graph.nodes import MAX_COUNT as MAX_COUNT
 from jaxplan.graph.nodes import BodyFunction, Marker
 from jaxplan.graph.ref import Ref
 from jaxplan.graph.results import LoopResult, Next, StreamResult
