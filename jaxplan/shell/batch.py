@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from jaxplan.core.errors import (
     ChildFailure,
@@ -21,6 +21,9 @@ from jaxplan.core.values import describe
 from jaxplan.shell.effects import Failure
 from jaxplan.shell.place import Place
 from jaxplan.shell.threads import Cancelled, Scope, Suspended, inheriting, raise_gravest, start
+
+if TYPE_CHECKING:
+    from jaxplan.shell.children import Family
 
 MAX_CHILDREN = 1_000_000
 """In one batch."""
@@ -46,7 +49,7 @@ class ChildTask:
         self._batch, self.ordinal = batch, ordinal
 
     def __call__(self) -> ChildCompletion:
-        return self._batch._run([self.ordinal], self._batch._alone)[0]
+        return self._batch._run_alone(self.ordinal)
 
 
 class ChildExecutor(Protocol):
@@ -70,9 +73,6 @@ def check_size(node: str, count: int) -> None:
 class ChildBatch:
     """The tasks of the children that have not finished yet."""
 
-    _lanes: Any = None
-    """What can run several of them at once, if anything can."""
-
     def __init__(
         self,
         place: Place,
@@ -80,8 +80,9 @@ class ChildBatch:
         mode: str,
         ordinals: Iterable[int],
         run_child: Callable[[Place, int], Any],
+        family: "Family | None" = None,
     ) -> None:
-        self.mode = mode
+        self.mode, self._family = mode, family
         self._place, self._node, self._run_child = place, node, run_child
         self._inner = place._replace(scope=Scope(place.scope))
         self._ordinals = list(ordinals)
@@ -98,12 +99,19 @@ class ChildBatch:
     def __iter__(self) -> Iterator[ChildTask]:
         return (ChildTask(self, ordinal) for ordinal in self._ordinals)
 
-    def _alone(self, place: Place, ordinals: list[int]) -> list[Any]:
-        return [self._run_child(place, ordinals[0])]
+    def _run_alone(self, ordinal: int) -> ChildCompletion:
+        return self._run([ordinal], lambda: [self._run_child(self._inner, ordinal)])[0]
 
-    def _run(
-        self, ordinals: list[int], run: Callable[[Place, list[int]], list[Any]]
-    ) -> list[ChildCompletion]:
+    def _run_lanes(self) -> list[ChildCompletion]:
+        """Complete those children that can be run together."""
+        completions: list[ChildCompletion] = []
+        if (family := self._family) is not None:
+            for ordinals in family.groups(self._ordinals):
+                if outputs := self._call(partial(family.compute, ordinals)):
+                    completions += self._run(list(outputs), partial(family.keep, outputs))
+        return completions
+
+    def _run(self, ordinals: list[int], run: Callable[[], list[Any]]) -> list[ChildCompletion]:
         running: Future[None] = Future()
         with self._lock:
             if repeated := self._started.intersection(ordinals):
@@ -113,8 +121,7 @@ class ChildBatch:
             self._running.add(running)
         try:
             self._inner.check()
-            outputs = self._call(partial(run, self._inner, ordinals))
-            completions = list(map(ChildCompletion, ordinals, outputs))
+            completions = list(map(ChildCompletion, ordinals, self._call(run)))
         except BaseException as error:
             if not isinstance(error, Suspended):
                 self._inner.scope.cancel()

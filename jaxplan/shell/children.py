@@ -23,20 +23,19 @@ from jaxplan.shell.script import Script
 from jaxplan.shell.siblings import run_as_lanes
 from jaxplan.store.codec import Unstorable
 from jaxplan.store.exact import ExactCodec
-from jaxplan.store.journal import Entry
+from jaxplan.store.journal import Entry, short_name
 
 
 def run_spawn(place: Place, node: str, spawn: Spawn, turn: int, index: int) -> Any:
     try:
-        family = _Family(place, node, spawn, turn, index)
+        family = Family(place, node, spawn, turn, index)
     except JaxplanError as error:
         raise Failure(error) from None
     outputs = family.recall()
     waiting = [ordinal for ordinal in range(len(spawn.children)) if ordinal not in outputs]
     message = f"starts {len(waiting)} of {len(spawn.children)} children"
     place.emit("spawn", node, message, total=len(spawn.children), unfinished=len(waiting))
-    batch = ChildBatch(place, node, spawn.mode, waiting, family.run_child)
-    batch._lanes = family
+    batch = ChildBatch(place, node, spawn.mode, waiting, family.run_child, family)
     outputs.update(zip(waiting, batch._execute(), strict=True))
     try:
         return reduce(node, spawn, [outputs[ordinal] for ordinal in range(len(outputs))])
@@ -44,7 +43,7 @@ def run_spawn(place: Place, node: str, spawn: Spawn, turn: int, index: int) -> A
         raise Failure(error) from None
 
 
-class _Family:
+class Family:
     """The children of one `Spawn`. Making it admits them all, or raises."""
 
     def __init__(self, place: Place, node: str, spawn: Spawn, turn: int, index: int) -> None:
@@ -53,36 +52,45 @@ class _Family:
         self._place, self._node, self._children = place, node, spawn.children
         self._within, self._position = f"#{turn}.{index}", (*place.position, turn, index)
         self._key = place.key(node) + self._within
-        self._finished: dict[int, Any] = {}
         self._scripts: list[Script] = []
         self._alike: dict[Hashable, list[int]] = {}
-        # Children whose inputs have the same types pass or fail the same checks.
+        # Children whose inputs are of the same kinds pass or fail the same checks.
+        admitted: dict[Hashable, tuple[Script, list[int]]] = {}
+        kinds: dict[int, Any] = {}
         for ordinal, child in enumerate(spawn.children):
-            kind = id(child.graph), *child.inputs, *map(_kind, child.inputs.values())
-            if (alike := self._alike.get(kind)) is None:
-                self._scripts.append(self._admit(ordinal, child))
-                self._alike[kind] = [ordinal]
-            else:
-                self._scripts.append(self._scripts[alike[0]])
-                alike.append(ordinal)
+            for value in child.inputs.values():
+                if id(value) not in kinds:
+                    kinds[id(value)] = _kind(value)
+            kind = id(child.graph), *child.inputs, *(kinds[id(x)] for x in child.inputs.values())
+            if kind not in admitted:
+                admitted[kind] = self._admit(ordinal, child)
+            script, alike = admitted[kind]
+            self._scripts.append(script)
+            alike.append(ordinal)
         check_reductions(node, spawn, [script.definition.outputs for script in self._scripts])
 
-    def _admit(self, ordinal: int, child: Child) -> Script:
-        graph, scripts = child.graph, self._place.session.scripts
+    def _admit(self, ordinal: int, child: Child) -> tuple[Script, list[int]]:
+        """The child's script, and the list of those that could be lanes beside it."""
+        graph, parent = child.graph, self._place.script
         try:
-            if isinstance(graph, Graph) and graph not in scripts:
-                scripts.setdefault(graph, Script(graph, self._place.script.registry))
-            script = scripts[graph] if isinstance(graph, Graph) else getattr(graph, "_script", None)
+            script = (
+                parent.child(graph) if isinstance(graph, Graph) else getattr(graph, "_script", 0)
+            )
             if not isinstance(script, Script):
                 raise ChildFailure(
                     f"it is {describe(graph)}.", "Give jp.Child a Graph or a Program."
                 )
-            script.bind(child.inputs)
+            values = script.bind(child.inputs).values
             script.check_kernels()
         except JaxplanError as error:
             message = f"step {self._node!r} started no child, because of child {ordinal}: {error}"
             raise type(error)(message, node=error.node or self._node) from error
-        return script
+        # One with checkpoints runs alone, to keep them whatever executor resumes it.
+        if not script.compiled.is_pure or (script.saves and self._place.session.journal):
+            return script, []
+        data, skeleton = split(values)
+        likeness = script, frozenset(child.inputs), skeleton, *map(describe, data)
+        return script, self._alike.setdefault(likeness, [])
 
     def recall(self) -> dict[int, Any]:
         """The outputs that the journal has. It also learns of this batch, or checks it."""
@@ -91,24 +99,21 @@ class _Family:
             return {}
         inputs = [child.inputs for child in self._children]
         slot = place.slot(self._node, "Spawn", inputs, self._within)
-        code = [(self._scripts[first].code, first) for first, *_ in self._alike.values()]
-        code = [item for i, item in enumerate(code) if not i or item[0] != code[i - 1][0]]
+        code = short_name(*(script.code for script in self._scripts))
         if not slot.is_filled:
             slot.save(code)
-            return {}
-        if slot.load() != code and not place.session.allow_code_change:
+        elif slot.load() != code and not place.session.allow_code_change:
             raise ReplayError(
                 f"step {self._node!r} spawns children with other code than run {journal.run!r} "
                 "recorded.",
                 "Use a new run_id, or pass allow_code_change=True to keep what has finished.",
                 self._node,
             )
-        for ordinal, given in enumerate(inputs):
-            if entry := journal.get(f"{self._key}:{ordinal}"):
-                self._finished[ordinal] = ExactCodec(journal.store.folder, given).decode(
-                    entry.value
-                )
-        return dict(self._finished)
+        return {
+            ordinal: ExactCodec(journal.store.folder, given).decode(entry.value)
+            for ordinal, given in enumerate(inputs)
+            if (entry := journal.get(f"{self._key}:{ordinal}"))
+        }
 
     @cached_property
     def _seed_of(self) -> Callable[[int], int]:
@@ -123,51 +128,39 @@ class _Family:
         given = ChainMap(script.on_device(values))
         inner = Place(place.session, script, place.scope, given, seed, ancestry=ancestry)
         results = to_host(inner.run(script.definition.body))
-        outputs = dict(zip(script.definition.outputs, results, strict=True))
-        return self.keeper({ordinal: outputs})(place, [ordinal])[0]
+        return self.keep({ordinal: dict(zip(script.definition.outputs, results, strict=True))})[0]
 
-    def groups(self) -> list[list[int]]:
-        """The unfinished children that could share a call. Those with checkpoints run alone."""
-        saving = self._place.session.journal is not None
-        return [
-            [ordinal for ordinal in alike if ordinal not in self._finished]
-            for alike in self._alike.values()
-            if (script := self._scripts[alike[0]]).compiled.is_pure
-            and not (saving and script.saves)
-        ]
+    def groups(self, among: list[int]) -> list[list[int]]:
+        """The children that could share a call."""
+        waiting = set(among)
+        groups = ([n for n in alike if n in waiting] for alike in self._alike.values())
+        return [group for group in groups if len(group) > 1]
 
     def compute(self, ordinals: list[int]) -> dict[int, Any]:
         """The outputs of those that succeed as lanes. The rest will say why not when run alone."""
-        if len(ordinals) < 2:
-            return {}
         self._place.check()
         script, inputs = self._scripts[ordinals[0]], [self._children[n].inputs for n in ordinals]
         is_derived = script.uses_seed and "seed" not in inputs[0]
         seeds = list(map(self._seed_of, ordinals)) if is_derived else None
         try:
             rows = run_as_lanes(self._place, script, inputs, seeds)
-        except (JaxplanError, jax.errors.JaxRuntimeError):
+        except Exception:
             return {}
         return {n: row for n, row in zip(ordinals, rows, strict=True) if row is not None}
 
-    def keeper(self, outputs: dict[int, Any]) -> Callable[[Place, list[int]], list[Any]]:
-        """What records these children as finished."""
-
-        def keep(place: Place, ordinals: list[int]) -> list[Any]:
-            if (journal := place.session.journal) is not None:
-                entries = []
-                for ordinal in ordinals:
-                    codec = ExactCodec(journal.store.folder, self._children[ordinal].inputs)
-                    # A child whose outputs cannot be stored is replayed from its own effects.
-                    with suppress(Unstorable):
-                        blob = codec.encode(outputs[ordinal])
-                        entries.append(Entry(f"{self._key}:{ordinal}", "Child", blob))
-                journal.record(entries)
-            message = f"{len(ordinals)} more of its children finished"
-            place.emit("children", self._node, message, ordinals=ordinals)
-            return [outputs[ordinal] for ordinal in ordinals]
-
-        return keep
+    def keep(self, outputs: dict[int, Any]) -> list[Any]:
+        """Record these children as finished."""
+        if (journal := self._place.session.journal) is not None:
+            entries = []
+            for ordinal, value in outputs.items():
+                codec = ExactCodec(journal.store.folder, self._children[ordinal].inputs)
+                # A child whose outputs cannot be stored is replayed from its own effects.
+                with suppress(Unstorable):
+                    entries.append(Entry(f"{self._key}:{ordinal}", "Child", codec.encode(value)))
+            journal.record(entries)
+        message = f"{len(outputs)} more of its children finished"
+        self._place.emit("children", self._node, message, ordinals=list(outputs))
+        return list(outputs.values())
 
 
 def _kind(value: Any) -> Any:
@@ -176,7 +169,7 @@ def _kind(value: Any) -> Any:
     if kind is float or kind is bool:
         return kind
     if kind is int:
-        return kind, value < 0, max(value.bit_length(), 7)
+        return kind, value < 0, max((value + (value < 0)).bit_length(), 7)
     if isinstance(value, np.ndarray | np.integer) and value.dtype.kind in "iu" and value.size:
         return value.dtype, value.shape, _kind(int(value.min())), _kind(int(value.max()))
     if isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -185,4 +178,4 @@ def _kind(value: Any) -> Any:
         data, skeleton = split(value)
     except (TypeError, ValueError):
         return id(value)
-    return (kind,) if data and data[0] is value else (skeleton, *map(_kind, data))
+    return id(value) if data and data[0] is value else (skeleton, *map(_kind, data))

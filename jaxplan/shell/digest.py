@@ -3,20 +3,22 @@
 import dataclasses
 import enum
 import hashlib
-import mmap
+import numbers
 from collections.abc import Callable, Mapping
+from datetime import date
 from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import jax
 import numpy as np
 
 from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.fingerprint.arrays import digest_bytes
 from jaxplan.core.host import is_key
 from jaxplan.graph.kernels import function_name
 
 _ATOMS = frozenset({type(None), bool, float, complex, str, bytes, range})
-_BLOCK_BYTES = 1 << 24
 _MAX_DEPTH = 100
 
 
@@ -30,6 +32,7 @@ def digest(value: Any, of_function: Callable[[Any], str] = function_name) -> str
     A function counts by name, and any other object, such as a connection, by its class alone.
     """
     hasher = hashlib.sha256()
+    arrays: dict[int, tuple[Any, str]] = {}  # Every child of a batch may be given the same one.
 
     def add(label: str, items: Any = (), depth: int = 0) -> None:
         hasher.update(b"%a%d" % (label, len(items)))
@@ -44,18 +47,17 @@ def digest(value: Any, of_function: Callable[[Any], str] = function_name) -> str
             add(hex(value))
         elif isinstance(value, list | tuple):
             add(kind.__name__, value, depth)
+        elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+            add(f"objects{value.shape}", value.ravel(), depth)
         elif isinstance(value, np.ndarray | np.generic | jax.Array):
-            array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
-            add(f"{array.dtype.type.__name__}{array.itemsize}{array.shape}")
-            if array.dtype.hasobject:
-                add("objects", array.ravel(), depth)
-            else:
-                _read(array, getattr(value, "mode", None) in ("r", "r+", "w+"), hasher.update)
+            if id(value) not in arrays:
+                arrays[id(value)] = value, _array(value)
+            add(arrays[id(value)][1])
         elif isinstance(value, Mapping):
             add("dict", sorted(value.items(), key=lambda pair: repr(pair[0])), depth)
         elif isinstance(value, set | frozenset):
             add("set", sorted(digest(item, of_function) for item in value))
-        elif isinstance(value, PurePath | enum.Enum | str | int | float):
+        elif isinstance(value, PurePath | enum.Enum | str | numbers.Number | date | UUID):
             add(f"{kind.__name__} {value}")
         elif dataclasses.is_dataclass(kind):
             fields = [getattr(value, field.name, None) for field in dataclasses.fields(kind)]
@@ -69,15 +71,6 @@ def digest(value: Any, of_function: Callable[[Any], str] = function_name) -> str
     return hasher.hexdigest()[:32]
 
 
-def _read(array: np.ndarray, is_mapped: bool, update: Callable[[bytes], None]) -> None:
-    """Hash a block at a time. A mapped file's pages are given back, so that memory stays flat."""
-    if array.nbytes <= _BLOCK_BYTES:
-        return update(array.tobytes())
-    base: Any = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    rows = max(1, len(array) * _BLOCK_BYTES // array.nbytes)
-    for start in range(0, len(array), rows):
-        update(array[start : start + rows].tobytes())
-        if is_mapped and hasattr(base, "madvise"):
-            base.madvise(mmap.MADV_DONTNEED)
+def _array(value: Any) -> str:
+    array = np.asarray(jax.random.key_data(value)) if is_key(value) else value
+    return f"{array.dtype.type.__name__}{array.itemsize}{array.shape}{digest_bytes(array)}"

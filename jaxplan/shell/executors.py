@@ -33,9 +33,6 @@ class BatchedExecutor:
     """
 
     def execute(self, batch: ChildBatch) -> list[ChildCompletion]:
-        completions: list[ChildCompletion] = []
-        for ordinals in batch._lanes.groups() if batch._lanes else ():
-            if finished := batch._lanes.compute(ordinals):
-                completions += batch._run(list(finished), batch._lanes.keeper(finished))
+        completions = batch._run_lanes()
         taken = {completion.ordinal for completion in completions}
         return completions + [task() for task in batch if task.ordinal not in taken]

@@ -56,8 +56,6 @@ class Session:
     events: list[Event] = field(default_factory=list)
     capped: dict[str, None] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
-    scripts: dict[Any, "Script"] = field(default_factory=dict)
-    """Each child `Graph`, compiled."""
     event_loop: EventLoop = field(default_factory=EventLoop)
     observer_error: Exception | None = None
     is_over: bool = False

@@ -128,7 +128,9 @@ def run(script: Script, bound: Bound, options: Options, cancel: threading.Event 
         try:
             if options.store is not None:
                 _open(place, bound, options, stack)
-            outputs = _outputs(place)
+            found = jax.block_until_ready(_outputs(place))
+            place.check()  # Or a signal during the last node would go unheard.
+            outputs = found
         except Suspended as suspension:
             status, pending = "suspended", list(suspension.args)
         except (Cancelled, KeyboardInterrupt):

@@ -19,7 +19,7 @@ from jaxplan.graph.template import Leaf, Static
 from jaxplan.graph.walk import all_nodes, needs, rewrite, uses_of
 from jaxplan.shell.digest import code_digest, digest
 from jaxplan.shell.stretch import Stretch
-from jaxplan.xla.region import Region
+from jaxplan.xla.region import MAX_REMEMBERED, Region
 
 
 class Together(NamedTuple):
@@ -42,10 +42,20 @@ class Script:
         self._schedules: dict[tuple[nodes.Body, bool], Schedule | Stretch] = {}
         self._kernel_digests: dict[str, str] = {}
         self._regions: dict[bool, Region] = {}
+        self._children: dict[Graph, Script] = {}
         self._alone: dict[str, Stretch] = {}
 
     def bind(self, bindings: Bindings) -> Bound:
         return bind(self.graph, self.source, bindings)
+
+    def child(self, graph: Graph) -> "Script":
+        """`graph` as it is now, compiled with this one's registry."""
+        known, now = self._children.get(graph), definition(graph)
+        if known is None or _size(known.source) != _size(now):
+            if len(self._children) >= MAX_REMEMBERED:
+                self._children.clear()
+            known = self._children[graph] = Script(graph, self.registry)
+        return known
 
     def on_device(self, values: dict[str, Any]) -> dict[str, Any]:
         """The inputs' values as nodes take them. Those that are streamed stay on the host."""
@@ -162,10 +172,16 @@ class Script:
         return arrange(self._plans[body])
 
     def _is_walked(self, node: nodes.Node, saving: bool) -> bool:
-        """The shell also chooses a pure branch's arm, if that lets it save a loop there."""
+        """The shell also takes a pure branch or stream, if that lets it honour a `save_every`."""
         if node.id in self.compiled.effectful:
             return True
-        return saving and isinstance(node, nodes.Branch) and any(map(_saves, all_nodes([node])))
+        can_walk = saving and isinstance(node, nodes.Branch | nodes.Stream)
+        return can_walk and any(map(_saves, all_nodes([node])))
+
+
+def _size(source: nodes.Definition) -> tuple[int, ...]:
+    """A graph can only grow."""
+    return len(source.inputs), len(source.body.nodes), len(source.outputs)
 
 
 def _saves(node: nodes.Node) -> bool:

@@ -154,7 +154,10 @@ class EventLoop:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 self._served = start(self._serve)
-        return future, asyncio.run_coroutine_threadsafe(settle(), self._loop).cancel
+        loop, tasks = self._loop, []
+        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(settle())))
+        # A turn later, so that the task has begun: one cancelled sooner would settle nothing.
+        return future, lambda: loop.call_soon_threadsafe(loop.call_soon, lambda: tasks[0].cancel())
 
     def _serve(self) -> None:
         # On closing, a runner cancels the tasks that are left, and waits for them.

@@ -45,7 +45,7 @@ class Store:
             stack.callback(self._connection.close)
             # The journal stays SQLite's default. A write-ahead log needs shared memory, which a
             # network file system does not give.
-            self._connection.execute("PRAGMA synchronous = FULL")
+            self._connection.execute("PRAGMA synchronous = EXTRA")
             self._connection.execute(f"PRAGMA query_only = {not write}")
             self._check_format(write)
             self._resources = stack.pop_all()

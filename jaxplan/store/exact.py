@@ -3,13 +3,26 @@
 import dataclasses
 import enum
 import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
+from datetime import date, datetime
+from decimal import Decimal
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 from jaxplan.core.errors import StoreError
 from jaxplan.store.codec import Codec, Unstorable, loaded, unstorable
+
+_FROM_TEXT: dict[type, Callable[[str], Any]] = {
+    datetime: datetime.fromisoformat,
+    date: date.fromisoformat,
+    Decimal: Decimal,
+    Fraction: Fraction,
+    UUID: UUID,
+}
 
 
 class ExactCodec(Codec):
@@ -29,6 +42,10 @@ class ExactCodec(Codec):
 
     def _object_form(self, value: Any, statics: bool, form: Callable[..., Any]) -> Any:
         kind = type(value)
+        if kind in _FROM_TEXT and repr(_FROM_TEXT[kind](str(value))) == repr(value):
+            return ["text", form(kind), str(value)]
+        if isinstance(value, dict) and _holds_only_items(value):
+            return ["items", form(kind), form(dict(value))]
         if isinstance(value, enum.Enum):
             return ["member", form(kind), form(value.value)]
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
@@ -51,6 +68,11 @@ class ExactCodec(Codec):
                 return self._known[place]
             case ["named", origin] if (found := _find(origin)) is not None:
                 return found
+            case ["text", type() as kind, text] if kind in _FROM_TEXT:
+                return _FROM_TEXT[kind](text)
+            case ["items", type() as kind, items] if issubclass(kind, dict):
+                dict.update(rebuilt := dict.__new__(kind), items)
+                return rebuilt
             case ["member", enum.EnumType() as kind, value]:
                 return kind(value)
             case ["fields", type() as kind, items] if issubclass(kind, tuple):
@@ -75,6 +97,12 @@ def _error_form(error: Exception, form: Callable[..., Any]) -> Any:
     except Unstorable:
         kind = Exception if isinstance(error, ExceptionGroup) else kind
         return ["error", form(kind), form((str(error),)), form({})]
+
+
+def _holds_only_items(mapping: dict[Any, Any]) -> bool:
+    """As a `Counter` does, or the result of one of SciPy's solvers."""
+    is_special = isinstance(mapping, OrderedDict | defaultdict)
+    return not is_special and not getattr(mapping, "__dict__", None)
 
 
 def _state(value: Any) -> dict[str, Any]:

@@ -102,6 +102,17 @@ def test_loops_in_a_map_in_a_branch_are_saved_for_each_lane(tmp_path):
     assert_identical(run.outputs, program())
 
 
+def test_a_stream_on_the_device_is_saved_too(tmp_path):
+    total = jp.Evolving(lambda total, chunk: (total + chunk.sum(), None), 0.0)
+    graph = graph_of(
+        lambda g, xs: g.stream(xs, [total], 4, save_every=1).states, xs=np.arange(11.0)
+    )
+    with pytest.raises(Crash):
+        jp.compile(graph).run({}, tmp_path, on_event=crash_at(2))
+    run = jp.compile(graph).run({}, tmp_path)
+    assert (progress(run), run.outputs["y"]) == ([3], [55])
+
+
 def test_a_run_says_where_save_every_is_not_honoured(tmp_path, caplog):
     def cubed(g):
         return lambda x: g.loop(lambda y: y * x, x, 2, save_every=1, id="inner").carry

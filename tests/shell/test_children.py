@@ -86,11 +86,19 @@ def test_each_child_has_its_own_seed_whatever_runs_it(executor):
         return np.array([outputs["y"] for outputs in first + second])
 
     graph = step_graph(parent)
-    found = jp.compile(graph).run({"seed": 1}, child_executor=executor).outputs["y"]
+    run = jp.compile(graph).run({"seed": 1}, child_executor=executor)
+    found, calls = run.outputs["y"], sum(event.kind == "children" for event in run.events)
+    assert calls == (3 if isinstance(executor, jp.BatchedExecutor) else 7)
     np.testing.assert_allclose(found, jp.Executor().execute(graph, {"seed": 1})["y"], rtol=1e-6)
     assert len({round(x % 1, 4) for x in found.tolist()}) == 7
     assert found[3] == noise(seed=7)["y"]
     assert found[0] != jp.compile(graph)(seed=2)["y"][0]
+
+
+def test_children_with_integers_of_any_size_are_one_batch_of_lanes():
+    run = run_step(spawning(counters(1, -200, 70_000)), child_executor=jp.BatchedExecutor())
+    assert [outputs["y"] for outputs in run.outputs["y"]] == [2, -199, 70_001]
+    assert run.events[-1].data["ordinals"] == [0, 1, 2]
 
 
 def test_like_pure_children_share_a_call_and_a_fault_names_its_child():

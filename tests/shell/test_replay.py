@@ -8,6 +8,8 @@ import shutil
 import signal
 import threading
 import time
+import uuid
+from datetime import UTC, datetime
 from pathlib import Path
 
 import equinox as eqx
@@ -78,6 +80,7 @@ def test_a_value_comes_back_on_replay_as_it_did_at_first(tmp_path):
         "z": [np.nan, 2**70, (1j, b"\n"), Point(1, {2}), Colour.RED, Reading(0.1, "m")],
         "a": [np.float32(1), np.ones((2, 2), jnp.bfloat16).T, np.ones(9000, np.complex128)],
         3: jax.random.key(7),
+        None: [datetime.now(UTC), uuid.uuid4(), collections.Counter("aab")],
     }
     seen = []
 
