@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from jaxplan.core.errors import JaxplanError, suggest
-from jaxplan.core.fingerprint.libraries import release
+from jaxplan.core.fingerprint.libraries import is_users_source, release
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.text import Place
 
@@ -133,9 +133,10 @@ def imported(source: Source) -> Iterator[Callable[..., Any]]:
                 sys.path.remove(folder)
         for name in siblings.names:
             sys.modules.pop(name, None)
-        new = set(sys.modules) - before
-        own = {top for top in {name.partition(".")[0] for name in new} if not release(top)}
-        _elsewhere.update({name: _stamp(name) for name in new if name.partition(".")[0] in own})
+        for name in set(sys.modules) - before:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+            if is_users_source(file) and not release(name):
+                _elsewhere[name] = _stamp(name)
         sys.modules.update(hidden)
 
 

@@ -67,15 +67,17 @@ class Grouper:
 
     def __init__(self, config: Config, build: Callable[..., Any]) -> None:
         self._config, self._build = config, build
-        self._built: dict[tuple[str, ...], Built] = {}
+        self._built: dict[Hashable, Built] = {}
 
     def groups(self, trials: list[Trial], referenced: Collection[str]) -> list[Group]:
         """Check the trials' parameters and bindings, and give every trial its id."""
         config, names = self._config, list(trials[0].params)
         named, arguments = _arguments(config, self._build, names)
-        alike: dict[tuple[str, ...], list[Trial]] = defaultdict(list)
+        alike: dict[Hashable, list[Trial]] = defaultdict(list)
         for trial in trials:
-            alike[tuple(trial.params[name].digest for name in arguments)].append(trial)
+            alike[
+                tuple((p.digest, p.paths) for p in map(trial.params.__getitem__, arguments))
+            ].append(trial)
         groups: list[Group] = []
         for key, same in alike.items():
             if key not in self._built:

@@ -77,8 +77,7 @@ class Worker:
     def _fitted(self, job: Job, width: int, before: float = math.inf) -> Executable:
         """Only XLA knows what the lanes need. If it is too much, compile again for fewer."""
         batch = Batch(self._program, self._recipe.shared, take(job, [0], width))
-        memory, room = batch._compiled.memory_analysis(), machine.batch_bytes()
-        needed = memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
+        needed, room = batch.nbytes, machine.batch_bytes()
         if width > 1 and room < needed < 0.75 * before:
             return self._fitted(job, max(1, width * room // needed), needed)
         return Executable(width, lambda lanes, trials: unstack(batch(lanes), trials))

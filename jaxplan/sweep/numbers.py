@@ -2,7 +2,9 @@
 
 import re
 
-_SPACES = str.maketrans({"−": "-", "–": "-", **dict.fromkeys("\u00a0\u202f\u2009'’", " ")})
+_TO_ASCII = str.maketrans(
+    "０１２３４５６７８９．－＋−–\u00a0\u202f\u2009'’", "0123456789.-+--     "
+)
 
 
 def _pattern(mark: str, group: str) -> re.Pattern[str]:
@@ -22,7 +24,7 @@ _TO_PYTHON = {
 
 def number(cell: str, mark: str) -> float | None:
     """The cell's value, if it is a number with this decimal mark. Digits may be in thousands."""
-    text = (cell if cell.isascii() and "'" not in cell else cell.translate(_SPACES)).strip()
+    text = (cell if cell.isascii() and "'" not in cell else cell.translate(_TO_ASCII)).strip()
     return float(text.translate(_TO_PYTHON[mark])) if _PATTERNS[mark].fullmatch(text) else None
 
 

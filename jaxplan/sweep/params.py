@@ -23,6 +23,8 @@ class Param:
     value: Any
     digest: str
     """Of the value, with files counted by their content and not by their names."""
+    paths: tuple[Path, ...]
+    """Those in the value. What is built from them may depend on their names."""
 
 
 class Loader:
@@ -30,11 +32,13 @@ class Loader:
 
     def __init__(self) -> None:
         self._files: dict[Any, tuple[Any, str]] = {}
+        self._paths: list[Path] = []
 
     def param(self, written: Any, place: Place) -> Param:
+        self._paths.clear()
         value, content = self._load(written, place)
         digest = hashlib.blake2b(ascii(content).encode(), digest_size=16).hexdigest()
-        return Param(plain(written), value, digest)
+        return Param(plain(written), value, digest, tuple(self._paths))
 
     def _load(self, written: Any, place: Place) -> tuple[Any, Any]:
         """The value, and literals that stand for its content."""
@@ -45,6 +49,7 @@ class Loader:
             return plain(written), written
         if "file" in written or written.keys() == {"path"}:
             value, digest = self._file(written, place)
+            self._paths += [value] if isinstance(value, Path) else []
             return value, ("file", digest)
         items = {key: self._load(item, place) for key, item in written.items()}
         content = {key: items[key][1] for key in sorted(items)}

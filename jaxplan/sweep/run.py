@@ -1,22 +1,23 @@
 """Running a config: what is missing from the store, and only that."""
 
+import logging
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from jaxplan.core.errors import ConfigError
 from jaxplan.store import Store, checkpoints
+from jaxplan.store.codec import Unstorable
 from jaxplan.store.results import Outcome, add_trials, find_outcomes, save_outcomes, start_sweep
 from jaxplan.sweep.batches import check_objective, output_types
 from jaxplan.sweep.config import Config, read_config
 from jaxplan.sweep.dispatch import Dispatcher
 from jaxplan.sweep.document import plain
-from jaxplan.sweep.experiment import imported, locate
+from jaxplan.sweep.experiment import explain, imported, locate
 from jaxplan.sweep.groups import Group, Grouper, Work
 from jaxplan.sweep.jobs import Lane, Runner
 from jaxplan.sweep.prune import Pruner
@@ -106,6 +107,11 @@ class _Driver:
         self._design, self._total, self._done = design, design.count, 0
         self._source = locate(config)
         self._grouper = Grouper(config, resources.enter_context(imported(self._source)))
+        if jax.enable_x64.get_global() and "precision" not in config.settings.model_fields_set:
+            logging.getLogger("jaxplan").warning(
+                "JAX is set to 64 bits, but trials take their precision from the config, where "
+                "the default is float32. Add precision: float64."
+            )
         self._dispatcher: Dispatcher | None = None
         self._pruner = Pruner(config) if config.settings.sweep.prune else None
 
@@ -185,14 +191,18 @@ class _Driver:
         store, run = self.store, {"run": self._number}
         no_notes = store.codec.encode(run)
 
-        def encode(value: Any) -> bytes:
-            return store.codec.encode(value, statics=True)
+        def outcome(lane: Lane) -> Outcome:
+            try:
+                notes = (
+                    store.codec.encode(plain(run | lane.notes), True) if lane.notes else no_notes
+                )
+                return Outcome(
+                    lane.trial, lane.status, store.codec.encode(lane.outputs, True), notes
+                )
+            except Unstorable as error:
+                return outcome(Lane.failed(lane.trial, explain(error)))
 
-        outcomes = [
-            Outcome(id, status, encode(outputs), encode(plain(run | notes)) if notes else no_notes)
-            for id, status, outputs, notes in lanes
-        ]
-        save_outcomes(store, outcomes)
+        save_outcomes(store, list(map(outcome, lanes)))
         completed = [lane for lane in lanes if lane.status == "completed"]
         if completed and store.has_table("checkpoints"):
             checkpoints.forget(store, [lane.trial for lane in completed])

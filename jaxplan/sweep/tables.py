@@ -102,7 +102,8 @@ def read_table(
         problem = f"holds {cell[:40]!r}, which is not a number" if cell else "is empty"
         if is_number(cell):
             problem = f"holds {cell!r}, but the table's decimal mark is {mark!r}"
-        raise fault(index, problem, "Correct the cell, or start the row with # to skip it.")
+        fix = "Correct the cell, or start the row with # to skip it."
+        raise fault(index, problem, fix if columns else f"{fix} Or choose with columns: [...].")
     return np.array(values, np.float64).reshape(len(numbered), len(positions))
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxplan as jp
-from jaxplan.core.fingerprint import Hasher, fingerprint
+from jaxplan.core.fingerprint import Hasher, arrays, fingerprint
 from jaxplan.graph.builder import definition
 
 PRELUDE = """
@@ -139,6 +139,20 @@ def test_opaque_objects_and_tracers_equal_only_themselves():
     seen = []
     jax.make_jaxpr(lambda x, y: seen.extend(map(fingerprint, (x, y, x))))(1.0, 1.0)
     assert seen[0] == seen[2] != seen[1]
+
+
+def test_opaque_objects_may_count_by_their_class():
+    makers = [threading.Lock, object] * 20
+    assert len({Hasher(opaque_by_type=True)(make()) for make in makers}) == 2
+
+
+def test_a_memory_map_is_hashed_in_blocks_as_the_array_that_it_holds(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "_BLOCK_BYTES", 64)
+    array = np.asfortranarray(np.arange(300.0).reshape(100, 3))
+    np.save(tmp_path / "a.npy", array)
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
+    for rows in (slice(None), slice(0, 50), slice(50, 100), slice(None, None, 2)):
+        assert fingerprint(mapped[rows]) == fingerprint(array[rows])
 
 
 def test_cycles_and_depth_are_hashed_alike_from_any_start():

@@ -37,6 +37,11 @@ def faulty():
     g.output(y=loop.carry)
     return g
 
+def named(file):
+    g = jp.Graph()
+    g.output(y=g.call(jnp.abs, float(file.stem)))
+    return g
+
 def hungry():
     g = jp.Graph()
     g.output(y=g.call(lambda x: jnp.sort(x * jnp.arange(1000.0))[1], g.input("x")))
@@ -138,6 +143,22 @@ def test_a_helper_that_is_already_imported_is_read_again(run, tmp_path, monkeypa
     helper.write_text("def scale(x): return 7 * x")
     assert values(run("x=1.0")) == [7]
     assert callers in (None, sys.modules["helper"])
+
+
+def test_files_that_differ_only_in_name_are_each_given_to_the_function(run, tmp_path):
+    for name in ("1.dat", "2.dat"):
+        (tmp_path / name).touch()
+    assert values(run("experiment=e.py:named", "file.path=*.dat")) == [1, 2]
+
+
+def test_an_experiment_that_turns_on_x64_is_told_that_the_config_decides(run, tmp_path, caplog):
+    with (tmp_path / "helper.py").open("a") as helper:
+        helper.write("\nimport jax; jax.config.update('jax_enable_x64', True)")
+    try:
+        assert run("x=1.0")[0].output("y").dtype == np.float32
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert "Add precision: float64" in caplog.text
 
 
 def test_lanes_are_as_many_as_fit_in_memory(run, monkeypatch):

@@ -19,6 +19,7 @@ SAVED = {
     "tabs": "Time\tGröße\r1\t2,5\r-3\t1 200,25\r",
     "quoted": '"Time","Größe"\n"1","2.5"\n"-3","1,200.25"\n',
     "spaces": "  Time   Größe\n  1   2.5\n -3 1.20025D+03\n",
+    "full width": "Time,Größe\n１,２.５\n－３,1200．25\n",
     "numpy": "# Time Größe\n1 2.5\n-3 1200.25\n",
     "reordered": 'note,Größe,Time\n"a,\nb",2.5,1\n,1200.25,-3\n',
     "joined": "Time,Größe\n1,2.5\nTime,Größe\n-3,1200.25\n",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 _PYTHON = "python {}.{}".format(*sys.version_info)
+_stdlib = functools.cache(lambda: sysconfig.get_path("stdlib"))
 _distributions = functools.cache(importlib.metadata.packages_distributions)
 
 
@@ -28,14 +29,22 @@ def release(module: object) -> str | None:
     return _release(top, spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
 
 
+def is_users_source(file: str) -> bool:
+    return file.endswith(".py") and not _is_installed(file) and not _is_standard(file)
+
+
+def _is_installed(origin: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(origin).parts)
+
+
+def _is_standard(origin: str) -> bool:
+    return origin in ("built-in", "frozen") or Path(origin).is_relative_to(_stdlib())
+
+
 @functools.cache
 def _release(top: str, origin: str) -> str | None:
-    path = Path(origin)
-    if {"site-packages", "dist-packages"}.isdisjoint(path.parts):
-        standard = origin in ("built-in", "frozen") or path.is_relative_to(
-            sysconfig.get_path("stdlib")
-        )
-        return _PYTHON if standard else None
+    if not _is_installed(origin):
+        return _PYTHON if _is_standard(origin) else None
     try:
         return f"{top} {importlib.metadata.version(top)}"
     except importlib.metadata.PackageNotFoundError:

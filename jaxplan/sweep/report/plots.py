@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ _INK, _TRIAL, _BEST, _PRUNED = "#57606a", "#3b6fd4", "#e8590c", "#9aa4af"
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "jaxplan",
-    "font.size": 9,
+    "font.size": 10,
     "text.parse_math": False,
     "text.usetex": False,
     "axes.spines.top": False,
@@ -38,7 +38,7 @@ _STYLE: Any = {
 _LARGEST = 1e150
 """Past this, an axis's own arithmetic overflows."""
 _MOST_VECTORS = 400
-_MOST_LABELS = 8
+_MOST_LABELS = 6
 
 
 def is_drawn(values: Any) -> Any:
@@ -48,13 +48,12 @@ def is_drawn(values: Any) -> Any:
 def scatter(xs: Sequence[Any], ys: np.ndarray, best: int | None) -> str:
     """`xs` are numbers or anything else. `best` is the position of the point to mark."""
     with _axes() as axes:
-        if all(type(x) in (int, float) and abs(x) < _LARGEST for x in xs):
-            at = np.array(xs, float)
-            _scale(axes, "x", at)
-            if len(distinct := np.unique(at)) <= 5 and _are_apart(axes, distinct):
-                axes.set_xticks(distinct)
+        is_numeric = all(type(x) in (int, float) and abs(x) < _LARGEST for x in xs)
+        if is_numeric and len(set(xs)) > _MOST_LABELS:
+            _scale(axes, "x", at := np.array(xs, float))
         else:
-            at = _categories(axes, [brief(x, 4) for x in xs])
+            labels = [brief(x) for x in xs]
+            at = _categories(axes, labels, map(brief, sorted(set(xs))) if is_numeric else labels)
         _scale(axes, "y", ys)
         size, alpha = np.interp(np.log10(len(ys)), [1, 4], [6, 2]), min(0.8, 9 / len(ys) ** 0.4)
         dots: Any = {"marker": "o", "linestyle": "", "markeredgewidth": 0}
@@ -93,7 +92,7 @@ def lines(curves: Sequence[Curve], best: str | None) -> str:
 def _axes() -> Iterator[Axes]:
     # Matplotlib warns of glyphs that its own font lacks, but the browser draws the text.
     with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        yield Figure((4.6, 3.0)).add_axes((0.14, 0.1, 0.83, 0.87))
+        yield Figure((4.6, 3.0)).add_axes((0.15, 0.1, 0.82, 0.87))
 
 
 def _scale(axes: Axes, name: str, values: np.ndarray) -> None:
@@ -108,15 +107,10 @@ def _scale(axes: Axes, name: str, values: np.ndarray) -> None:
         axis.set_major_locator(MaxNLocator(5, integer=bool((distinct % 1 == 0).all())))
 
 
-def _are_apart(axes: Axes, values: np.ndarray) -> bool:
-    at = np.log(values) if axes.get_xscale() == "log" else values
-    return bool((np.diff(at) > np.ptp(at) / 10).all())
-
-
-def _categories(axes: Axes, labels: list[str]) -> np.ndarray:
-    positions = {label: position for position, label in enumerate(dict.fromkeys(labels))}
+def _categories(axes: Axes, labels: list[str], order: Iterable[str]) -> np.ndarray:
+    positions = {label: position for position, label in enumerate(dict.fromkeys(order))}
     shown = list(positions)[:: -(-len(positions) // _MOST_LABELS)]
-    room = 56 // len(shown)
+    room = 54 // len(shown)
     texts = ["".join(c if c.isprintable() else " " for c in label) for label in shown]
     texts = [text if len(text) <= room else "…" + text[1 - room :] for text in texts]
     axes.set_xticks([positions[label] for label in shown], texts)

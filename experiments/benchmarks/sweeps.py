@@ -1,0 +1,206 @@
+"""Sweeps as whole commands: against Hydra, at scale, run again, and on more cores.
+
+    python -m experiments.benchmarks.sweeps [--trials 1024]
+
+Every command starts with an empty compile cache. Hydra's full run takes minutes. Linux only.
+"""
+
+import argparse
+import compileall
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import jaxplan
+
+MODEL = """
+import jax.numpy as jnp
+
+START, STEPS = (2.0, 0.0), 200
+
+def rk4(y, mu, dt=0.01):
+    def van_der_pol(y):
+        return jnp.stack([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
+
+    k1 = van_der_pol(y)
+    k2 = van_der_pol(y + dt / 2 * k1)
+    k3 = van_der_pol(y + dt / 2 * k2)
+    k4 = van_der_pol(y + dt * k3)
+    return y + dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+"""
+EXPERIMENT = """
+import numpy as np
+import jaxplan as jp
+from model import START, STEPS, rk4
+
+def small():
+    g = jp.Graph()
+    mu = g.input("mu", shape=())
+    loop = g.loop(lambda y: g.call(rk4, y, mu), np.array(START), max_iterations=STEPS)
+    g.output(x=loop.carry[0])
+    return g
+
+def ragged():
+    g = jp.Graph()
+    mu, steps = g.input("mu", shape=()), g.input("steps", shape=())
+
+    def advance(state):
+        y, count = state
+        return jp.Next((g.call(rk4, y, mu), count + 1), until=count + 1 >= steps)
+
+    g.output(x=g.loop(advance, (np.array(START), 0)).carry[0][0])
+    return g
+"""
+HYDRA = """
+import os
+import hydra, jax, jax.numpy as jnp
+from model import START, STEPS, rk4
+
+def jitted():
+    def solve(mu):
+        return jax.lax.fori_loop(0, STEPS, lambda _, y: rk4(y, mu), jnp.array(START))[0]
+
+    return jax.jit(solve)
+
+reused = jitted() if os.environ["REUSE"] == "1" else None
+
+@hydra.main(version_base=None, config_path=".", config_name="hydra_config")
+def main(config):
+    print("x =", float((reused or jitted())(config.mu)))
+
+main()
+"""
+FILES = {
+    "model.py": MODEL,
+    "experiment.py": EXPERIMENT,
+    "with_hydra.py": HYDRA,
+    "hydra_config.yaml": "mu: 1.0",
+    "config.yaml": "experiment: experiment.py:small\nsweep: {objective: {minimize: x}}",
+}
+JAXPLAN = [sys.executable, "-m", "jaxplan"]
+
+
+class Measured(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    stdout: str
+
+
+@contextmanager
+def workspace():
+    compileall.compile_dir(Path(jaxplan.__file__).parent, quiet=2)  # As installing it does.
+    with tempfile.TemporaryDirectory() as name:
+        for file, text in FILES.items():
+            Path(name, file).write_text(text)
+        yield Path(name)
+
+
+def measure(folder, *command, **environment):
+    """One command's wall time and peak resident memory."""
+    inherited = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    environment = inherited | {"XDG_CACHE_HOME": tempfile.mkdtemp(dir=folder)} | environment
+    stdout, stderr = folder / "stdout", folder / "stderr"
+    with stdout.open("w") as out, stderr.open("w") as err:
+        start = time.perf_counter()
+        with subprocess.Popen(command, cwd=folder, env=environment, stdout=out, stderr=err) as job:
+            _, status, usage = os.wait4(job.pid, 0)
+            seconds = time.perf_counter() - start
+    if status:
+        raise RuntimeError(f"{' '.join(command)[:200]} failed:\n{stderr.read_text()}")
+    return Measured(seconds, usage.ru_maxrss * 1024, stdout.read_text())
+
+
+def sweep(folder, out, *overrides, prefix=()):
+    return measure(folder, *prefix, *JAXPLAN, "run", "config.yaml", *overrides, "--out", out)
+
+
+def outputs(folder, out):
+    rows = json.loads(measure(folder, *JAXPLAN, "results", out).stdout)
+    return [row["outputs"]["x"] for row in rows]
+
+
+def against_hydra(trials=1024):
+    """Seconds for the same sweep by each. Hydra's are None if it is not installed."""
+    axis = "mu=" + ",".join(f"{mu:.6f}" for mu in np.linspace(0.1, 4, trials))
+    with workspace() as folder:
+        seconds = {"jaxplan": sweep(folder, "out", axis).seconds}
+        expected = outputs(folder, "out")
+        for name, reuse in (("Hydra, jitted per trial", "0"), ("Hydra, jitted once", "1")):
+            seconds[name] = None
+            if importlib.util.find_spec("hydra"):
+                run = measure(folder, sys.executable, "with_hydra.py", "-m", axis, REUSE=reuse)
+                found = [float(line[4:]) for line in run.stdout.splitlines() if line[:4] == "x = "]
+                np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+                seconds[name] = run.seconds
+    return seconds
+
+
+def at_scale(trials):
+    """A sweep of this many random trials, and the same command again, which must run none."""
+    space = f"sweep.random={{samples: {trials}, space: {{mu: {{uniform: [0.1, 4]}}}}}}"
+    with workspace() as folder:
+        first, again = sweep(folder, "out", space), sweep(folder, "out", space)
+    assert f"{trials} completed, 0 failed; {trials} run now" in first.stdout
+    assert f"; 0 run now, {trials} already stored" in again.stdout
+    return first, again
+
+
+def help_seconds():
+    with workspace() as folder:
+        return min(measure(folder, *JAXPLAN, "--help").seconds for _ in range(3))
+
+
+def on_cores(trials=1024, longest=12_000_000):
+    """Seconds on one core and on two, for trials sorted by cost. None without two cores."""
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        return None
+    steps = ",".join(map(str, np.geomspace(longest / 100, longest, trials).astype(int)))
+    overrides = "experiment=experiment.py:ragged", "mu=1.0", f"steps={steps}"
+    seconds = {}
+    with workspace() as folder:
+        for count in (1, 2):
+            taskset = "taskset", "-c", ",".join(map(str, cores[:count]))
+            seconds[count] = sweep(folder, f"on{count}", *overrides, prefix=taskset).seconds
+        np.testing.assert_allclose(outputs(folder, "on1"), outputs(folder, "on2"), atol=1e-2)
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--trials", type=int, default=1024, help="for the comparison with Hydra")
+    trials = parser.parse_args().trials
+
+    print(f"{trials:,} trials of a small ODE")
+    seconds = against_hydra(trials)
+    for name, taken in seconds.items():
+        shown = f"{taken:8.2f} s {taken / seconds['jaxplan']:7.1f}×" if taken else "not installed"
+        print(f"  {name:26}{shown}", flush=True)
+
+    print("At scale")
+    runs = {count: at_scale(count) for count in (10_000, 100_000)}
+    for count, (first, again) in runs.items():
+        print(
+            f"  {f'{count:,} trials':26}{first.seconds:8.2f} s {first.peak_bytes / 1e6:7.0f} MB;"
+            f" again, with no trial run, {again.seconds:.2f} s"
+        )
+    print(f"  Ten times the trials take {runs[100_000][0].seconds / runs[10_000][0].seconds:.1f}×")
+    print(f"jaxplan --help: {help_seconds():.2f} s", flush=True)
+    if cores := on_cores():
+        one, two = cores.values()
+        print(f"Ragged trials: {one:.1f} s on one core, {two:.1f} s on two: {one / two:.2f}×")
+    else:
+        print("Ragged trials: not measured, for want of a second core")
+
+
+if __name__ == "__main__":
+    main()
