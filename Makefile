@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	"$(BIN)/jaxplan" run configs/predator_prey.yaml
 
 test: $(VENV)/.installed-dev
-	"$(BIN)/python" -m pytest -n auto $(PYTEST_ARGS)
+	"$(BIN)/python" -m pytest -n auto --dist loadgroup $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check

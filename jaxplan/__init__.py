@@ -59,18 +59,41 @@ __all__ = sorted([*_HOMES, *_SUBMODULES])
 
 if TYPE_CHECKING:
     from jaxplan import plan as plan
+    from jaxplan import testing as testing
     from jaxplan.core.errors import *  # noqa: F403
+    from jaxplan.core.requests import Child as Child
+    from jaxplan.core.requests import Effect as Effect
+    from jaxplan.core.requests import Goto as Goto
+    from jaxplan.core.requests import Reduction as Reduction
+    from jaxplan.core.requests import Spawn as Spawn
+    from jaxplan.core.requests import Suspend as Suspend
     from jaxplan.core.status import Status as Status
+    from jaxplan.gradcheck import check_gradients as check_gradients
     from jaxplan.graph.builder import Graph as Graph
     from jaxplan.graph.kernels import KernelRegistry as KernelRegistry
     from jaxplan.graph.kernels import kernel as kernel
     from jaxplan.graph.ref import Ref as Ref
     from jaxplan.graph.results import Next as Next
+    from jaxplan.graph.stages import Barrier as Barrier
+    from jaxplan.graph.stages import Evolving as Evolving
+    from jaxplan.graph.stages import FixedState as FixedState
     from jaxplan.program import Program as Program
     from jaxplan.program import compile as compile
     from jaxplan.reference import Executor as Executor
+    from jaxplan.relative import GraphBindings as GraphBindings
+    from jaxplan.relative import relativize as relativize
+    from jaxplan.relative import run_relative as run_relative
+    from jaxplan.shell import BatchedExecutor as BatchedExecutor
+    from jaxplan.shell import ChildBatch as ChildBatch
+    from jaxplan.shell import ChildCompletion as ChildCompletion
+    from jaxplan.shell import ChildExecutor as ChildExecutor
+    from jaxplan.shell import InlineExecutor as InlineExecutor
+    from jaxplan.shell import Run as Run
+    from jaxplan.shell import ThreadExecutor as ThreadExecutor
+    from jaxplan.shell import effect_id as effect_id
     from jaxplan.sweep.results import load as load
     from jaxplan.sweep.run import run_config as run_config
+    from jaxplan.xla.cache import cache_info as cache_info
 else:
 
     def __getattr__(name: str) -> Any:

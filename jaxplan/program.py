@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +11,9 @@ import numpy as np
 
 from jaxplan.compiler import Diagnostic
 from jaxplan.core.errors import InvalidBindingNode, JaxplanError
-from jaxplan.core.host import is_key
-from jaxplan.core.values import split
+from jaxplan.core.values import is_array, split
 from jaxplan.graph import nodes
-from jaxplan.graph.bindings import Bindings, Bound
+from jaxplan.graph.bindings import Bindings, Bound, conform
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.plan import ExecutionPlan
@@ -23,8 +23,10 @@ from jaxplan.shell.place import Event
 from jaxplan.shell.script import Script
 from jaxplan.shell.stream_output import stream
 from jaxplan.store import Store
+from jaxplan.xla.batch import Lanes
 from jaxplan.xla.region import Arguments, Prepared
 from jaxplan.xla.shortcuts import MAX_SHORTCUTS, Shortcut
+from jaxplan.xla.staging import select
 
 
 def compile(graph: Graph, registry: KernelRegistry | None = None) -> "Program":
@@ -64,7 +66,8 @@ class Program:
         return self.definition
 
     def __repr__(self) -> str:
-        return f"Program({self.__name__!r}, inputs={self._names}, outputs={list(self.definition.outputs)})"
+        outputs = list(self.definition.outputs)
+        return f"Program({self.__name__!r}, inputs={self._names}, outputs={outputs})"
 
     def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Any]:
         """The outputs by name. Positional arguments are inputs, in the order declared."""
@@ -158,31 +161,43 @@ class Batch:
     def __init__(
         self, program: Program, shared: Mapping[str, Any], lanes: Mapping[str, Any]
     ) -> None:
-        shared_data, shared_skeleton = split(dict(shared))
-        lane_data, lane_skeleton = split(dict(lanes))
-
-        def one_lane(shared_data: Any, lane_data: Any) -> Any:
-            bindings = [
-                *shared_skeleton.fill(shared_data).items(),
-                *lane_skeleton.fill(lane_data).items(),
-            ]
-            self._prepared, arguments = program._prepare(bindings, reports_caps=True)
-            return self._prepared.run(arguments)
-
-        size = len(lane_data[0]) if lane_data else 1
-        batched = jax.jit(jax.vmap(one_lane, (None, 0), axis_size=size))
+        first = jax.tree.map(lambda x: x[0] if is_array(x) else x, dict(lanes))
+        bindings = [*shared.items(), *first.items()]
+        values, seed = program.check(bindings)
+        self._prepared, arguments = program._prepare(bindings, named=True, reports_caps=True)
+        self._laned = [d for d in program.definition.inputs if d.name in lanes]
+        self._has_seeds = "seed" in lanes and arguments.seed is not None
         self._outputs = program.definition.outputs
-        self._shared = jax.device_put(shared_data)
+        own = [d.name in lanes for d in program.definition.inputs for _ in split(values[d.id])[0]]
+        leaves = [*arguments.leaves, seed][: len(own) + (arguments.seed is not None)]
+        own += [self._has_seeds] * (arguments.seed is not None)
+        size = next((len(x) for x in split(dict(lanes))[0]), 1)
+        common = [None if is_own else x for x, is_own in zip(leaves, own, strict=True)]
+        self._lanes = Lanes(self._prepared, common, select(leaves, own), size)
         self._x64 = jax.enable_x64.value
-        self._compiled = batched.lower(self._shared, lane_data).compile()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that a call needs on each device, besides its arguments."""
+        return self._lanes.nbytes
 
     def __call__(self, lanes: Mapping[str, Any]) -> BatchResult:
         with jax.enable_x64(self._x64):
-            outs, report = self._compiled(self._shared, split(dict(lanes))[0])
-            results = self._prepared.executable.results.fill([_to_host(x) for x in outs])
-        outputs = dict(zip(self._outputs, results, strict=True))
+            columns = split([_conform_lanes(d, lanes[d.name]) for d in self._laned])[0]
+        outs, report = self._lanes([*columns, lanes["seed"]] if self._has_seeds else columns)
+        outputs = dict(
+            zip(self._outputs, self._prepared.executable.results.fill(outs), strict=True)
+        )
         return BatchResult(outputs, *self._prepared.by_lane(report))
 
 
-def _to_host(x: jax.Array) -> Any:
-    return x if is_key(x) else np.asarray(x)
+def _conform_lanes(declared: nodes.Input, stacked: Any) -> Any:
+    """`conform` for values with a leading axis of lanes, whose shapes have been checked."""
+
+    def joined(value: Any) -> Any:
+        return (
+            np.stack(list(map(joined, value)), axis=1) if isinstance(value, list | tuple) else value
+        )
+
+    value = stacked if declared.shape is None else joined(stacked)
+    return conform(replace(declared, shape=None), value, {})

@@ -24,3 +24,11 @@ def reference_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("JAXPLAN_REFERENCE_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def caches_outside_home(tmp_path_factory):
+    """The command line keeps compiled programs, and matplotlib its fonts, in this folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
