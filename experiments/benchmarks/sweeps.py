@@ -159,7 +159,7 @@ def help_seconds():
         return min(measure(folder, *JAXPLAN, "--help").seconds for _ in range(3))
 
 
-def on_cores(trials=1024, longest=12_000_000):
+def on_cores(trials=1024, longest=40_000_000):
     """Seconds on one core and on two, for trials sorted by cost. None without two cores."""
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:

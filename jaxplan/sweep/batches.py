@@ -20,8 +20,8 @@ from jaxplan.sweep.jobs import Job, Recipe, Runner
 from jaxplan.sweep.layers import param_key
 from jaxplan.sweep.ranking import is_scalar
 
-_JOBS_PER_SLOT = 4
-"""So that the progress bar moves, a kill loses little, and a slow job is made up for."""
+_ROOMY = 256
+"""Lanes enough to keep a ragged loop's slots refilled."""
 _LANES_ON_CPU = 8, 1024
 _LANES_ON_ACCELERATOR = 4096, 16384
 _JOB_BYTES = 1 << 27
@@ -76,10 +76,7 @@ class Batcher:
 
     def _jobs(self, group: Group, members: list[Member], runner: Runner) -> Iterator[Job]:
         recipe = self._recipe(group, len(members), runner)
-        # Neighbours in a grid cost alike, so jobs of neighbours would not.
-        order = random.Random(0).sample(range(len(members)), len(members))
-        for start in range(0, len(members), recipe.width):
-            chosen = [members[index] for index in sorted(order[start : start + recipe.width])]
+        for chosen in _dealt(members, recipe.width, _abreast(runner)):
             lanes = {
                 name: jax.tree.map(_stack, *(member.inputs[name] for member in chosen))
                 for name in chosen[0].inputs
@@ -120,12 +117,33 @@ class Batcher:
         return self._recipes[key]
 
     def _width(self, count: int, room: int, runner: Runner) -> int:
-        """The narrowest that gives each slot the same number of jobs, and no more than it must."""
+        """Each slot gets the same number of jobs: two, or four if that leaves them roomy.
+
+        With fewer the progress bar would stand still, and a kill would lose much.
+        """
         least, most = _LANES_ON_ACCELERATOR if runner.accelerators else _LANES_ON_CPU
         most = self._config.settings.sweep.lanes or most * max(1, runner.accelerators)
-        share = count / runner.slots
-        widest = max(1, min(math.ceil(max(share / _JOBS_PER_SLOT, least)), most, room))
+        share = count / _abreast(runner)
+        wanted = math.ceil(max(share / 4, min(share / 2, _ROOMY), least))
+        widest = max(1, min(wanted, most, room))
         return math.ceil(share / math.ceil(share / widest))
+
+
+def _abreast(runner: Runner) -> int:
+    """How many jobs are made to run side by side. One core gets the jobs that two would."""
+    return max(runner.slots, 1 if runner.accelerators else 2)
+
+
+def _dealt(members: list[Member], width: int, abreast: int) -> Iterator[list[Member]]:
+    """Neighbours in a sweep cost alike, and lanes that cost alike run fastest together.
+
+    So jobs that run side by side share one stretch of the sweep, at random, and end together.
+    """
+    shuffler = random.Random(0)
+    for start in range(0, len(members), width * abreast):
+        shuffler.shuffle(stretch := members[start : start + width * abreast])
+        count = math.ceil(len(stretch) / width)
+        yield from (stretch[first::count] for first in range(count))
 
 
 def _stack(*leaves: Any) -> Any:

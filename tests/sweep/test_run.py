@@ -173,7 +173,7 @@ def test_a_device_that_runs_out_of_memory_gets_fewer_lanes(run):
     assert values(run("x=range(20.0,36)")) == list(range(40, 72, 2))
 
 
-def test_the_jobs_of_a_sorted_axis_cost_alike_and_survive_pickling(run, monkeypatch):
+def test_jobs_that_run_side_by_side_cost_alike_and_survive_pickling(run, monkeypatch):
     class Cluster:
         slots, accelerators = 3, 0
 
@@ -189,8 +189,8 @@ def test_the_jobs_of_a_sorted_axis_cost_alike_and_survive_pickling(run, monkeypa
     costs = []
     monkeypatch.setattr("jaxplan.sweep.run._cluster", lambda address: nullcontext(Cluster()))
     assert values(run("x=range(20.0,1220)", "power=1")) == list(range(40, 2440, 2))
-    assert len(costs) % Cluster.slots == 0
-    assert max(costs) < 1.3 * min(costs)
+    for abreast in np.reshape(costs, (-1, Cluster.slots)):
+        assert abreast.max() < 1.2 * abreast.min()
 
 
 def test_provenance_names_the_commit_and_whether_it_was_changed(run, tmp_path):
