@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
+from jaxplan.xla import policy
+from jaxplan.xla.loop import tape
 from tests.support import assert_close, by_lane, compiled, difference, program_and_oracle
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -112,7 +114,18 @@ def test_passes_recomputed_from_checkpoints_give_the_gradient_at_every_segment_b
     assert_close(jax.vmap(jax.grad(f, 1), (None, None, 0))(x, 1.5, counts), expected)
 
 
-def test_gradient_memory_grows_as_the_square_root_of_the_cap():
+def test_passes_recomputed_from_anchors_give_the_gradient_at_every_span_boundary(monkeypatch):
+    monkeypatch.setattr(policy, "tape_bytes", lambda *_: 0)
+    monkeypatch.setattr(tape, "_SLOTS", 1)  # Segments of 16 passes, and spans of 256.
+    f = compiled(lambda g, *args: wide(g, *args, cap=1001), "x", "rate", "n")
+    counts = np.array([3, 255, 256, 257, 272, 512, 513, 800, 1001])
+    slopes = jax.jit(lambda n: (forward(lambda r: f(0.1, r, n))(0.1), jax.grad(f, 1)(0.1, 0.1, n)))
+    expected, found = by_lane(slopes, counts)
+    assert_close(found, expected)
+    assert_close(jax.vmap(slopes)(counts)[1], expected)
+
+
+def test_gradient_memory_grows_no_faster_than_the_square_root_of_the_cap():
     def memory(cap):
         f = compiled(lambda g, *args: wide(g, *args, cap=cap), "x", "rate", "n")
         lowered = jax.jit(jax.grad(f)).lower(np.ones(4096), 1.0, 5)

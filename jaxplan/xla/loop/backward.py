@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxplan.xla.loop.forward import State, advance, get_row, set_row
 from jaxplan.xla.loop.iteration import Iteration, Operands
-from jaxplan.xla.loop.tape import Tape, layout_of
+from jaxplan.xla.loop.tape import Layout, Tape, layout_of
 from jaxplan.xla.staging import (
     Arrays,
     Mask,
@@ -39,6 +39,7 @@ def pull(
 ) -> list[Any]:
     """The cotangents of the `reached_operands`, given `cts` for the carry and the history."""
     layout = layout_of(it)
+    rewrites = tape is None or len(layout.reach) > 2
     flow = it.reached(wrt, present(cts))
     live_carry, live_history = it.groups(flow.results)
     carry_cts, history_cts = it.groups(cts)
@@ -59,7 +60,9 @@ def pull(
 
     def reverse_pass(ring: Arrays, a: Adjoint) -> Adjoint:
         index = a.passes - 1
-        carry = scatter([get_row(r, layout.slot(index)) for r in ring], layout.kept, operands.carry)
+        carry = scatter(
+            [get_row(r, layout.offset(0, index)) for r in ring], layout.kept, operands.carry
+        )
         args = (*operands.consts, *carry, *[get_row(x, index) for x in operands.rows], index)
         records = [record_ct(ct, index) for ct in select(history_cts, live_history)]
         outs = pull_pass(*args, *select(a.cts.carry, live_carry), *records)
@@ -80,19 +83,15 @@ def pull(
 
     def reverse_segment(state: tuple[Adjoint, Tape]) -> tuple[Adjoint, Tape]:
         a, tape = state
-        first = a.passes - 1 - layout.slot(a.passes - 1)
-        # The ring already holds the last segment. A blank tape is filled from the start.
-        resume = jnp.where(tape.is_filled, jnp.where(a.passes == passes, passes, first), 0)
-        carry = list(operands.carry)
-        if tape.checkpoints:
-            slot = lax.div(first, np.int32(layout.segment))
-            pairs = zip(tape.checkpoints, select(carry, layout.kept), strict=True)
-            saved = [jnp.where(tape.is_filled, get_row(c, slot), x) for c, x in pairs]
-            carry = scatter(saved, layout.kept, carry)
-        start = State(resume, carry, [], np.False_, tape.ring, tape.checkpoints)
+        first = a.passes - 1 - layout.offset(0, a.passes - 1)
+        resume, carry = _restart(layout, tape, operands.carry, a.passes)
+        # The ring already holds the last segment.
+        resume = jnp.where(tape.is_filled & (a.passes == passes), passes, resume)
+        start = State(resume, carry, [], np.False_, tape.ring, tape.marks if rewrites else ())
         end = advance(it.as_differentiated(wrt).counted(), operands, start, a.passes, layout)
         a = lax.while_loop(lambda a: a.passes > first, lambda a: reverse_pass(end.ring, a), a)
-        return a, Tape(np.True_, end.ring, list(end.checkpoints))
+        filled = Tape(np.True_, end.ring, list(end.marks))
+        return a, filled if rewrites else tape._replace(ring=end.ring)
 
     given = Operands([None] * it.n_consts, carry_cts, [None] * len(operands.rows))
     start = [
@@ -100,8 +99,21 @@ def pull(
         for x, ct, is_live in zip(operands.flat(), given.flat(), live.flat(), strict=True)
     ]
     state = Adjoint(passes, it.split(start)), layout.blank() if tape is None else tape
-    if layout.checkpoints:
+    if len(layout.reach) > 1:
         state = lax.while_loop(lambda state: state[0].passes > 0, reverse_segment, state)
     else:
         state = reverse_segment(state)
     return select(state[0].cts.flat(), reached_operands(it, wrt, present(cts)))
+
+
+def _restart(layout: Layout, tape: Tape, init: Arrays, end: Any) -> tuple[Any, Arrays]:
+    """The latest pass before `end` whose carry is on the tape, and that carry."""
+    resume, kept = np.int32(0), select(init, layout.kept)
+    for level, marks in reversed(list(enumerate(tape.marks, 1))):
+        first = end - 1 - layout.offset(level - 1, end - 1)
+        # On entering an earlier span, the checkpoints are still those of the later one.
+        is_there = tape.is_filled & (layout.offset(level, end) > 0)
+        resume = jnp.where(is_there, first, resume)
+        saved = [get_row(x, layout.mark(level, first)) for x in marks]
+        kept = [jnp.where(is_there, *pair) for pair in zip(saved, kept, strict=True)]
+    return resume, scatter(kept, layout.kept, init)

@@ -20,7 +20,7 @@ class State(NamedTuple):
     history: Arrays
     done: Any
     ring: Arrays = ()
-    checkpoints: Arrays = ()
+    marks: Arrays = ()
     has_nan: Any = None
     """Whether a NaN stopped it, if one can."""
 
@@ -60,13 +60,13 @@ def advance(
 ) -> State:
     """Take passes until `it` is done or has taken `end`. An empty history stays empty."""
 
+    def write(buffers: Arrays, slot: Any, leaves: Arrays) -> Arrays:
+        return [set_row(buffer, slot, x) for buffer, x in zip(buffers, leaves, strict=True)]
+
     def one_pass(s: State) -> State:
         ring = s.ring
         if layout is not None:
-            slot = layout.slot(s.passes)
-            ring = [
-                set_row(r, slot, x) for r, x in zip(ring, select(s.carry, layout.kept), strict=True)
-            ]
+            ring = write(ring, layout.offset(0, s.passes), select(s.carry, layout.kept))
         row = [get_row(x, s.passes) for x in operands.rows]
         *outs, done = it.run_pass(*operands.consts, *s.carry, *row, s.passes)
         carry, records = it.groups(outs)
@@ -77,18 +77,20 @@ def advance(
         return lax.while_loop(lambda s: (s.passes < end) & ~s.is_over, body, s)
 
     def one_block(s: State) -> State:
-        checkpoints = s.checkpoints
-        if layout is not None and checkpoints:
-            slot, kept = layout.next_checkpoint(s.passes), select(s.carry, layout.kept)
-            checkpoints = [set_row(c, slot, x) for c, x in zip(checkpoints, kept, strict=True)]
+        marks = s.marks
+        if layout is not None:
+            marks = [
+                write(buffers, layout.mark(level, s.passes), select(s.carry, layout.kept))
+                for level, buffers in enumerate(s.marks, 1)
+            ]
         block = NAN_CHECK_EVERY - lax.rem(s.passes, np.int32(NAN_CHECK_EVERY))
         block_end = s.passes + jnp.minimum(end - s.passes, block)
-        s = repeat(one_pass, s._replace(checkpoints=(), has_nan=None), block_end)
-        return s._replace(has_nan=has_nan(select(s.carry, it.watch)), checkpoints=checkpoints)
+        s = repeat(one_pass, s._replace(marks=(), has_nan=None), block_end)
+        return s._replace(has_nan=has_nan(select(s.carry, it.watch)), marks=marks)
 
-    if any(it.watch) or state.checkpoints:
+    if any(it.watch) or state.marks:
         return repeat(one_block, state._replace(has_nan=np.False_), end)
-    return repeat(one_pass, state._replace(checkpoints=(), has_nan=None), end)
+    return repeat(one_pass, state._replace(marks=(), has_nan=None), end)
 
 
 def run(it: Iteration, operands: Operands, layout: Layout | None = None) -> list[Any]:
@@ -97,7 +99,7 @@ def run(it: Iteration, operands: Operands, layout: Layout | None = None) -> list
     state = State(np.int32(0), list(operands.carry), history, np.False_)
     if layout is not None:
         blank = layout.blank()
-        state = state._replace(ring=blank.ring, checkpoints=blank.checkpoints)
+        state = state._replace(ring=blank.ring, marks=blank.marks)
     state = advance(it, operands, state, it.most_passes, layout)
-    tape = [] if layout is None else Tape(np.True_, state.ring, state.checkpoints)
+    tape = [] if layout is None else Tape(np.True_, state.ring, state.marks)
     return [*state.carry, *state.history, state.passes, state.done, *jax.tree.leaves(tape)]
