@@ -1,12 +1,76 @@
-"""A subgraph that is placed on another machine."""
+"""A subgraph that is placed on another machine. Ray is imported only if the caller has."""
 
+import sys
 from typing import Any
+from weakref import WeakSet
 
-from jaxplan.core.values import normalise
+import jax
+
+from jaxplan.core.values import normalise, split
 from jaxplan.graph.nodes import Remote
+from jaxplan.graph.walk import all_nodes, free_uses
 from jaxplan.shell.place import Place
+from jaxplan.store.codec import Unstorable
+from jaxplan.xla.unify import weaken
+
+_LOCAL = "remote nodes run locally: no Ray cluster is connected. Call ray.init(address) first."
+_told: WeakSet[Any] = WeakSet()
+"""The programs that have logged it."""
 
 
 def run_remote(node: Remote, place: Place) -> Any:
-    place.warn(node.id, f"node {node.id!r} runs locally: no Ray cluster is connected.")
-    return place.run(node.body, normalise(place.read(node.args[0])))[0]
+    operand = normalise(place.read(node.args[0]))
+    scope = node.body.params[0].match(operand)
+    scope |= {use.node: place.values[use.node] for use in free_uses(node.body)}
+    slot = place.slot(node.id, "a remote body", list(scope.values()))
+    if slot.is_filled:
+        return _replay(place, *slot.load())
+    if _is_connected():
+        value = _on_cluster(node, place, scope)
+    else:
+        _say_local(node, place)
+        value = place.run(node.body, operand)[0]
+    if place.session.journal is not None:
+        weak = [jax.typeof(leaf).weak_type for leaf in split(value)[0]]
+        capped = [each.id for each in all_nodes(node.body.nodes) if each.id in place.session.capped]
+        try:
+            slot.save((value, weak, capped))
+        except Unstorable as error:
+            place.warn(node.id, f"a resumed run will repeat a remote body: {error}")
+    return value
+
+
+def _is_connected() -> bool:
+    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
+    return is_initialized is not None and is_initialized()
+
+
+def _on_cluster(node: Remote, place: Place, scope: dict[str, Any]) -> Any:
+    from jaxplan.shell.remote_call import call_worker
+
+    for inner in all_nodes(node.body.nodes) if place.session.journal else ():
+        if getattr(inner, "save_every", None) is not None:
+            place.warn(
+                inner.id, f"save_every of {inner.id!r} is not honoured: a worker has no store."
+            )
+    return call_worker(node, place, scope)
+
+
+def _say_local(node: Remote, place: Place) -> None:
+    """Each run has the event, but a program that is called in a loop logs it once."""
+    if place.script not in _told:
+        _told.add(place.script)
+        place.warn(node.id, _LOCAL)
+    elif _LOCAL not in place.session.warned:
+        place.session.warned.add(_LOCAL)
+        place.emit("warning", node.id, _LOCAL)
+
+
+def _replay(place: Place, value: Any, weak: list[bool], capped: list[str]) -> Any:
+    """The store does not keep weak types, and they decide the precision of what comes next."""
+    for loop in capped:
+        place.report_cap(loop)
+    data, skeleton = split(normalise(value))
+    return skeleton.fill(
+        [weaken(x) if is_weak else x for x, is_weak in zip(data, weak, strict=True)]
+    )

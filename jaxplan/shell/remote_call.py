@@ -1,0 +1,203 @@
+"""The caller's side of `g.remote`: choosing a machine, and keeping track of what its worker has."""
+
+import hashlib
+import itertools
+import re
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+import ray
+from ray.exceptions import RayError
+
+from jaxplan.core.errors import ExecutionError, JaxplanError
+from jaxplan.core.values import split
+from jaxplan.graph.nodes import Body, Remote
+from jaxplan.graph.walk import all_nodes
+from jaxplan.relative import relativize_body
+from jaxplan.shell.place import Place
+from jaxplan.shell.remote_nodes import Machine, gist, is_lost, machines, spawn
+from jaxplan.shell.remote_pickle import pack, unpack
+from jaxplan.shell.remote_worker import GRAPHS_KEPT, Call, Effectful, Pure, Reply, Worker
+from jaxplan.shell.threads import Cancelled
+
+ATTEMPTS = 3
+"""How many workers may die under one call."""
+
+
+class _Sent(NamedTuple):
+    """A graph that a worker was sent."""
+
+    number: int
+    arrival: Any
+    """A call that takes this as an argument waits until the graph is there."""
+    code: list[Any]
+    ids: list[str]
+
+
+class _Link:
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.actor = machine, spawn(Worker, machine)
+        self.sent: dict[Hashable, _Sent] = {}
+        self.calls = 0
+        self.lock = threading.Lock()
+
+
+_links: dict[tuple[str, str], _Link] = {}
+"""By Ray job and machine."""
+_linking = threading.Lock()
+_numbers = itertools.count()
+
+
+def call_worker(node: Remote, place: Place, scope: dict[str, Any]) -> Any:
+    """The value of the node's body, which takes `scope`."""
+    call = _RemoteCall(node, place, scope)
+    for attempt in range(1, ATTEMPTS + 1):
+        with _link_for(node) as link:
+            try:
+                return call.run(link)
+            except RayError as error:
+                _drop(link)
+                problem = f"node {node.id!r} lost its worker on Ray node {link.machine}"
+                if attempt == ATTEMPTS or not is_lost(error):
+                    raise ExecutionError(
+                        f"{problem}: {gist(error)}.",
+                        "Check that it has jaxplan and enough memory. Ray's logs there say more.",
+                        node.id,
+                    ) from error
+        place.emit("retry", node.id, f"{problem}, and is tried again", attempt=attempt)
+
+
+@contextmanager
+def _link_for(node: Remote) -> Iterator[_Link]:
+    """To the least busy of the machines that have the node's label."""
+    label, value = ("worker", node.worker) if node.tag is None else (node.tag, "true")
+    job, alive = ray.get_runtime_context().get_job_id(), machines()
+    if not (fitting := [machine for machine in alive if machine.labels.get(label) == value]):
+        raise ExecutionError(
+            f"node {node.id!r} needs a Ray node labelled {label}={value}, but the cluster has:"
+            + "".join(f"\n    {machine}: {_labels(machine)}" for machine in alive),
+            f"Start one with `ray start --labels {label}={value} ...`, or name another target.",
+            node.id,
+        )
+
+    def load(machine: Machine) -> tuple[int, bool]:
+        link = _links.get((job, machine.id))
+        return (link.calls, False) if link else (0, True)
+
+    with _linking:
+        for gone in _links.keys() - {(job, machine.id) for machine in alive}:
+            del _links[gone]
+        machine = min(fitting, key=load)
+        link = _links[job, machine.id] = _links.get((job, machine.id)) or _Link(machine)
+        link.calls += 1
+    try:
+        yield link
+    finally:
+        with _linking:
+            link.calls -= 1
+
+
+def _labels(machine: Machine) -> str:
+    return ", ".join(map("=".join, sorted(machine.labels.items()))) or "no labels"
+
+
+def _drop(link: _Link) -> None:
+    with _linking:
+        for key in [key for key, other in _links.items() if other is link]:
+            del _links[key]
+    ray.kill(link.actor)
+
+
+class _RemoteCall:
+    def __init__(self, node: Remote, place: Place, scope: dict[str, Any]) -> None:
+        self._node, self._place = node, place
+        body = Body((), node.body.nodes, node.body.results)
+        self._ids = [inner.id for inner in all_nodes(body.nodes)]
+        self._graph: Pure | Effectful
+        self._key: Hashable
+        if effectful := place.script.compiled.effectful.intersection(self._ids):
+            # What effects capture may change between calls, so only their pickle identifies them.
+            bindings, (data, skeleton) = None, split(scope)
+            self._graph = Effectful(body, skeleton, effectful, place.script.registry)
+            self._key = hashlib.sha256(self._pack(self._graph)[0]).digest()
+        else:
+            relative, bindings, values = relativize_body(body, [], scope)
+            data, self._graph = split(values)[0], Pure(relative)
+            self._key = relative.key, relative.skeleton
+        where = place.position, place.turn, place.row, place.ancestry, place.session.name
+        self._call = self._pack(Call(bindings, data, place.seed, *where))[0]
+
+    def run(self, link: _Link) -> Any:
+        settings = jax.enable_x64.value, jax.default_matmul_precision.value
+        while True:
+            sent = self._send(link)
+            answer = self._wait(
+                link.actor.run.remote(sent.number, self._call, *settings, sent.arrival)
+            )
+            if answer is not None:
+                return self._read(unpack(answer, sent.code)[0], sent, link.machine)
+            with link.lock:
+                if link.sent.get(self._key) is sent:
+                    del link.sent[self._key]
+
+    def _send(self, link: _Link) -> _Sent:
+        with link.lock:
+            if sent := link.sent.pop(self._key, None):
+                return link.sent.setdefault(self._key, sent)  # Last, as the most recently used.
+            (graph, code), number = self._pack(self._graph), next(_numbers)
+            sent = _Sent(number, link.actor.keep.remote(number, graph), code, self._ids)
+            link.sent[self._key] = sent
+            if len(link.sent) > GRAPHS_KEPT:
+                del link.sent[next(iter(link.sent))]
+        message = f"its graph was sent to Ray node {link.machine}"
+        self._place.emit("sent", self._node.id, message, machine=link.machine.id, size=len(graph))
+        return sent
+
+    def _pack(self, value: Any) -> tuple[bytes, list[Any]]:
+        try:
+            return pack(value)
+        except Exception as error:
+            raise ExecutionError(
+                f"node {self._node.id!r} cannot be sent to a worker: {error}.",
+                "What its kernels use must pickle. Open files and make locks inside them.",
+                self._node.id,
+            ) from error
+
+    def _wait(self, ref: Any) -> bytes | None:
+        future = ref.future()
+        try:
+            return self._place.wait(future)
+        except (Cancelled, KeyboardInterrupt) as stop:
+            ray.cancel(ref)
+            if isinstance(stop, Cancelled) and isinstance(self._graph, Effectful):
+                self._place.scope.drain([future])
+            raise
+
+    def _read(self, reply: Reply | Exception, sent: _Sent, machine: Machine) -> Any:
+        """The worker speaks of the graph that it was sent, which may have had other ids."""
+        ours, place, id = dict(zip(sent.ids, self._ids, strict=True)), self._place, self._node.id
+        if isinstance(reply, JaxplanError):
+            quoted = {repr(theirs): repr(mine) for theirs, mine in ours.items() if theirs != mine}
+            if quoted:
+                pattern = "|".join(map(re.escape, quoted))
+                reply.args = (re.sub(pattern, lambda found: quoted[found[0]], str(reply)),)
+            reply.node = ours.get(reply.node or "", reply.node or id)
+            raise reply
+        if isinstance(reply, Exception):
+            raise ExecutionError(
+                f"node {id!r} failed on Ray node {machine}: {type(reply).__name__}: {reply}",
+                "A worker needs the same libraries as its caller, and results that pickle.",
+                id,
+            ) from reply
+        for event in reply.events:
+            if event.kind == "warning":
+                place.warn(event.node, event.message)
+            elif event.kind != "capped":
+                place.session.emit(event)
+        for loop in reply.capped:
+            place.report_cap(ours.get(loop, loop))
+        place.emit("remote", id, f"it has run on Ray node {machine}", machine=machine.id)
+        return reply.value

@@ -1,0 +1,183 @@
+"""A worker's side of `g.remote`: it keeps the graphs that it is sent, and runs them."""
+
+import asyncio
+import os
+import threading
+import traceback
+from collections import ChainMap
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxplan.core.errors import ExecutionError
+from jaxplan.core.values import Skeleton
+from jaxplan.graph.bindings import Bound
+from jaxplan.graph.builder import Graph
+from jaxplan.graph.kernels import KernelRegistry
+from jaxplan.graph.nodes import Body
+from jaxplan.relative import GraphBindings, RelativeGraph
+from jaxplan.relative.form import filled
+from jaxplan.shell.place import Event
+from jaxplan.shell.remote_pickle import pack, unpack
+from jaxplan.shell.run import entered
+from jaxplan.shell.script import Script
+from jaxplan.shell.threads import DRAIN_SECONDS, Cancelled, start
+from jaxplan.xla.lifted import pack as pack_literals
+from jaxplan.xla.region import Region
+from jaxplan.xla.report import Fault
+
+GRAPHS_KEPT = 64
+
+
+class Call(NamedTuple):
+    """All that differs between two runs of a graph. The last five are as in the caller's run."""
+
+    bindings: GraphBindings | None
+    data: list[Any]
+    seed: Any
+    position: tuple[int, ...]
+    turn: int
+    row: int
+    ancestry: tuple[str, ...]
+    session: str
+
+
+class Reply(NamedTuple):
+    value: Any
+    capped: list[str]
+    events: list[Event]
+
+
+@dataclass(frozen=True)
+class Pure:
+    relative: RelativeGraph
+
+    def run(self, call: Call, cancel: threading.Event) -> Reply:
+        relative, bindings = self.relative, call.bindings
+        assert bindings is not None
+        scalars, arrays = iter(bindings.scalars), iter(bindings.arrays)
+        literals = [next(arrays if dtype is None else scalars) for dtype in relative.literals]
+        ranges = [slice(*bounds) for bounds in bindings.ranges]
+        inputs = [declared.id for declared in relative.inputs]
+        region = Region(filled(relative.body, literals, ranges), inputs, reports_caps=True)
+        values, position = relative.skeleton.fill(call.data), list(map(np.int32, call.position))
+        prepared, arguments = region.prepare(values, call.seed, position)
+        prepared = replace(prepared, data=pack_literals(literals, ranges, bindings.keys))
+        outs, report = prepared.run(arguments)
+        if report.fault is not None and (fault := Fault(*np.asarray(report.fault).tolist())).site:
+            turn, row = fault.turn or call.turn, fault.row or call.row
+            raise prepared.explain(fault._replace(turn=turn, row=row))
+        capped = [region.node_at(site).id for site, flag in report.capped.items() if flag]
+        return Reply(prepared.executable.results.fill(outs)[0], capped, [])
+
+
+@dataclass(frozen=True)
+class Effectful:
+    """A body that the worker's own shell walks, with no store. `skeleton` is of its scope."""
+
+    body: Body
+    skeleton: Skeleton
+    effectful: frozenset[str]
+    registry: KernelRegistry
+
+    @cached_property
+    def script(self) -> Script:
+        script = Script(Graph("remote"), self.registry)
+        script.compiled = replace(script.compiled, effectful=self.effectful)
+        return script
+
+    def run(self, call: Call, cancel: threading.Event) -> Reply:
+        with entered(self.script, Bound({}, call.seed), cancel) as top:
+            top.session.name = call.session
+            place = top._replace(
+                values=ChainMap(self.skeleton.fill(call.data)),
+                position=call.position,
+                turn=call.turn,
+                row=call.row,
+                ancestry=call.ancestry,
+            )
+            return Reply(place.run(self.body)[0], list(top.session.capped), top.session.events)
+
+
+class _Kept:
+    """A graph, unpickled by the first call that needs it, in that call's precision."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self._loading = data, threading.Lock()
+        self._loaded: tuple[Pure | Effectful, list[Any]] | None = None
+
+    def load(self) -> tuple[Pure | Effectful, list[Any]]:
+        with self._loading:
+            if self._loaded is None:
+                self._loaded, self._data = unpack(self._data), b""
+            return self._loaded
+
+
+class Worker:
+    """The actor. Its methods share one event loop, and each run has a thread."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[int, _Kept] = {}
+        self._wanted = 0
+
+    async def keep(self, number: int, graph: bytes) -> None:
+        self._graphs[number] = _Kept(graph)
+        if len(self._graphs) > GRAPHS_KEPT:
+            del self._graphs[next(iter(self._graphs))]
+
+    async def run(
+        self, number: int, call: bytes, x64: bool, matmul: str | None, after: None
+    ) -> bytes | None:
+        """A pickled `Reply` or exception, or None if the graph is not here."""
+        if (kept := self._graphs.pop(number, None)) is None:
+            return None
+        self._graphs[number] = kept
+        cancel = threading.Event()
+        with jax.enable_x64(x64), jax.default_matmul_precision(matmul):
+            running = asyncio.wrap_future(start(lambda: _answer(kept, call, cancel)))
+        self._wanted += 1
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            cancel.set()
+            await asyncio.wait([running], timeout=DRAIN_SECONDS)
+            self._exit_unless_done(running)
+            raise
+        finally:
+            self._wanted -= 1
+
+    def _exit_unless_done(self, abandoned: asyncio.Future[Any]) -> None:
+        """Only ending the process stops XLA. That waits until no other run would be lost."""
+        if not abandoned.done():
+            if not self._wanted:
+                os._exit(0)
+            asyncio.get_running_loop().call_later(0.1, self._exit_unless_done, abandoned)
+
+
+def _answer(kept: _Kept, call: bytes, cancel: threading.Event) -> bytes | None:
+    code: list[Any] = []
+    try:
+        graph, code = kept.load()
+        return pack(graph.run(unpack(call, code)[0], cancel), code)[0]
+    except Cancelled:
+        return None
+    except (Exception, SystemExit) as error:
+        return _pack_error(error, code)
+
+
+def _pack_error(error: BaseException, code: list[Any]) -> bytes:
+    """A traceback cannot travel, so it becomes a note. Nor can every cause."""
+    origin = error.__cause__ or error
+    note = "On the worker:\n" + "".join(traceback.format_exception(origin)).rstrip()
+    origin.add_note(note)
+    if isinstance(error, Exception):
+        with suppress(Exception):
+            return pack(error, code)[0]
+        with suppress(Exception):
+            error.__cause__ = RuntimeError(note)
+            return pack(error, code)[0]
+    return pack(ExecutionError(note))[0]

@@ -1,0 +1,115 @@
+"""A machine's side of a sweep: a copy of the driver's files, and an executable for each recipe."""
+
+import asyncio
+import importlib
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxplan.program import compile
+from jaxplan.shell.remote_pickle import pack
+from jaxplan.sweep.experiment import explain, imported
+from jaxplan.sweep.groups import build_graph
+from jaxplan.sweep.jobs import Job, Lane, Recipe
+from jaxplan.sweep.lanes import Worker
+
+
+class Bench:
+    """The actor. It has the driver's files at their own paths, under a temporary root."""
+
+    def __init__(self, slots: int) -> None:
+        self._resources = ExitStack()
+        folder = tempfile.TemporaryDirectory(prefix="jaxplan-", ignore_cleanup_errors=True)
+        self._root = Path(self._resources.enter_context(folder)).resolve()
+        self._pool = ThreadPoolExecutor(slots, "jaxplan-sweep")
+        self._recipes: dict[str, Recipe] = {}
+        self._workers: dict[str, Worker | str] = {}
+        self._build: Callable[..., Any] | None = None
+        self._building = threading.Lock()
+
+    async def ready(self) -> None:
+        """Returns once the process has started."""
+
+    async def write(self, path: Path, offset: int, block: bytes | None) -> None:
+        """A part of a file, in any order. With no block, an empty folder."""
+        file = self._here(path)
+        (file if block is None else file.parent).mkdir(parents=True, exist_ok=True)
+        if block is not None:
+            file.touch()
+            with file.open("r+b") as stream:
+                stream.seek(offset)
+                stream.write(block)
+
+    async def keep(self, recipe: bytes, forget: list[str], *after: None) -> None:
+        for key in forget:
+            self._recipes.pop(key, None)
+            self._workers.pop(key, None)
+        kept = pickle.loads(recipe)
+        self._recipes[kept.key] = kept
+
+    async def run(self, key: str, trials: list[str], lanes: bytes, after: None) -> bytes:
+        job = Job(self._recipes[key], trials, pickle.loads(lanes))
+        return await asyncio.wrap_future(self._pool.submit(self._run, job))
+
+    async def close(self) -> None:
+        self._resources.close()
+
+    def _run(self, job: Job) -> bytes:
+        with jax.enable_x64(job.recipe.precision == "float64"):
+            worker = self._worker(job.recipe)
+            try:
+                if not isinstance(worker, str):
+                    return self._packed(worker.run(job))
+            except Exception as error:
+                worker = explain(error)
+            return self._packed([Lane.failed(trial, worker) for trial in job.trials])
+
+    def _worker(self, recipe: Recipe) -> Worker | str:
+        """Or why there is none."""
+        with self._building:
+            if (worker := self._workers.get(recipe.key)) is None:
+                try:
+                    importlib.invalidate_caches()
+                    if self._build is None:
+                        module, folders = self._moved(
+                            [recipe.source.module, list(recipe.source.folders)]
+                        )
+                        source = recipe.source._replace(module=module, folders=tuple(folders))
+                        self._build = self._resources.enter_context(imported(source))
+                    graph = build_graph(self._build, self._moved(recipe.arguments))
+                    shared = self._moved(recipe.shared)
+                    worker = Worker(replace(recipe, shared=shared), compile(graph))
+                except (Exception, SystemExit) as error:
+                    worker = explain(error)
+                self._workers[recipe.key] = worker
+            return worker
+
+    def _packed(self, lanes: list[Lane]) -> bytes:
+        """Errors name the driver's files, and the driver has the experiment's classes."""
+        for lane in lanes:
+            if "error" in lane.notes:
+                lane.notes["error"] = lane.notes["error"].replace(str(self._root), "")
+        return pack(lanes, by_value=False)[0]
+
+    def _here(self, path: Path) -> Path:
+        return self._root / path.relative_to(path.anchor)
+
+    def _moved(self, value: Any) -> Any:
+        return map_paths(self._here, value)
+
+
+def map_paths(fn: Callable[[Path], Path], value: Any) -> Any:
+    """`value` with each path changed. Unlike a pytree's, its dicts keep their order."""
+    if isinstance(value, dict):
+        return {key: map_paths(fn, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_paths(fn, item) for item in value]
+    return fn(value) if isinstance(value, Path) else value

@@ -1,0 +1,150 @@
+"""`jaxplan run --ray` on a real cluster."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import jaxplan as jp
+from jaxplan.sweep.config import read_config
+from jaxplan.sweep.run import Progress, run_sweep
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+EXPERIMENT = """
+import os, sys
+from pathlib import Path
+import equinox as eqx
+import jax
+import jaxplan as jp
+from parts.gain import GAIN
+
+class Line(eqx.Module):
+    slope: jax.Array
+
+def build(table, log):
+    with open(log, "a") as file:
+        is_worker = "RAY_JOB_ID" in os.environ
+        print(os.getpid() if is_worker else "driver", __file__, table, file=file)
+    g = jp.Graph()
+    x = g.input("x", shape=())
+    y = g.branch(x < 11, {"true": lambda x: x * GAIN + float(table.read_text())}, x)
+    noise = g.call(jax.random.uniform, g.key())
+    g.output(y=y, tiny=(1 + (x * 0 + 2.0**-30)) - 1, noise=noise, line=g.call(Line, y))
+    return g
+"""
+
+STALLING = """
+import sys, time
+from pathlib import Path
+import jax
+import jaxplan as jp
+
+def build(doomed, folder):
+    def square(x):
+        machine = sys.modules["ray"].get_runtime_context().get_node_id()
+        with open(Path(folder, machine), "a") as file:
+            print(x, file=file)
+        time.sleep(600 if machine == doomed else 0)
+        return x * x
+
+    g = jp.Graph()
+    call = lambda x: jax.pure_callback(square, x, x, vmap_method="sequential")
+    g.output(y=g.call(call, g.input("x", shape=())))
+    return g
+"""
+
+
+def write(folder, experiment, **config):
+    (folder / "e.py").write_text(experiment)
+    (folder / "c.yaml").write_text(json.dumps({"experiment": "e.py:build", **config}))
+    return folder / "c.yaml"
+
+
+def command(*words):
+    """It inherits the driver's environment, which keeps Ray on loopback."""
+    words = [sys.executable, "-m", "jaxplan", *map(str, words)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=240)
+
+
+def test_a_sweep_runs_from_shipped_files_and_equals_a_local_one(cluster, tmp_path):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts" / "gain.py").write_text("GAIN = 3.0")
+    (tmp_path / "offset.txt").write_text("0.5")
+    config = write(
+        tmp_path,
+        EXPERIMENT,
+        precision="float64",
+        params={"table": {"path": "offset.txt"}, "log": str(tmp_path / "log")},
+        sweep={"grid": {"x": [float(x) for x in range(12)]}, "seeds": 2, "lanes": 2},
+    )
+    done = command("run", config, "--out", tmp_path / "far", "--ray", cluster.address)
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    builds = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
+    on_workers = [build for build in builds if build[0] != "driver"]
+    assert len(on_workers) == len({process for process, *_ in on_workers}) == 2, builds
+    assert not any(path.startswith(str(tmp_path)) for _, *paths in on_workers for path in paths)
+
+    far, near = (
+        jp.load(tmp_path / "far").table(),
+        jp.run_config(config, out=tmp_path / "near").table(),
+    )
+    assert far.equals(near), f"{far}\n{near}"
+    passed = far[far.status == "completed"]
+    assert len(passed) == 22
+    np.testing.assert_array_equal(passed.y, 3 * passed.x + 0.5)
+    np.testing.assert_array_equal(passed.tiny, 2.0**-30)
+    assert all("BranchError" in error for error in far[far.status == "failed"].error)
+
+
+def test_a_bad_address_is_refused_and_starts_no_cluster(cluster, tmp_path):
+    config = write(tmp_path, STALLING, params={"doomed": "", "folder": "", "x": 1.0})
+    with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as web:
+        closed.bind(("127.0.0.1", 0))
+        nobody, other = (f"127.0.0.1:{each.getsockname()[1]}" for each in (closed, web))
+
+        def answer():
+            with web.accept()[0] as connection:
+                connection.recv(100)
+                connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+        threading.Thread(target=answer, daemon=True).start()
+        for address in ("local", "local://", "", "127.0.0.1:x", f"ray://{nobody}", other):
+            with pytest.raises(jp.ConfigError, match="cannot join a Ray cluster"):
+                jp.run_config(config, out=tmp_path / "out", ray=address)
+        done = command("run", config, "--out", tmp_path / "out", "--ray", nobody)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False), done.stderr
+    assert nobody in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_node_killed_mid_sweep_loses_and_doubles_no_trial(cluster, tmp_path):
+    config = write(
+        tmp_path,
+        STALLING,
+        params={"doomed": cluster.w2, "folder": str(tmp_path)},
+        sweep={"grid": {"x": [float(x) for x in range(16)]}, "lanes": 2},
+    )
+    stalled, saved = tmp_path / cluster.w2, []
+
+    class Killer(Progress):
+        def trials(self, done, total):
+            saved.append(done)
+            if done == 2:
+                deadline = time.monotonic() + 120
+                while not stalled.exists() and time.monotonic() < deadline:
+                    time.sleep(0.02)
+                cluster.kill_w2()
+
+    table = run_sweep(read_config(config, ()), tmp_path / "out", Killer(), cluster.address).table()
+    cluster.add_w2()
+    assert stalled.exists()
+    assert saved == list(range(0, 17, 2))
+    assert sorted(map(float, (tmp_path / cluster.w1).read_text().split())) == list(range(16))
+    assert sorted(zip(table.x, table.y, strict=True)) == [(x, x * x) for x in range(16)]
+    assert sys.modules["ray"].is_initialized()
