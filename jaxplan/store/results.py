@@ -1,5 +1,6 @@
 """The tables of sweeps. An outcome is kept once, by content; each run lists the trials it asked."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -88,13 +89,15 @@ def find_sweep(store: Store, number: int | None = None) -> Sweep | None:
 
 
 def finished_rows(store: Store, sweep: int | None) -> list[Row]:
-    """The trials that have an outcome, in the order asked: one run's, or each trial's first."""
-    select = (
-        "SELECT params, seed, trial, status, outputs, notes FROM sweep_trials"
-        " JOIN outcomes USING (trial) WHERE {} ORDER BY sweep, position"
+    """The trials that have an outcome, in the order asked: by one run, or first by any."""
+    rows = store.query(
+        "SELECT sweep, params, seed, trial, status, outputs, notes FROM sweep_trials"
+        " JOIN outcomes USING (trial) WHERE sweep BETWEEN ? AND ? ORDER BY sweep, position",
+        (0, sys.maxsize) if sweep is None else (sweep, sweep),
     )
-    if sweep is None:
-        rows: Iterable[Any] = dict.fromkeys(store.query(select.format(1)))
-    else:
-        rows = store.query(select.format("sweep = ?"), (sweep,))
-    return [Row(params, int(seed), Outcome(*outcome)) for params, seed, *outcome in rows]
+    first: dict[str, int] = {}
+    return [
+        Row(params, int(seed), Outcome(trial, *outcome))
+        for number, params, seed, trial, *outcome in rows
+        if first.setdefault(trial, number) == number
+    ]

@@ -80,8 +80,9 @@ def searched(config: Config) -> list[tuple[Axis, Distribution]]:
 
 def check_size(count: int, place: Place) -> None:
     if count > MAX_TRIALS:
+        size = f"{count:,}" if count < 10**18 else "over 10^18"
         raise place.error(
-            f"the sweep has {count:,} trials, but the limit is {MAX_TRIALS:,}.",
+            f"the sweep has {size} trials, but the limit is {MAX_TRIALS:,}.",
             "Split it into several runs, which may share one folder.",
         )
 

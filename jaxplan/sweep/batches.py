@@ -107,7 +107,7 @@ class Batcher:
             leaves = [leaf for leaf in jax.tree.leaves([data, outputs]) if hasattr(leaf, "dtype")]
             room = _JOB_BYTES // max(1, sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))
             width = self._width(len(members), room, runner)
-            if missing < width * runner.slots and not self._config.settings.sweep.prune:
+            if missing < width * runner.slots and not self._searched:  # A search has more to come.
                 width = min(width, self._width(missing, room, runner))
             precision = str(self._config.settings.precision)
             self._recipes[key] = Recipe(

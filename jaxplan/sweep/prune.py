@@ -63,7 +63,8 @@ class Pruner:
         if not loop.has_record:
             fix = "Return jp.Next(carry, record={'val': ...}) from its body."
             raise place.error(f"the loop {rule.loop!r} records nothing.", fix)
-        if isinstance(record := loop.body.results[2].tree(), dict):
+        record = loop.body.results[2].tree()
+        if isinstance(record, dict) and rule.metric not in record:
             self._check_metric(list(map(str, record)), (rule.metric or "").partition(".")[0])
         every = loop.save_every or rule.after or _DEFAULT_SAVE_EVERY
         if loop.save_every is None:

@@ -145,7 +145,7 @@ def test_tables_keep_numbers_as_numbers_and_text_as_text(jaxplan):
     run = "run", "x.yaml", "experiment=e.py:labelled", "--out", "o"
     jaxplan(*run, "label=-2", "x=0.0,-1.0")
     jaxplan(*run, "label=' =1+1'", "x=0.0")
-    jaxplan(*run, "label=-2", "x=0.0")
+    jaxplan(*run, "~x", "label=-2", "x=0.0")
     assert len(json.loads(jaxplan("results", "o")[1])) == 1
 
     text = jaxplan("results", "o", "--all", "--format", "csv")[1]
