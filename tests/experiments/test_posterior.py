@@ -8,7 +8,7 @@ from experiments.predator_prey import SYNTHETIC_THETA
 
 def test_each_mean_is_within_3_percent_of_the_reference(run, reference_data):
     folder = reference_data / "lynx_hare"
-    (trial,) = run("posterior", f"data.file={folder / 'hudson-bay-lynx-hare.csv'}")
+    (trial,) = run("posterior", f"data.file={folder}/hudson-bay-lynx-hare.csv")
     reference = json.loads((folder / "posteriordb_mean.json").read_text())["mean_value"]
     assert_allclose(trial.output("mean"), reference, rtol=0.03)
     assert trial.output("r_hat").max() < 1.02

@@ -45,7 +45,7 @@ def test_the_default_table_is_what_the_experiment_generates(configs):
     assert_allclose(table, predator_prey.synthetic_table(), atol=0.006)
 
 
-def test_another_table_is_fitted_while_wild_starts_end_with_a_status(x64):
+def test_another_table_is_fitted_while_wild_starts_end_with_a_status(full, x64):
     theta = (1.1, 0.004, 0.4, 0.0002, 900.0, 120.0)
     years = np.delete(np.arange(1845, 1890), [3, 20, 21])
     newest_first = predator_prey.synthetic_table(theta, years, noise=0)[::-1]

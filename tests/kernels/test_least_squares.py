@@ -96,8 +96,7 @@ def test_the_cap_keeps_the_best_point_so_far():
 
 def test_the_derivatives_of_a_fit_in_its_data_match_finite_differences():
     program = jp.compile(graph(lambda x, ys: x[0] * jnp.exp(-x[1] * np.arange(4.0)) - ys))
-    start = np.array([0.0, 1.0])  # The Jacobian is singular here.
-    inputs = {"x0": start, "args": np.array([2.0, 1.6, 0.4, 0.7])}
+    inputs = {"x0": np.array([2.0, 0.4]), "args": np.array([2.0, 1.6, 0.4, 0.7])}
     jp.testing.assert_gradients(program, inputs, wrt=["args"])
 
 

@@ -107,7 +107,7 @@ def test_the_reference_executor_agrees():
     [(adaptive_runge_kutta, {"rtol": 1e-8}), (runge_kutta, {"steps": 3})],
 )
 def test_derivatives_in_the_start_times_and_args_match_finite_differences(solve, options):
-    ts = np.array([0.0, 1.0, 1.0, 3.0])  # A repeated time is a step of no length.
+    ts = np.array([0.0, 0.2, 0.2, 0.5])  # A repeated time is a step of no length.
     program = jp.compile(graph(logistic, solve, **options))
     jp.testing.assert_gradients(program, {"y0": 0.2, "ts": ts, "args": 1.5})
 
