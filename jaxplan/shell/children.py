@@ -102,18 +102,25 @@ class Family:
         code = short_name(*(script.code for script in self._scripts))
         if not slot.is_filled:
             slot.save(code)
-        elif slot.load() != code and not place.session.allow_code_change:
-            raise ReplayError(
-                f"step {self._node!r} spawns children with other code than run {journal.run!r} "
-                "recorded.",
-                "Use a new run_id, or pass allow_code_change=True to keep what has finished.",
-                self._node,
-            )
+        elif slot.load() != code:
+            self._accept(code, journal.run)
         return {
             ordinal: ExactCodec(journal.store.folder, given).decode(entry.value)
             for ordinal, given in enumerate(inputs)
             if (entry := journal.get(f"{self._key}:{ordinal}"))
         }
+
+    def _accept(self, code: str, run: str) -> None:
+        """As for the run's own code, a change has to be allowed only once."""
+        slot = self._place.slot(self._node, "other code", None, f"{self._within}@{code}")
+        if not slot.is_filled:
+            if not self._place.session.allow_code_change:
+                raise ReplayError(
+                    f"step {self._node!r} spawns children with other code than run {run!r} did.",
+                    "Use a new run_id, or pass allow_code_change=True to keep what has finished.",
+                    self._node,
+                )
+            slot.save(None)
 
     @cached_property
     def _seed_of(self) -> Callable[[int], int]:

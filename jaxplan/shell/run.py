@@ -128,6 +128,8 @@ def run(script: Script, bound: Bound, options: Options, cancel: threading.Event 
         try:
             if options.store is not None:
                 _open(place, bound, options, stack)
+            elif script.saves:
+                place.warn(script.saves[0], "save_every is not honoured: the run has no store.")
             found = jax.block_until_ready(_outputs(place))
             place.check()  # Or a signal during the last node would go unheard.
             outputs = found
@@ -138,6 +140,7 @@ def run(script: Script, bound: Bound, options: Options, cancel: threading.Event 
                 raise
             status = "cancelled"
         finally:
+            session.interrupts.is_over = True
             session.scope.cancel()
         if session.observer_error is not None:
             raise session.observer_error

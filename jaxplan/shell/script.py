@@ -1,12 +1,9 @@
-"""A compiled graph as the shell follows it: its plan, with each pure stretch made one item."""
+"""A compiled graph, with what running it has made and may use again."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import Any
 
-from jaxplan import plan
 from jaxplan.compiler import compile_graph
 from jaxplan.compiler.effects import is_effect
 from jaxplan.core.fingerprint import Hasher, fingerprint
@@ -16,19 +13,11 @@ from jaxplan.graph.bindings import Bindings, Bound, bind
 from jaxplan.graph.builder import Graph, definition
 from jaxplan.graph.kernels import Kernel, KernelRegistry
 from jaxplan.graph.template import Leaf, Static
-from jaxplan.graph.walk import all_nodes, needs, rewrite, uses_of
+from jaxplan.graph.walk import all_nodes, rewrite
 from jaxplan.shell.digest import code_digest, digest
+from jaxplan.shell.schedule import Schedule, Scheduler
 from jaxplan.shell.stretch import Stretch
 from jaxplan.xla.region import MAX_REMEMBERED, Region
-
-
-class Together(NamedTuple):
-    """Items that overlap in time."""
-
-    branches: list["Schedule"]
-
-
-Schedule = list[Stretch | Together | nodes.Node]
 
 
 class Script:
@@ -87,8 +76,9 @@ class Script:
         return any(isinstance(node, nodes.Key | nodes.Step) for node in self._nodes)
 
     @cached_property
-    def saves(self) -> bool:
-        return any(map(_saves, self._nodes))
+    def saves(self) -> list[str]:
+        """The nodes that have `save_every`."""
+        return [node.id for node in self._nodes if _saves(node)]
 
     @cached_property
     def code(self) -> str:
@@ -127,49 +117,16 @@ class Script:
         return found
 
     def _schedule(self, body: nodes.Body, saving: bool) -> Schedule | Stretch:
-        walked = {node.id: node for node in body.nodes if self._is_walked(node, saving)}
+        walked = {node.id for node in body.nodes if self._is_walked(node, saving)}
         if not walked:
             return Stretch(body.nodes, body.results, saving) if body.nodes else []
-        places = {node.id: place for place, node in enumerate(body.nodes)}
-        users: dict[str, set[str | None]] = {id: set() for id in places}
-        for user, uses in [*((n.id, needs(n)) for n in body.nodes), (None, uses_of(body.results))]:
-            for use in uses:
-                users.get(use.node, set()).add(user)
-
-        def ids_in(item: plan.ExecutionPlan) -> Iterator[str]:
-            if isinstance(item, plan.Sequence | plan.Parallel):
-                return (id for inner in item.plans for id in ids_in(inner))
-            ids = [item.node_id] if hasattr(item, "node_id") else item.node_ids()
-            return (id for id in ids if id in places)
-
-        def is_pure(item: plan.ExecutionPlan) -> bool:
-            return walked.keys().isdisjoint(ids_in(item))
-
-        def stretch(items: list[plan.ExecutionPlan]) -> Schedule:
-            ids = sorted((id for item in items for id in ids_in(item)), key=places.__getitem__)
-            inside = set(ids)
-            wanted = [id for id in ids if not users[id] <= inside]
-            return [Stretch.giving([body.nodes[places[id]] for id in ids], wanted, saving)]
-
-        def arrange(item: plan.ExecutionPlan) -> Schedule:
-            if isinstance(item, plan.Sequence):
-                schedule: Schedule = []
-                for pure, group in groupby(item.plans, is_pure):
-                    items = list(group)
-                    schedule += stretch(items) if pure else chain(*map(arrange, items))
-                return schedule
-            if isinstance(item, plan.Parallel):
-                branches = [arrange(inner) for inner in item.plans if not is_pure(inner)]
-                pure_items = list(filter(is_pure, item.plans))
-                return [Together(branches + ([stretch(pure_items)] if pure_items else []))]
-            node = walked[next(ids_in(item))]
-            self._plans.update(zip(node.bodies, (p for _, p in item.children()), strict=False))
-            return [node]
-
         if body not in self._plans:  # A stream's stage, or a part that a stream has to run first.
             part = replace(self.definition, body=body)
             self._plans[body] = compile_graph(part, self.registry).plan
-        return arrange(self._plans[body])
+        scheduler = Scheduler(body, walked, saving)
+        schedule = scheduler.schedule(self._plans[body])
+        self._plans |= scheduler.inner_plans
+        return schedule
 
     def _is_walked(self, node: nodes.Node, saving: bool) -> bool:
         """The shell also takes a pure branch or stream, if that lets it honour a `save_every`."""

@@ -19,7 +19,9 @@ class Interrupts:
     def __init__(self, scope: threads.Scope) -> None:
         self._scope = scope
         self._timer: threading.Timer | None = None
-        self._is_overdue = self._is_over = False
+        self._is_overdue = False
+        self.is_over = False
+        """Set it to have signals ignored, while the run puts its store in order."""
         self._sheltered: set[int] = set()
 
     @contextmanager
@@ -32,7 +34,7 @@ class Interrupts:
                 signal.signal(number, self._handle)
             yield
         finally:
-            self._is_over = True
+            self.is_over = True
             if self._timer is not None:
                 self._timer.cancel()
                 self._timer.join()
@@ -50,12 +52,13 @@ class Interrupts:
 
     def _handle(self, number: int, frame: Any) -> None:
         is_timer, self._is_overdue = self._is_overdue, False
-        if self._is_over or (is_timer and threading.get_ident() in self._sheltered):
+        if self.is_over or (is_timer and threading.get_ident() in self._sheltered):
             return
         if self._timer is not None:
             raise KeyboardInterrupt
         self._scope.cancel()
-        self._timer = threading.Timer(threads.DRAIN_SECONDS, self._insist, (number,))
+        # A little after the deadline, at which a main thread that only waits stops by itself.
+        self._timer = threading.Timer(1.1 * threads.DRAIN_SECONDS, self._insist, (number,))
         self._timer.start()
 
     def _insist(self, number: signal.Signals) -> None:

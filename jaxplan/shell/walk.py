@@ -10,7 +10,7 @@ from jaxplan.shell.effects import run_kernel
 from jaxplan.shell.loop import run_loop
 from jaxplan.shell.place import Place
 from jaxplan.shell.remote import run_remote
-from jaxplan.shell.script import Schedule, Together
+from jaxplan.shell.schedule import Schedule, Together
 from jaxplan.shell.steps import run_step
 from jaxplan.shell.stream import run_stream
 from jaxplan.shell.stretch import Stretch

@@ -57,9 +57,8 @@ class ExactCodec(Codec):
         for place, known in enumerate(self._known):
             if known is value:
                 return ["given", place]
-        for origin in _origins(value):
-            if _find(origin) is value:
-                return ["named", origin]
+        if origin := _origin(value):
+            return ["named", origin]
         raise unstorable(value)
 
     def _object(self, form: list[Any], like: Any) -> Any:
@@ -89,7 +88,7 @@ class ExactCodec(Codec):
 
 def _error_form(error: Exception, form: Callable[..., Any]) -> Any:
     """The nearest class that has a name, with all of the error's state or else just its message."""
-    kind = next(k for k in type(error).__mro__ if _find(next(_origins(k))) is k)
+    kind = next(filter(_origin, type(error).__mro__))
     cause = {"__cause__": error.__cause__} if isinstance(error.__cause__, Exception) else {}
     args = error.__reduce__()[1] if isinstance(error, OSError) else error.args  # With its file.
     try:
@@ -132,13 +131,13 @@ def _code_in(value: Any, seen: set[int]) -> Iterator[Any]:
             yield from _code_in(item, seen | {id(value)})
 
 
-def _origins(value: Any) -> Iterator[str]:
-    """Names that `value` may have. A lambda's is the variable that holds it."""
-    module = getattr(value, "__module__", None)
-    if isinstance(module, str):
-        yield f"{module}:{getattr(value, '__qualname__', '')}"
-        variables = list(getattr(sys.modules.get(module), "__dict__", {}).items())
-        yield from (f"{module}:{name}" for name, item in variables if item is value)
+def _origin(value: Any) -> str | None:
+    """A name that `_find` knows `value` by. A lambda's is the variable that holds it."""
+    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
+    if loaded(f"{module}:{name}") is value or (isinstance(value, type) and "<locals>" in name):
+        return f"{module}:{name}"
+    variables = list(getattr(sys.modules.get(str(module)), "__dict__", {}).items())
+    return next((f"{module}:{name}" for name, item in variables if item is value), None)
 
 
 def _find(origin: str) -> Any:

@@ -122,6 +122,7 @@ def test_a_run_says_where_save_every_is_not_honoured(tmp_path, caplog):
     assert run.outputs["y"] == (8, 12)
     assert [(event.kind, event.node) for event in run.events] == [("warning", "inner")]
     assert "save_every of loop 'inner' is not honoured" in caplog.text
+    assert "no store" in jp.compile(graph).run().events[0].message
     assert "'slope'" in saved_loops(jp.compile(graph).definition)[1]["inner"]
 
 

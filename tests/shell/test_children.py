@@ -272,4 +272,4 @@ def test_a_child_with_other_code_is_a_replay_error(tmp_path):
     other = graph_of(lambda g, count: count - 1, count=0)
     with pytest.raises(jp.ReplayError, match="other code"):
         run(other)
-    assert run(other, allow_code_change=True).outputs["y"] == [{"y": 1}]
+    assert run(other, allow_code_change=True).outputs["y"] == run(other).outputs["y"] == [{"y": 1}]

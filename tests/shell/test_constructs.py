@@ -1,6 +1,7 @@
 """Loops, branches and maps mean the same in the shell as on the device."""
 
 import logging
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -129,6 +130,12 @@ def test_each_pure_stretch_is_compiled_once_however_many_passes():
     before = jp.cache_info().misses
     jp.compile(graph_of(build))()
     assert jp.cache_info().misses - before == 2
+
+
+def test_an_effect_beside_light_pure_work_stays_on_the_callers_thread():
+    where = jp.kernel(host=True)(lambda x: threading.current_thread().name)
+    outputs = jp.compile(graph_of(lambda g, x: (g.call(where, x * 2), x + 1), x=1.0))()
+    assert outputs["y"] == (threading.current_thread().name, 2)
 
 
 def test_a_remote_body_runs_in_the_reference_and_locally():

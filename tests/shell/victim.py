@@ -1,4 +1,4 @@
-"""A run for the crash test to kill. `python victim.py` serves one for each folder that it is given.
+"""A run for the crash test to kill. It serves one for each folder named on its input.
 
 It forks before JAX has a backend, so that each run costs no import.
 """
