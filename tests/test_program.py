@@ -154,3 +154,25 @@ def test_a_repeated_call_never_skips_a_check_or_reuses_a_stale_value():
             program(m=Scale(two, 1), **wrong)
     with pytest.raises(jp.InvalidBindingNode):
         program(m=Scale(two, 1), k=3)
+
+
+def test_editing_a_captured_array_never_reaches_another_graph():
+    def scaled(array):
+        return compiled(lambda g, x: g.call(lambda x: x * array, x, id="scale"), "x")
+
+    edited, x = np.full(4, 13.0, np.float32), jnp.ones(4)
+    first = scaled(edited)
+    assert first(x)[0] == jax.jit(first)(x)[0] == 13
+    edited[:] = 7
+    second = scaled(np.full(4, 13.0, np.float32))
+    assert jax.vmap(second)(x[None])[0, 0] == 13
+    with jax.default_matmul_precision("highest"):
+        assert second(x)[0] == 13
+
+
+def test_a_python_integer_can_start_a_loop_of_floats():
+    def build(g, a):
+        return g.loop(lambda x: (x + a / x) / 2, a, max_iterations=9).carry
+
+    for run in program_and_oracle(build, "a"):
+        assert [run(4), run(9)] == [2, 3]

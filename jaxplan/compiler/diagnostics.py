@@ -10,7 +10,7 @@ import numpy as np
 from jaxplan.compiler.captures import captured_arrays
 from jaxplan.core.values import describe
 from jaxplan.graph.kernels import Kernel
-from jaxplan.graph.nodes import Body, Call, Definition, Grad, Key
+from jaxplan.graph.nodes import Body, Call, Definition, Grad, Key, Loop
 from jaxplan.graph.walk import all_nodes, needs, uses_of
 
 LARGE_BYTES = 1_000_000
@@ -60,6 +60,11 @@ def _blocked_gradients(live: Definition) -> Iterator[Diagnostic]:
         if isinstance(node, Grad) or any(use.node in varying for use in needs(node)):
             varying.add(node.id)
             varying.update(use.node for body in node.bodies for use in uses_of(body.params))
+            if isinstance(node, Loop) and node.gradient == "implicit" and node.has_record:
+                message = (
+                    f"the history of loop {node.id!r} has no gradient: only its fixed point has."
+                )
+                yield Diagnostic("blocked_gradient", node.id, message)
             kernel = node.kernel if isinstance(node, Call) else None
             if isinstance(kernel, Kernel) and not kernel.differentiable and node.id in used:
                 mark = "host=True" if kernel.host else "differentiable=False"

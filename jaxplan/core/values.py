@@ -4,11 +4,11 @@ Arrays and numbers are data. Everything else is static. Python numbers held by a
 are static too, as they are to Equinox: they are settings such as `Dropout.inference`.
 """
 
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +36,8 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
 
 
 def _is_module(value: object) -> bool:
-    return isinstance(value, eqx.Module)
+    # Importing Equinox takes 0.2 s, and there can be no module unless somebody has.
+    return isinstance(value, getattr(sys.modules.get("equinox"), "Module", ()))
 
 
 def data_mask(tree: Any) -> list[bool]:

@@ -21,7 +21,7 @@ from jaxplan.core.keys import root_key
 from jaxplan.core.values import describe, is_array, is_number, normalise, split
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.host import Once, host_uses, is_taken_whole
-from jaxplan.graph.nodes import Definition, Input, Marker
+from jaxplan.graph.nodes import Definition, Input, Loop, Marker
 from jaxplan.graph.ref import Ref
 from jaxplan.graph.walk import all_nodes
 
@@ -67,6 +67,10 @@ def bind(graph: Graph, definition: Definition, bindings: Bindings) -> Bound:
             values[declared.id] = normalise(conform(replace(declared, host=False), value, dims))
         else:
             values[declared.id] = conform(declared, value, dims)
+        # A Python integer stays weakly typed if a loop starts from it, as a literal would be.
+        is_plain = type(value) is int and abs(value) < 2**31 and declared.dtype is None
+        if is_plain and _starts_loop(definition, declared.id):
+            values[declared.id] = value
 
     for key, value in pairs:
         if isinstance(key, str) and key in inputs:
@@ -99,6 +103,11 @@ def pairs_of(bindings: Any) -> list[tuple[Any, Any]]:
             f"bindings are a mapping or a list of pairs, but got {describe(bindings)}.",
             'Write {"name": value}.',
         ) from error
+
+
+def _starts_loop(definition: Definition, id: str) -> bool:
+    loops = (node for node in all_nodes(definition.body.nodes) if isinstance(node, Loop))
+    return any(use.node == id for loop in loops for use in loop.args[0].uses())
 
 
 def _name(key: Any) -> str:
@@ -217,6 +226,6 @@ def _conform_seed(seed: Any) -> Any:
             return lax.convert_element_type(seed, seed.dtype)
     raise InputShapeMismatch(
         f"input 'seed' expects one 64-bit integer or one PRNG key, but got {describe(seed)}.",
-        "Pass seed=0, for example. For many seeds, use jax.vmap(program).",
+        "Pass seed=0 or seed=jax.random.key(0). For many seeds, use jax.vmap(program).",
         "seed",
     )

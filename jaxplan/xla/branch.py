@@ -71,7 +71,9 @@ def _choose(node: Branch, selector: Any) -> tuple[Any, bool]:
     count = miss - ("default" in places)
     is_known = (selector >= 0) & (selector <= min(count - 1, jnp.iinfo(selector.dtype).max))
     position = selector.astype(np.int32)
-    index = jnp.where(is_known & (count > 0), position + (position >= otherwise), otherwise)
+    index = jnp.where(
+        is_known & (count > 0), jnp.where(position < otherwise, position, position + 1), otherwise
+    )
     return index, otherwise == miss
 
 

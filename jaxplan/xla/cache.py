@@ -56,6 +56,8 @@ class Executable:
     function: Any
     results: Skeleton
     findings: Findings
+    unchanged: Callable[[], bool]
+    """Whether its kernels still capture what they did. Its jaxpr may alias their NumPy arrays."""
     jaxpr: Any = None
 
     def fits(self, ranges: Sequence[slice]) -> bool:
@@ -104,7 +106,9 @@ class Cache:
         key = signature.key()
         with self._lock:
             for executable, known in self._by_key.get(key, {}).items():
-                if not _differences(executable, known, signature, ranges):
+                if _differences(executable, known, signature, ranges):
+                    continue
+                if executable.unchanged():
                     self.hits += 1
                     self._recent.move_to_end(executable)
                     return executable

@@ -92,6 +92,7 @@ def _add_equation(cost: Cost, eqn: Any, owns: Mask, repeats: int) -> None:
     # Inner inputs mostly line up with the operands, after a branch's index.
     given = owns[1:] if name in ("cond", "jaxplan_switch", "jaxplan_grouped") else owns
     for body in inner:
+        cost.shared += repeats * times * LAUNCH * len(body.outvars) * (name in (*LOOPS, "scan"))
         mask = (*given, *[True] * len(body.invars))[: len(body.invars)]
         _add(cost, body, mask if any(mask) else (True,) * len(mask), repeats * times)
 

@@ -18,6 +18,8 @@ _ACCELERATOR_SLOTS, _ACCELERATOR_BYTES = 16_384, 256 << 20
 _CPU_BLOCK, _BULK = 128, 512
 _NARROWEST = 8
 """Fewer lanes than this run faster one by one."""
+_TINY = 4.0
+"""Nanoseconds a lane, below which a short loop is over before a refill has paid for itself."""
 _HEAVY = 2000.0
 """Nanoseconds a lane, beyond which XLA spreads the products of a wide stage over cores."""
 _SLOW_TO_COMPILE = 400
@@ -37,8 +39,10 @@ def on_cpu() -> bool:
 
 class Stage(NamedTuple):
     width: int
+    masks: bool = False
+    """Whether a finished slot may run on, masked. If not, slots are refilled after every pass."""
     period: int = 1
-    """Passes between looks at which slots have finished. With 1, no slot is ever masked."""
+    """Passes between looks for NaN, and at which slots have finished."""
     refill_at: int = 1
     """How many slots have to be free before they are refilled."""
     leave: int = 0
@@ -66,9 +70,23 @@ def _best_width(cost: Cost) -> int:
     return width if width >= _NARROWEST else 1
 
 
-def prefers_lockstep(step: Staged, laned: Mask) -> bool:
-    """Whether lanes that only a NaN can set apart should all run in step."""
-    return not _must_not_speculate(step) and _best_width(cost_of(step, laned)) > 1
+def opens_in_step(step: Staged, laned: Mask, done_differs: bool) -> bool:
+    """Whether all lanes should run in step until the first finishes."""
+    cost = cost_of(step, laned)
+    return _best_width(cost) > 1 and (not done_differs or cost.equations < _SLOW_TO_COMPILE)
+
+
+def first_round(step: Staged, laned: Mask, size: int) -> Stage | None:
+    """A stage of one round on all lanes, for a body so small that a refill costs many passes."""
+    cost = cost_of(step, laned)
+    if (
+        on_cpu()
+        and cost.per_lane < _TINY
+        and size > _best_width(cost)
+        and not _must_not_speculate(step)
+    ):
+        return Stage(size, True, NAN_CHECK_EVERY)
+    return None
 
 
 def _even(width: int, size: int) -> int:
@@ -76,17 +94,17 @@ def _even(width: int, size: int) -> int:
     return -(-size // -(-size // width))
 
 
-def stages(step: Staged, laned: Mask, size: int) -> Sequence[Stage]:
-    """The stages of a loop on `size` lanes."""
+def stages(step: Staged, laned: Mask, size: int, is_rare: bool) -> Sequence[Stage]:
+    """The stages of a loop on `size` lanes. If they will rarely run, few are worth compiling."""
+    if size == 0:
+        return []
     cost, is_exact = cost_of(step, laned), _must_not_speculate(step)
-    best = _best_width(cost)
-    # A loop within the body needs lanes to refill from.
-    widths = [_even(4 * best if best > 1 and step.uses(*LOOPS) else best, size)]
+    widths = [_even(_best_width(cost), size)]
     if not on_cpu():
-        widths += [widths[0] // 8] * (widths[0] >= 1024)
+        widths += [widths[0] // 8] * (widths[0] >= 1024 and not is_rare)
     elif widths[0] < _NARROWEST // 2:
         widths = [1]
-    elif cost.equations < _SLOW_TO_COMPILE:
+    elif cost.equations < _SLOW_TO_COMPILE and not is_rare:
         narrower = (128, 32) if _is_matrix_bound(cost) and cost.per_lane > _HEAVY else ()
         widths += [width for width in narrower if width <= widths[0] * 0.7] + [1]
     period = 1 if is_exact else 4 if cost.per_lane > _HEAVY else NAN_CHECK_EVERY
@@ -94,7 +112,7 @@ def stages(step: Staged, laned: Mask, size: int) -> Sequence[Stage]:
     share = 0.7 if _is_matrix_bound(cost) else 0.4 if on_cpu() else 0.125
     leaves = [max(1, int(width * share)) for width in widths[:-1]] + [0]
     return [
-        Stage(width, period, 1 if is_exact else max(1, width // 8), leave)
+        Stage(width, not is_exact, period, 1 if is_exact else max(1, width // 8), leave)
         for width, leave in zip(widths, leaves, strict=True)
     ]
 

@@ -141,14 +141,15 @@ class Region:
             tuple(t.shape for t in types),
         )
         executable = CACHE.get(
-            signature, self.lifted.ranges, lambda: self._trace(skeleton, data, arguments)
+            signature, self.lifted.ranges, lambda: self._trace(signature, data, arguments)
         )
         if len(self._remembered) >= MAX_REMEMBERED:
             self._remembered.clear()
         prepared = self._remembered[call] = Prepared(self, executable, data)
         return prepared, arguments
 
-    def _trace(self, skeleton: Skeleton, data: Data, arguments: Arguments) -> Executable:
+    def _trace(self, signature: Signature, data: Data, arguments: Arguments) -> Executable:
+        structure, code, skeleton = self.structure, signature.structure, signature.static_values
         lifted, reports_caps, findings = self.lifted, self._reports_caps, Findings()
         saved = self._saved
         found: list[Skeleton] = []
@@ -174,7 +175,10 @@ class Region:
             found[:] = [results]
             return outs, frame.report
 
+        def unchanged() -> bool:
+            return structure.key() == code
+
         if saved:
-            return Executable(unwrapped(region, data, *arguments), found[0], findings)
-        function = FlatJit(region, data, *arguments)
-        return Executable(function, found[0], findings, function.jaxpr)
+            return Executable(unwrapped(region, data, *arguments), found[0], findings, unchanged)
+        function = FlatJit(region, unchanged, data, *arguments)
+        return Executable(function, found[0], findings, unchanged, function.jaxpr)

@@ -44,6 +44,8 @@ def _converter(given: Any, bound: Any) -> Convert | None:
     if given is _ABSENT:
         default = split(bound)[0]
         return lambda _: default
+    if type(bound) is int:
+        return lambda x: (x,) if -(2**31) < x < 2**31 else None
     if isinstance(bound, np.ndarray | np.generic) and (is_number(given) or is_array(given)):
         return _host_converter(given, bound.shape, bound.dtype)
     (old, skeleton), (new, _) = split(given), split(bound)

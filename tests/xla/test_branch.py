@@ -28,6 +28,11 @@ def test_a_selector_with_no_arm_is_never_clamped(selector):
     assert caught.value.node == "pick"
 
 
+def test_an_integer_selector_needs_no_implicit_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        assert three_arms()(jnp.int32(1), 3.0) == 9
+
+
 def test_a_selector_that_wraps_to_an_arm_in_32_bits_has_no_arm(x64):
     with pytest.raises(jp.BranchError):
         three_arms()(2**32, 1.0)

@@ -86,3 +86,30 @@ def test_memory_does_not_depend_on_the_cap():
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert memory(10**6) == memory(100)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_system_that_is_singular_but_for_rounding_gives_nan(dtype):
+    def markov(x, p):
+        return jnp.array([[1 - p, 0.3, 0.1], [p, 0.6, 0.2], [0, 0.1, 0.7]], dtype) @ x
+
+    def build(g, p):
+        start = np.array([1, 0, 0], dtype)
+        return g.loop(lambda x: g.call(markov, x, p), start, 200, gradient="implicit").carry
+
+    for jacobian in (jax.jacfwd, jax.jacrev):
+        assert np.isnan(jacobian(compiled(build, "p"))(dtype(0.2))).all()
+
+
+def test_unknowns_in_very_different_units_are_not_taken_for_singular():
+    matrix = np.array([[0.5, 0.2e12], [0.2e-12, 0.5]])
+    f = compiled(settle(lambda x, p: matrix @ x + p * np.array([1e6, 1e-6]), 200), "x", "p")
+    assert_close(jax.jacfwd(f, 1)(np.zeros(2), 1.0), np.array([1e6, 1e-6]) / 0.3)
+
+
+def test_using_the_history_of_a_fixed_point_is_diagnosed_as_a_blocked_gradient():
+    g = jp.Graph()
+    p = g.input("p")
+    loop = g.loop(lambda x: jp.Next(x / 2 + p, record=x), 0.0, 9, gradient="implicit", id="fix")
+    g.output(history=loop.history)
+    assert [(d.kind, d.node) for d in jp.compile(g).diagnostics] == [("blocked_gradient", "fix")]

@@ -96,3 +96,17 @@ def test_ragged_loops_within_ragged_loops_match_single_runs_and_differences():
 
     assert_close(jax.vmap(f, (0, None))(xs, 0.7), by_lane(lambda x: f(x, 0.7), xs))
     assert_close(jax.grad(total)(0.7), difference(total, 0.7, 1.0, step=1e-8), rtol=1e-6)
+
+
+@pytest.mark.parametrize("shares_until", [False, True])
+def test_a_nan_stops_its_own_lane_at_the_same_pass_as_it_does_alone(shares_until):
+    def build(g, fuse, passes):
+        def body(carry):
+            fuse, i = g.call(lambda x: jnp.where(x > 0, x - 1, jnp.nan), carry[0]), carry[1] + 1
+            return jp.Next((fuse, i), until=i >= (70 if shares_until else passes), record=i)
+
+        return g.loop(body, (fuse, 0), max_iterations=80)
+
+    f, rng = compiled(build, "fuse", "passes"), np.random.default_rng(0)
+    fuses, passes = rng.uniform(0, 100, size=700), rng.integers(5, 90, size=700)
+    assert_close(jax.vmap(f)(fuses, passes), by_lane(f, fuses, passes))

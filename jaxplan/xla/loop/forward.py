@@ -1,5 +1,8 @@
 """Running one loop, with or without a tape for reverse mode."""
 
+import functools
+import math
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +15,9 @@ from jaxplan.core.values import is_inexact
 from jaxplan.xla.loop.iteration import Iteration, Operands
 from jaxplan.xla.loop.tape import Layout, Tape
 from jaxplan.xla.staging import Arrays, select, zeros
+
+_FEW = 4
+"""Elements of a leaf that are quicker to check for NaN one by one."""
 
 
 class State(NamedTuple):
@@ -41,10 +47,21 @@ def has_nan(leaves: Arrays, lanes: int = 0) -> Any:
     """Whether any leaf holds a NaN, for each lane of the first `lanes` axes."""
     found: Any = np.False_
     for leaf in filter(is_inexact, leaves):
+        if (count := math.prod(leaf.shape[lanes:])) <= _FEW:
+            # With no reduction, this fuses into what uses it.
+            flat = leaf.reshape(*leaf.shape[:lanes], count)
+            found = functools.reduce(
+                operator.or_, (jnp.isnan(flat[..., i]) for i in range(count)), found
+            )
+            continue
         # Faster than `isnan(leaf).any()`. A `max` can drop a NaN, and inf - inf would make one.
         size = abs(leaf.real) + abs(leaf.imag) if jnp.iscomplexobj(leaf) else abs(leaf)
         found = found | jnp.isnan(size.sum(range(lanes, leaf.ndim)))
     return found
+
+
+def is_check_due(passes: Any) -> Any:
+    return lax.rem(passes, np.int32(NAN_CHECK_EVERY)) == 0
 
 
 def _record(it: Iteration, history: Any, index: Any, record: Any) -> Any:

@@ -100,8 +100,13 @@ def _solve(operator: Operator, b: jax.Array) -> jax.Array:
     """The solution of `operator(x) = b`, or NaN."""
     eps = float(jnp.finfo(b.dtype).eps)
     if b.size <= DENSE_LIMIT:
-        x = jnp.linalg.solve(jax.vmap(operator, out_axes=1)(jnp.eye(b.size, dtype=b.dtype)), b)
-        return x * jnp.where(jnp.isfinite(x).all(), 1, jnp.nan)
+        identity = jnp.eye(b.size, dtype=b.dtype)
+        matrix = jax.vmap(operator, out_axes=1)(identity)
+        # Rounding seldom leaves a singular matrix exactly so. This measure of its condition does
+        # not depend on the units of the unknowns.
+        fixed = lax.stop_gradient(matrix)
+        condition = jnp.sum(abs(jnp.linalg.inv(fixed)).T * (abs(identity - fixed) + identity))
+        return jnp.linalg.solve(matrix, b) * jnp.where(condition * eps < 0.02, 1, jnp.nan)
 
     def checked(operator: Operator, b: jax.Array) -> jax.Array:
         # GMRES takes a very small vector for zero, so it gets one of a plain size.

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxplan.core.status import NAN_CHECK_EVERY
 from jaxplan.xla import policy
 from jaxplan.xla.loop import forward
 from jaxplan.xla.loop.forward import State, get_row, set_row
 from jaxplan.xla.loop.iteration import Iteration, Operands
-from jaxplan.xla.loop.lockstep import run_in_lockstep
+from jaxplan.xla.loop.opening import run_opening
 from jaxplan.xla.policy import Stage
 from jaxplan.xla.staging import (
     Arrays,
@@ -66,19 +65,24 @@ class Batch(NamedTuple):
 def run_lanes(it: Iteration, flat: Arrays, laned: Mask) -> list[Any]:
     """`forward.run` for each lane. Operands that are not `laned` are shared."""
     size = len(select(flat, laned)[0])
-    flow, done_differs = it.batched(laned)
-    if size and not done_differs and policy.prefers_lockstep(it.step, flow.operands):
-        return run_in_lockstep(it, flat, laned, size)
     runner = _Runner(it, it.split(flat), it.split(laned), size)
-    everything = (True,) * it.n_carry
-    carry = spread(runner.operands.carry, tuple(runner.laned.carry), everything, size)
-    batch = Batch(
-        Progress(jnp.zeros(size, np.uint32), carry),
-        [zeros(t, size) for t in it.history_types],
-    )
-    stages = policy.stages(it.step, it.apart(laned), size) if size else ()
+    flow, done_differs = it.batched(laned)
+    opens = size > 1 and policy.opens_in_step(it.step, flow.operands, done_differs)
+    if opens:
+        results, passes, done = run_opening(it, flat, laned, size)
+        carry, history = it.groups(results)
+        batch = Batch(Progress.of(passes, carry, done), list(history))
+    else:
+        everything = (True,) * it.n_carry
+        carry = spread(runner.operands.carry, tuple(runner.laned.carry), everything, size)
+        history = [zeros(t, size) for t in it.history_types]
+        batch = Batch(Progress(jnp.zeros(size, np.uint32), carry), history)
+    if opens and done_differs and (first := policy.first_round(it.step, it.apart(laned), size)):
+        batch = Batch(*runner.advance(first, None, None, *batch, keep=None))
+    # Only a NaN can leave lanes over from an opening in which they share their `until`.
+    stages = policy.stages(it.step, it.apart(laned), size, is_rare=opens and not done_differs)
     for number, stage in enumerate(stages):
-        batch = runner.run(stage, batch, is_first=number == 0)
+        batch = runner.run(stage, batch, all_wait=number == 0 and not opens)
     return [*batch.lanes.carry, *batch.history, batch.lanes.passes, batch.lanes.done]
 
 
@@ -91,17 +95,28 @@ class _Runner(NamedTuple):
     def is_live(self, progress: Progress) -> Any:
         return progress.clock < np.uint32(self.it.most_passes)
 
-    def run(self, stage: Stage, batch: Batch, is_first: bool) -> Batch:
-        run = self.one_by_one if stage.width == 1 else lambda *args: self.refill(stage, *args)
+    def run(self, stage: Stage, batch: Batch, all_wait: bool) -> Batch:
         lanes = jnp.arange(self.size, dtype=np.int32)
-        if not is_first:
-            live = self.is_live(batch.lanes)
+
+        def run_queue(batch: Batch, queue: Any) -> Batch:
+            if stage.width == 1:
+                return self.one_by_one(batch, queue)
+            if stage.width == self.size and stage.masks:
+                return Batch(*self.advance(stage, None, None, *batch, stage.leave))
+            return self.refill(stage, batch, queue)
+
+        def run_live(batch: Batch) -> Batch:
             # Past the last waiting lane, the queue holds `size`.
+            live = self.is_live(batch.lanes)
             place = jnp.where(live, jnp.cumsum(live, dtype=np.int32) - 1, self.size)
-            return run(batch, put_lanes(jnp.full(self.size, self.size, np.int32), place, lanes))
-        if stage.width == self.size > 1 and stage.period > 1:
-            return Batch(*self.advance(stage, None, None, *batch, stage.leave))
-        return run(batch, lanes)
+            return run_queue(batch, put_lanes(jnp.full_like(lanes, self.size), place, lanes))
+
+        if all_wait:
+            return run_queue(batch, lanes)
+        # This runs once at most. Under a `cond`, XLA would not spread kernels over cores.
+        return lax.while_loop(
+            lambda b: _count(self.is_live(b.lanes)) > stage.leave, run_live, batch
+        )
 
     def one_by_one(self, batch: Batch, queue: Any) -> Batch:
         flat, laned = self.operands.flat(), self.laned.flat()
@@ -130,7 +145,7 @@ class _Runner(NamedTuple):
             is_busy = lane < self.size
             source = jnp.where(is_busy, lane, lane.min())
             slots = jax.tree.map(lambda x: take_lanes(x, source), batch.lanes)
-            if stage.period > 1:
+            if stage.masks:
                 slots = slots.stopped(~is_busy)
             keep = jnp.where(started < total, stage.width - stage.refill_at, stage.leave)
             slots, history = self.advance(stage, source, lane, slots, batch.history, keep)
@@ -148,11 +163,12 @@ class _Runner(NamedTuple):
     def advance(
         self, stage: Stage, source: Any, target: Any, slots: Progress, history: Arrays, keep: Any
     ) -> tuple[Progress, Arrays]:
-        """Take passes until no more than `keep` slots are live, or one pass if `period` is 1.
+        """Take passes until no more than `keep` slots are live, or one round if it is None.
 
+        A stage without masks takes one pass.
         A slot reads the operands of lane `source` and records to `target`. None is its own number.
         """
-        it, consts = self.it, self.operands.consts
+        it, consts, limit = self.it, self.operands.consts, np.uint32(self.it.most_passes)
         if source is None:
             source = target = jnp.arange(self.size, dtype=np.int32)
         else:
@@ -160,13 +176,13 @@ class _Runner(NamedTuple):
             consts = scatter(mine, tuple(self.laned.consts), consts)
         axes = lane_axes(it.apart(self.laned.flat()))
 
-        def one_pass(slots: Progress, history: Arrays) -> tuple[Progress, Arrays]:
-            live, index = self.is_live(slots), jnp.minimum(slots.passes, it.most_passes - 1)
+        def one_pass(slots: Progress, history: Arrays, pause: Any) -> tuple[Progress, Arrays]:
+            live, index = slots.clock < pause, jnp.minimum(slots.passes, it.most_passes - 1)
             pairs = zip(self.operands.rows, self.laned.rows, strict=True)
             row = [take_lanes(x, (source, index) if own else index) for x, own in pairs]
             *outs, done = jax.vmap(it.run_pass, axes)(*consts, *slots.carry, *row, index)
             carry, records = it.groups(outs)
-            if stage.period > 1:
+            if stage.masks:
                 carry = [where_lanes(live, *pair) for pair in zip(carry, slots.carry, strict=True)]
             place = lax.div(index, np.int32(it.record_every))
             lane = jnp.where(live & (place * it.record_every == index), target, self.size)
@@ -176,23 +192,24 @@ class _Runner(NamedTuple):
             clock = slots.clock + jnp.where(done, _DONE + 1, np.uint32(1))
             return Progress(jnp.where(live, clock, slots.clock), list(carry)), history
 
-        def one_round(state: tuple[Progress, Arrays]) -> tuple[Progress, Arrays]:
-            if stage.period == 1:
-                slots, history = one_pass(*state)
-            else:
-                _, slots, history = lax.while_loop(
-                    lambda s: (
-                        (s[0] < stage.period) & (s[1].clock.min() < np.uint32(it.most_passes))
-                    ),
-                    lambda s: (s[0] + 1, *one_pass(*s[1:])),
-                    (np.int32(0), *state),
-                )
-            # Periods divide the interval, so every lane is seen at the passes that count.
-            is_due = lax.rem(slots.passes, np.int32(NAN_CHECK_EVERY)) == 0
-            broken = is_due & forward.has_nan(select(slots.carry, it.watch), lanes=1)
-            return slots.stopped(broken), history
+        def check(slots: Progress, history: Arrays) -> tuple[Progress, Arrays]:
+            has_nan = forward.has_nan(select(slots.carry, it.watch), lanes=1)
+            return slots.stopped(forward.is_check_due(slots.passes) & has_nan), history
 
-        if stage.period == 1:
+        def one_round(state: tuple[Progress, Arrays]) -> tuple[Progress, Arrays]:
+            # A slot pauses at its next multiple of the period, which divides the interval between
+            # NaN checks. So every lane is seen at the passes that count.
+            pause = jnp.minimum((state[0].clock & ~_DONE | np.uint32(stage.period - 1)) + 1, limit)
+            state = lax.while_loop(
+                lambda s: (s[0].clock < pause).astype(np.int32).max() > 0,
+                lambda s: one_pass(*s, pause),
+                state,
+            )
+            return check(*state)
+
+        if not stage.masks:
+            return check(*one_pass(slots, history, limit))
+        if keep is None:
             return one_round((slots, history))
         return lax.while_loop(
             lambda s: _count(self.is_live(s[0])) > keep, one_round, (slots, history)
