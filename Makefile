@@ -4,13 +4,18 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = "$(BIN)/python" -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: $(VENV)/.installed
 	"$(BIN)/jaxplan" run configs/predator_prey.yaml
 
 test: $(VENV)/.installed-dev
 	"$(BIN)/python" -m pytest -n auto --dist loadgroup $(PYTEST_ARGS)
+
+bench: $(VENV)/.installed-bench
+	"$(BIN)/python" -m experiments.benchmarks $(BENCH_ARGS)
+	"$(BIN)/python" -m experiments.benchmarks.shell
+	"$(BIN)/python" -m experiments.benchmarks.sweeps
 
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check
@@ -30,4 +35,8 @@ $(VENV)/.installed: $(VENV)/.created pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) -e '.[dev]'
+	@touch "$@"
+
+$(VENV)/.installed-bench: $(VENV)/.installed
+	$(INSTALL) -e '.[bench]'
 	@touch "$@"
