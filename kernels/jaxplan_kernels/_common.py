@@ -1,5 +1,6 @@
 """What the builders share."""
 
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -34,6 +35,16 @@ def ravel(tree: Any) -> jax.Array:
 
 def unravel(flat: jax.Array, like: Any) -> Any:
     return ravel_pytree(inexact(like))[1](flat)
+
+
+def linearise(g: jp.Graph, residuals: Callable[[Any], Any], flat: jp.Ref, like: Any) -> Any:
+    """The Jacobian and the vector of `residuals`, at the pytree that `flat` stands for."""
+
+    def flat_residuals(flat: jp.Ref) -> tuple[jp.Ref, jp.Ref]:
+        vector = g.call(ravel, residuals(g.call(unravel, flat, like)))
+        return vector, vector
+
+    return g.jacobian(flat_residuals, flat, has_aux=True).unpack(2)
 
 
 def frozen(tree: Any) -> Any:

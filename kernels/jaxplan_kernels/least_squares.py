@@ -13,6 +13,7 @@ from jaxplan_kernels._common import (
     OnCap,
     check_tolerances,
     frozen,
+    linearise,
     ravel,
     select,
     unravel,
@@ -88,12 +89,8 @@ def levenberg_marquardt(
     """
     check_tolerances(id or "levenberg_marquardt", rtol=rtol)
 
-    def flat_residuals(flat: jp.Ref) -> tuple[jp.Ref, jp.Ref]:
-        vector = g.call(ravel, residuals(g.call(unravel, flat, x0)))
-        return vector, vector
-
     def levenberg_marquardt(state: jp.Ref) -> jp.Next:
-        jacobian, vector = g.jacobian(flat_residuals, state.trial, has_aux=True).unpack(2)
+        jacobian, vector = linearise(g, residuals, state.trial, x0)
         state, stop = g.call(_advance_fit, state, jacobian, vector, rtol).unpack(2)
         return jp.Next(state, until=stop)
 

@@ -13,6 +13,7 @@ from jaxplan_kernels._common import (
     check_tolerances,
     frozen,
     inexact,
+    linearise,
     ravel,
     unravel,
     with_derivative,
@@ -101,12 +102,8 @@ def newton(
     """
     check_tolerances(id or "newton", rtol=rtol, atol=atol)
 
-    def flat_residuals(flat: jp.Ref) -> tuple[jp.Ref, jp.Ref]:
-        vector = g.call(ravel, residuals(g.call(unravel, flat, x0)))
-        return vector, vector
-
     def newton(state: jp.Ref) -> jp.Next:
-        jacobian, vector = g.jacobian(flat_residuals, state.trial, has_aux=True).unpack(2)
+        jacobian, vector = linearise(g, residuals, state.trial, x0)
         state, stop = g.call(_newton_step, state, jacobian, vector, rtol, atol).unpack(2)
         return jp.Next(state, until=stop)
 
