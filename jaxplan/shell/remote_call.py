@@ -185,6 +185,7 @@ class _RemoteCall:
                 pattern = "|".join(map(re.escape, quoted))
                 reply.args = (re.sub(pattern, lambda found: quoted[found[0]], str(reply)),)
             reply.node = ours.get(reply.node or "", reply.node or id)
+            reply.add_note(f"Node {id!r} ran it on Ray node {machine}, where there is no store.")
             raise reply
         if isinstance(reply, Exception):
             raise ExecutionError(

@@ -1,9 +1,10 @@
 """The machines of a connected Ray cluster, and starting a worker process on one."""
 
+import textwrap
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
+from ray.exceptions import ActorUnschedulableError, ObjectLostError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _ENVIRONMENT = {
@@ -55,10 +56,11 @@ def spawn(cls: type, machine: Machine, *args: Any) -> Any:
 
 def is_lost(error: RayError) -> bool:
     """Whether a call failed because its process or machine is gone."""
-    kinds = RayActorError, ActorUnschedulableError, ray.exceptions.ObjectLostError
+    kinds = RayActorError, ActorUnschedulableError, ObjectLostError
     return isinstance(getattr(error, "cause", None) or error, kinds) or isinstance(error, kinds)
 
 
 def gist(error: Exception) -> str:
     """The end of Ray's long account, which is where the cause is."""
-    return str(error).strip().rpartition("\n")[2].strip().rstrip(".")
+    line = str(error).strip().rpartition("\n")[2]
+    return textwrap.shorten(line, 200).rstrip(".")

@@ -25,7 +25,7 @@ from jaxplan.shell.place import Event
 from jaxplan.shell.remote_pickle import pack, unpack
 from jaxplan.shell.run import entered
 from jaxplan.shell.script import Script
-from jaxplan.shell.threads import DRAIN_SECONDS, Cancelled, start
+from jaxplan.shell.threads import DRAIN_SECONDS, start
 from jaxplan.xla.lifted import pack as pack_literals
 from jaxplan.xla.region import Region
 from jaxplan.xla.report import Fault
@@ -158,14 +158,12 @@ class Worker:
             asyncio.get_running_loop().call_later(0.1, self._exit_unless_done, abandoned)
 
 
-def _answer(kept: _Kept, call: bytes, cancel: threading.Event) -> bytes | None:
+def _answer(kept: _Kept, call: bytes, cancel: threading.Event) -> bytes:
     code: list[Any] = []
     try:
         graph, code = kept.load()
         return pack(graph.run(unpack(call, code)[0], cancel), code)[0]
-    except Cancelled:
-        return None
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         return _pack_error(error, code)
 
 
