@@ -19,6 +19,7 @@ from jaxplan.sweep.groups import Group, Member, Work
 from jaxplan.sweep.jobs import Job, Recipe, Runner
 from jaxplan.sweep.layers import param_key
 from jaxplan.sweep.ranking import is_scalar
+from jaxplan.sweep.shapes import output_types
 
 _ROOMY = 256
 """Lanes enough to keep a ragged loop's slots refilled."""
@@ -26,18 +27,6 @@ _LANES_ON_CPU = 8, 1024
 _LANES_ON_ACCELERATOR = 4096, 16384
 _JOB_BYTES = 1 << 27
 """The most that one job's inputs and outputs may take."""
-
-
-def output_types(program: Program, member: Member) -> dict[str, Any] | None:
-    """A pure program's outputs, as shapes and dtypes. A batch then reuses the trace."""
-    bindings = member.inputs | {"seed": member.trial.seed}
-    try:
-        prepared, arguments = program._prepare(bindings, named=True, reports_caps=True)
-    except Exception:  # The trials will fail with it, when they are run.
-        return None
-    outs, _ = jax.eval_shape(prepared.run, arguments)
-    results = prepared.executable.results.fill(outs)
-    return dict(zip(program.definition.outputs, results, strict=True))
 
 
 def check_objective(config: Config, outputs: dict[str, Any] | None) -> None:
@@ -102,7 +91,7 @@ class Batcher:
         content = built.code, fixed, skeleton, list(map(describe, data))
         key = hashlib.blake2b(ascii(content).encode(), digest_size=10).hexdigest()
         if key not in self._recipes:
-            outputs = output_types(built.program, first)
+            outputs = output_types(built.program, first.bindings)
             check_objective(self._config, outputs)
             leaves = [leaf for leaf in jax.tree.leaves([data, outputs]) if hasattr(leaf, "dtype")]
             room = _JOB_BYTES // max(1, sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))

@@ -80,7 +80,7 @@ class Durable:
         try:
             with jax.enable_x64(self._settings.precision == "float64"):
                 run = program.run(
-                    member.inputs | {"seed": trial.seed},
+                    member.bindings,
                     store=self.store,
                     run_id=trial.id,
                     allow_code_change=True,  # The id covers the code.

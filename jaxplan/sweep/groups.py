@@ -21,6 +21,7 @@ from jaxplan.program import Program, compile
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import explain
 from jaxplan.sweep.params import Param
+from jaxplan.sweep.shapes import integer_types
 from jaxplan.sweep.trials import Trial
 
 
@@ -28,6 +29,10 @@ class Member(NamedTuple):
     trial: Trial
     inputs: dict[str, Any]
     """Trials with the same value of an input hold the same object."""
+
+    @property
+    def bindings(self) -> dict[str, Any]:
+        return self.inputs | {"seed": self.trial.seed}
 
 
 @dataclass
@@ -100,6 +105,7 @@ class Grouper:
                 )
         for group in groups:
             _check_bindings(config, group)
+            _retype_integers(group)
         return groups
 
     def _make(self, arguments: dict[str, Any]) -> Built:
@@ -219,6 +225,18 @@ def _check_bindings(config: Config, group: Group) -> None:
     except ExecutionError as error:
         names = {item.id: item.name for item in program.definition.inputs}
         raise _located(config, error, names.get(error.node or "", error.node or "")) from error
+
+
+def _retype_integers(group: Group) -> None:
+    (built, members), first = group, group.members[0]
+    plain = [name for name in first.inputs if type(first.trial.params[name].value) is int]
+    names = [name for name in plain if np.result_type(first.inputs[name]).kind == "i"]
+    if built.program is None or not names:
+        return
+    for name, kind in integer_types(built.program, first.bindings, names).items():
+        retyped: dict[int, Any] = {}
+        for _, inputs in members:
+            inputs[name] = retyped.setdefault(int(inputs[name]), kind(inputs[name]))
 
 
 def _located(config: Config, error: ExecutionError, name: str) -> Exception:

@@ -13,7 +13,7 @@ from jaxplan.core.errors import ConfigError
 from jaxplan.store import Store, checkpoints
 from jaxplan.store.codec import Unstorable
 from jaxplan.store.results import Outcome, add_trials, find_outcomes, save_outcomes, start_sweep
-from jaxplan.sweep.batches import check_objective, output_types
+from jaxplan.sweep.batches import check_objective
 from jaxplan.sweep.config import Config, read_config
 from jaxplan.sweep.dispatch import Dispatcher
 from jaxplan.sweep.document import plain
@@ -25,6 +25,7 @@ from jaxplan.sweep.ranking import score
 from jaxplan.sweep.record import describe_run
 from jaxplan.sweep.results import Results
 from jaxplan.sweep.search import search
+from jaxplan.sweep.shapes import output_types
 from jaxplan.sweep.trials import Design, Trial
 
 Folder = str | os.PathLike[str]
@@ -153,7 +154,7 @@ class _Driver:
         """Trace one group now. The others are checked in turn, while earlier ones compile."""
         for built, members in groups:
             if built.program and built.program.is_pure:
-                check_objective(self._config, output_types(built.program, members[0]))
+                check_objective(self._config, output_types(built.program, members[0].bindings))
                 return
 
     def _record(self, groups: list[Group], trials: list[Trial]) -> None:

@@ -74,6 +74,7 @@ def jaxplan(tmp_path, monkeypatch, capsysbinary):
     (tmp_path / "x.yaml").write_text("params: {x: 2.0}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path / "matplotlib"))
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
 
     def jaxplan(*arguments):

@@ -8,6 +8,7 @@ def project(tmp_path, monkeypatch):
     """Writes an experiment and its config in the working folder. Gives a function that runs it."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path / "matplotlib"))
 
     def project(experiment, config=""):
         (tmp_path / "e.py").write_text(experiment)

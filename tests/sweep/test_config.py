@@ -1,4 +1,8 @@
+from contextlib import suppress
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxplan as jp
 from jaxplan.sweep.config import read_config
@@ -226,3 +230,25 @@ BOMB = "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))
 def test_a_mistake_names_its_place_and_cause(trials, text, overrides, message):
     with pytest.raises(jp.ConfigError, match=message):
         trials(text, *overrides)
+
+
+NAMES = (
+    "sweep params grid zip random search space seed seeds samples choice a o 0 file path extends"
+)
+VALUES = ["1", "1,2", "null", "[]", "[[1]]", "{}", "{a: 1}", "a", "*", "range(2)", "${o}", "''"]
+OVERRIDE = st.builds(
+    lambda sign, names, value: f"{sign}{'.'.join(names)}={value}",
+    st.sampled_from(["", "", "", "~"]),
+    st.lists(st.sampled_from([*NAMES.split(), "sweep.grid", "sweep.random.space"]), max_size=3),
+    st.sampled_from(VALUES),
+)
+
+
+@given(st.lists(OVERRIDE, min_size=1, max_size=3))
+def test_any_override_gives_trials_or_a_config_error(trials, tmp_path, monkeypatch, overrides):
+    monkeypatch.chdir(tmp_path)
+    text = (
+        "params: {o: [1]}\nsweep: {grid: {a: [1]}, random: {samples: 1, space: {r: {choice: [1]}}}}"
+    )
+    with suppress(jp.ConfigError):
+        assert trials(text, *overrides)

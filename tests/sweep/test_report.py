@@ -1,13 +1,13 @@
 import base64
 from collections import Counter
 from html.parser import HTMLParser
+from importlib import import_module
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 
 from jaxplan.store import Store
-from jaxplan.sweep.report import write_report
-from jaxplan.sweep.report.curves import find_curves
 
 EXPERIMENT = """
 import jaxplan as jp
@@ -46,9 +46,15 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_a_report_is_self_contained_and_users_text_stays_text(project):
+@pytest.fixture
+def report(project):
+    """Importing matplotlib writes files, so it waits until `project` has said where."""
+    return import_module("jaxplan.sweep.report")
+
+
+def test_a_report_is_self_contained_and_users_text_stays_text(project, report):
     results = project(EXPERIMENT, CONFIG)()
-    page = Page(write_report("out").read_text("utf-8"))
+    page = Page(report.write_report("out").read_text("utf-8"))
     assert not page.tags.keys() & {"script", "i", "a", "u", "link"}
     assert page.tags["svg"] == 1
     for expected in ("<i>name", "<script>alert(1)", "<u>loop", "history.<b>x", "Not drawn: 1"):
@@ -60,13 +66,13 @@ def test_a_report_is_self_contained_and_users_text_stays_text(project):
     assert len(plots) == 2
 
     with Store("out") as store:
-        [curve] = find_curves(store, results[:1], {"history": 2})["history.<b>x"]
+        [curve] = report.curves.find_curves(store, results[:1], {"history": 2})["history.<b>x"]
     np.testing.assert_array_equal([curve.passes, curve.values], [[0, 2], [1, 1 / 16]])
 
 
-def test_a_report_needs_no_objective_and_draws_text_as_categories(project):
+def test_a_report_needs_no_objective_and_draws_text_as_categories(project, report):
     project(EXPERIMENT, CONFIG)("rate=0.5", "label=$x^$,é\x01", "~sweep.objective")
-    page = Page(write_report("out").read_text("utf-8"))
+    page = Page(report.write_report("out").read_text("utf-8"))
     assert "loss against each parameter" in page.text
     plot = ElementTree.fromstring(base64.b64decode(page.links[0].partition(",")[2]))
     assert "$x^$" in plot.itertext()

@@ -42,6 +42,14 @@ def named(file):
     g.output(y=g.call(jnp.abs, float(file.stem)))
     return g
 
+def halves(host=False):
+    g = jp.Graph()
+    halve = jp.kernel(host=host)(lambda x, count: (x / 2, count + 1))
+    start = g.input("x", shape=()), g.input("count", shape=())
+    y, count = g.loop(lambda state: g.call(halve, *state), start, max_iterations=2).carry.unpack(2)
+    g.output(y=y, count=count)
+    return g
+
 def hungry():
     g = jp.Graph()
     g.output(y=g.call(lambda x: jnp.sort(x * jnp.arange(1000.0))[1], g.input("x")))
@@ -143,6 +151,13 @@ def test_a_helper_that_is_already_imported_is_read_again(run, tmp_path, monkeypa
     helper.write_text("def scale(x): return 7 * x")
     assert values(run("x=1.0")) == [7]
     assert callers in (None, sys.modules["helper"])
+
+
+@pytest.mark.parametrize("host", [False, True])
+def test_an_integer_that_starts_a_loop_takes_the_type_that_the_body_gives_it(run, host):
+    results = run("experiment=e.py:halves", f"host={host}", "x=1,2,3", "count=5")
+    assert values(results) == [0.25, 0.5, 0.75]
+    assert repr(values(results, "count")) == "[7, 7, 7]"
 
 
 def test_files_that_differ_only_in_name_are_each_given_to_the_function(run, tmp_path):

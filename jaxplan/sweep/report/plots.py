@@ -27,6 +27,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#d0d7de",
+    "axes.formatter.limits": (-3, 6),
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "#eef1f4",
@@ -92,7 +93,7 @@ def lines(curves: Sequence[Curve], best: str | None) -> str:
 def _axes() -> Iterator[Axes]:
     # Matplotlib warns of glyphs that its own font lacks, but the browser draws the text.
     with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        yield Figure((4.6, 3.0)).add_axes((0.15, 0.1, 0.82, 0.87))
+        yield Figure((4.6, 3.0), layout="constrained").add_subplot()
 
 
 def _scale(axes: Axes, name: str, values: np.ndarray) -> None:
