@@ -56,7 +56,7 @@ def carry_mismatch(node: Node, where: str, before: str, after: str) -> LoopError
     where = where if kind == "loop" else where.replace("carry", "state", 1)
     return LoopError(
         f"in {kind} {node.id!r}, {where} goes in as {before} and comes out as {after}.",
-        "Start it with the structure, shape and dtype that the body gives it (2.0, not 2).",
+        "Start it with the structure, shape and dtype that the body gives it.",
         node.id,
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, no_effects
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxplan.xla.staging import Arrays, aval_of, lanes_first
@@ -22,7 +22,6 @@ def define(
     batch: Callable[..., tuple[Arrays, Any]],
     jvp: Jvp | None = None,
     joint_jvp: Jvp | None = None,
-    effects: Callable[..., Any] = lambda **_: no_effects,
     lower: Callable[..., Any] | None = None,
 ) -> Primitive:
     """A primitive with many results. Every rule gets the primitive's parameters as keywords.
@@ -35,7 +34,7 @@ def define(
         joint_jvp: the same, for tangents that will not be transposed.
         lower: a lowering rule, if it is not to be `expand`.
     """
-    primitive = _declare(name, out_types, effects)
+    primitive = _declare(name, out_types)
     primitive.def_impl(expand)
     mlir.register_lowering(primitive, lower or mlir.lower_fun(expand, multiple_results=True))
 
@@ -52,18 +51,24 @@ def define(
     if jvp is not None:
         _set_jvp(primitive, jvp)
     if joint_jvp is not None:
-        TWINS[primitive] = _declare(f"{name}_twin", out_types, effects)
+        TWINS[primitive] = _declare(f"{name}_twin", out_types)
         _set_jvp(TWINS[primitive], joint_jvp)
     return primitive
 
 
-def _declare(name: str, out_types: Callable[..., Arrays], effects: Callable[..., Any]) -> Primitive:
+def _declare(name: str, out_types: Callable[..., Arrays]) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(
-        lambda *args, **params: (list(map(aval_of, out_types(*args, **params))), effects(**params))
+        lambda *args, **params: (list(map(aval_of, out_types(*args, **params))), _effects(params))
     )
     return primitive
+
+
+def _effects(params: dict[str, Any]) -> frozenset[Any]:
+    """Those of the functions that a primitive's parameters hold."""
+    held = (fn for param in params.values() for fn in getattr(param, "functions", ()))
+    return frozenset().union(*(fn.effects for fn in held))
 
 
 def _set_jvp(primitive: Primitive, jvp: Jvp) -> None:

@@ -103,6 +103,7 @@ class Region:
         self.structure = Structure(self.lifted)
         self._reports_caps = reports_caps
         self._saved = frozenset(saved)
+        self._data: dict[bool, Data] = {}
         self._remembered: dict[Hashable, Prepared] = {}
 
     def node_at(self, site: int) -> nodes.Node:
@@ -129,7 +130,9 @@ class Region:
             CACHE.hits += 1
             return prepared, arguments
 
-        data = self.lifted.pack()
+        if jax.enable_x64.value not in self._data:
+            self._data[jax.enable_x64.value] = self.lifted.pack()
+        data = self._data[jax.enable_x64.value]
         types = [jax.typeof(x) for x in (*data.arrays, *flat)]
         names = tuple(node.id for node in self.lifted.nodes) if named else None
         signature = Signature(

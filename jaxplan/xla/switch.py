@@ -118,23 +118,16 @@ def _by_arm(index: Any, *operands: Any, arms: Arms, laned: Mask, width: int) -> 
     return outs
 
 
-def _effects(arms: Arms, **_: Any) -> Any:
-    return frozenset().union(*(arm.effects for arm in arms.functions))
-
-
 def _batch_groups(args: Arrays, mask: Mask, size: int, **params: Any) -> tuple[Arrays, Mask]:
     outs = jax.vmap(functools.partial(_by_block, **params), lane_axes(mask))(*args)
     return outs, (True,) * len(outs)
 
 
-switch_p = define(
-    "jaxplan_switch", _run, lambda *_, arms: arms.out_types, _batch, _jvp, _push, _effects
-)
+switch_p = define("jaxplan_switch", _run, lambda *_, arms: arms.out_types, _batch, _jvp, _push)
 grouped_p = define(
     "jaxplan_grouped",
     _by_arm,
     lambda index, *_, arms, **__: [type_of(t, (*index.shape, *t.shape)) for t in arms.out_types],
     _batch_groups,
     lambda args, ts, **params: push_forward(functools.partial(_by_block, **params), args, ts),
-    effects=_effects,
 )

@@ -178,3 +178,30 @@ def test_rows_records_and_complex_numbers_have_jacobians_that_match_differences(
         assert_close(found, expected, rtol=1e-6, atol=1e-8)
     found = jnp.tensordot(jax.jacrev(jax.vmap(f))(batch), direction, 2)
     assert_close(found, expected, rtol=1e-6, atol=1e-8)
+
+
+def test_an_ordered_callback_in_a_loop_in_an_arm_survives_reverse_mode():
+    seen = []
+
+    def noisy(x):
+        jax.debug.callback(lambda x: seen.append(float(x)), x, ordered=True)
+        return x * x
+
+    def build(g, x):
+        def arm(x):
+            return g.loop(lambda x: jp.Next(g.call(noisy, x), until=x >= 10), x, 8).carry
+
+        return g.branch(x > 0, {"true": arm, "false": lambda x: x}, x)
+
+    assert jax.grad(compiled(build, "x"))(2.0) == 1024
+    jax.effects_barrier()
+    assert seen[:3] == [2, 4, 16]
+
+
+def test_a_loop_that_no_gradient_passes_through_needs_no_cap():
+    double = jp.kernel(differentiable=False)(lambda x: 2 * x)
+
+    def build(g, x):
+        return g.loop(lambda x: jp.Next(g.call(double, x), until=x > 9), x).carry + x
+
+    assert jax.grad(compiled(build, "x"))(1.0) == 1

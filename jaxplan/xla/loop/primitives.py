@@ -125,6 +125,8 @@ def _derivative(it: Iteration, wrt: Mask, laned: Mask | None) -> LinearMap:
         return _push(residuals[:n], tangents, it=it, laned=laned)[1][: it.n_results]
 
     def pull(residuals: Arrays, cts: Arrays) -> Arrays:
+        if not any(backward.reached_operands(it, wrt, present(cts))):
+            return [None] * n
         if it.limit is None:
             raise needs_cap(it.name)
         if laned is None:
@@ -152,9 +154,7 @@ def _jvp(
     return outs, [*found, *[None] * (len(outs) - n)]
 
 
-loop_p = define(
-    "jaxplan_loop", _run, _result_types, _batch, _jvp, _push, lambda it, **_: it.step.effects
-)
+loop_p = define("jaxplan_loop", _run, _result_types, _batch, _jvp, _push)
 
 
 def _pull(it: Iteration, residuals: Arrays, wrt: Mask, cts: Arrays, axes: int = 0) -> list[Any]:
