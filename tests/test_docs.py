@@ -1,25 +1,52 @@
-"""Every Python example in the README and the manual runs."""
+"""Every Python example in the README and the manual runs, and every link leads somewhere."""
 
 import re
+import shlex
 import sys
 import textwrap
 import types
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import jax
 import pytest
 
+from jaxplan.cli import main
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^( *)```python\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+FILE_NAME = re.compile(r"\s*# (\w+\.(?:py|yaml))\n")
+LINK = re.compile(r"""(?:\]\(|\b(?:src|srcset|href)="|^\[[^]]+\]: +)([^\s)"]+)""", re.MULTILINE)
 
 
-def examples(text):
-    """Each block, padded so that a traceback gives the page's own line numbers."""
+def blocks(text):
+    """Each block's language and code, padded so that a traceback gives the page's line numbers."""
     return [
-        "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2])
+        (block[2], "\n" * text.count("\n", 0, block.start(3)) + textwrap.dedent(block[3]))
         for block in BLOCK.finditer(text)
     ]
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """The fragments that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    def resolves(url):
+        target = page.parent / unquote(url.path) if url.path else page
+        if url.fragment and target.suffix == ".md" and target.is_file():
+            return url.fragment in anchors(target)
+        return target.exists()
+
+    links = LINK.findall(re.sub(r"`[^`\n]*`", "", prose(page)))
+    return [link for link in links if not (url := urlsplit(link)).scheme and not resolves(url)]
 
 
 @pytest.fixture
@@ -33,7 +60,11 @@ def restored_jax_config():
 
 def test_examples_are_found_in_lists_and_keep_their_line_numbers():
     text = "```sh\nls\n```\n```python\na = 1\n```\n- item\n  ```python\n  b = a\n  ```\n"
-    assert examples(text) == ["\n" * 4 + "a = 1\n", "\n" * 8 + "b = a\n"]
+    assert blocks(text) == [
+        ("sh", "\nls\n"),
+        ("python", "\n" * 4 + "a = 1\n"),
+        ("python", "\n" * 8 + "b = a\n"),
+    ]
 
 
 @pytest.mark.usefixtures("restored_jax_config")
@@ -43,11 +74,34 @@ def test_examples_are_found_in_lists_and_keep_their_line_numbers():
     ids=lambda page: page.name,
 )
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+    """In the tutorial, blocks that start with a file's name are saved, and commands run too."""
     text = page.read_text(encoding="utf-8")
-    blocks = examples(text)
-    assert len(blocks) == text.count("```python"), "a block is not closed"
+    assert "```" not in prose(page), "a block is not closed"
     module = types.ModuleType(f"docs_{page.stem}")  # Dataclasses look their module up by name.
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)
-    for block in blocks:
-        exec(compile(block, str(page), "exec"), vars(module))
+    is_tutorial = page.stem == "tutorial"
+    for language, code in blocks(text):
+        if is_tutorial and (name := FILE_NAME.match(code)):
+            Path(name[1]).write_text(code, encoding="utf-8")
+            monkeypatch.syspath_prepend(tmp_path)
+        elif is_tutorial and language == "sh":
+            for command in code.strip().splitlines():
+                with pytest.raises(SystemExit, match=r"^0$"):
+                    main(shlex.split(command.removeprefix("jaxplan ")))
+        elif language == "python":
+            exec(compile(code, str(page), "exec"), vars(module))
+
+
+def test_missing_files_headings_and_images_are_broken_links(tmp_path):
+    page = tmp_path / "a.md"
+    page.write_text(
+        "# `g.loop`, again\n[a](a.md#gloop-again) [b](b.md) [c](#gone) ![d](d.svg) `e[0](x)`\n"
+        '<img src="f.png"> [g](https://example.org/g)\n```python\nh[0](x)\n```\n'
+    )
+    assert broken_links(page) == ["b.md", "#gone", "d.svg", "f.png"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_and_images_of_a_page_resolve(page):
+    assert broken_links(page) == []
