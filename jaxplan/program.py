@@ -3,17 +3,14 @@
 import os
 import threading
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
 from jaxplan.compiler import Diagnostic
-from jaxplan.core.errors import InvalidBindingNode, JaxplanError
-from jaxplan.core.values import is_array, split
+from jaxplan.core.errors import InvalidBindingNode
 from jaxplan.graph import nodes
-from jaxplan.graph.bindings import Bindings, Bound, conform
+from jaxplan.graph.bindings import Bindings, Bound
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.plan import ExecutionPlan
@@ -23,10 +20,8 @@ from jaxplan.shell.place import Event
 from jaxplan.shell.script import Script
 from jaxplan.shell.stream_output import stream
 from jaxplan.store import Store
-from jaxplan.xla.batch import Lanes
 from jaxplan.xla.region import Arguments, Prepared
 from jaxplan.xla.shortcuts import MAX_SHORTCUTS, Shortcut
-from jaxplan.xla.staging import select
 
 
 def compile(graph: Graph, registry: KernelRegistry | None = None) -> "Program":
@@ -145,59 +140,3 @@ class Program:
         if not self.is_pure:
             raise shell.not_transformable(self._script)
         return self._script.region(reports_caps).prepare(list(values.values()), seed, named=named)
-
-
-class BatchResult(NamedTuple):
-    outputs: dict[str, Any]
-    """NumPy arrays, with a row for each lane."""
-    errors: dict[int, JaxplanError]
-    capped: dict[int, tuple[str, ...]]
-    """For the lanes that have any, the `on_cap="warn"` loops that reached their cap."""
-
-
-class Batch:
-    """A pure program on a fixed number of lanes, compiled now. A lane's fault is its own."""
-
-    def __init__(
-        self, program: Program, shared: Mapping[str, Any], lanes: Mapping[str, Any]
-    ) -> None:
-        first = jax.tree.map(lambda x: x[0] if is_array(x) else x, dict(lanes))
-        bindings = [*shared.items(), *first.items()]
-        values, seed = program.check(bindings)
-        self._prepared, arguments = program._prepare(bindings, named=True, reports_caps=True)
-        self._laned = [d for d in program.definition.inputs if d.name in lanes]
-        self._has_seeds = "seed" in lanes and arguments.seed is not None
-        self._outputs = program.definition.outputs
-        own = [d.name in lanes for d in program.definition.inputs for _ in split(values[d.id])[0]]
-        leaves = [*arguments.leaves, seed][: len(own) + (arguments.seed is not None)]
-        own += [self._has_seeds] * (arguments.seed is not None)
-        size = next((len(x) for x in split(dict(lanes))[0]), 1)
-        common = [None if is_own else x for x, is_own in zip(leaves, own, strict=True)]
-        self._lanes = Lanes(self._prepared, common, select(leaves, own), size)
-        self._x64 = jax.enable_x64.value
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that a call needs on each device, besides its arguments."""
-        return self._lanes.nbytes
-
-    def __call__(self, lanes: Mapping[str, Any]) -> BatchResult:
-        with jax.enable_x64(self._x64):
-            columns = split([_conform_lanes(d, lanes[d.name]) for d in self._laned])[0]
-        outs, report = self._lanes([*columns, lanes["seed"]] if self._has_seeds else columns)
-        outputs = dict(
-            zip(self._outputs, self._prepared.executable.results.fill(outs), strict=True)
-        )
-        return BatchResult(outputs, *self._prepared.by_lane(report))
-
-
-def _conform_lanes(declared: nodes.Input, stacked: Any) -> Any:
-    """`conform` for values with a leading axis of lanes, whose shapes have been checked."""
-
-    def joined(value: Any) -> Any:
-        return (
-            np.stack(list(map(joined, value)), axis=1) if isinstance(value, list | tuple) else value
-        )
-
-    value = stacked if declared.shape is None else joined(stacked)
-    return conform(replace(declared, shape=None), value, {})

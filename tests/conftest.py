@@ -28,7 +28,8 @@ def reference_data():
 
 @pytest.fixture(scope="session", autouse=True)
 def caches_outside_home(tmp_path_factory):
-    """The command line keeps compiled programs, and matplotlib its fonts, in this folder."""
+    """The command line keeps compiled programs, and matplotlib its fonts, in these folders."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        for name in ("XDG_CACHE_HOME", "MPLCONFIGDIR"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("cache")))
         yield

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxplan as jp
-from jaxplan.program import Batch
+from jaxplan.sweep.executable import Batch
 from tests.support import assert_close, compiled, program_and_oracle
 
 

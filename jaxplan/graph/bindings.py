@@ -70,7 +70,7 @@ def bind(graph: Graph, definition: Definition, bindings: Bindings) -> Bound:
         # A Python integer stays weakly typed if a loop starts from it, as a literal would be.
         is_plain = type(value) is int and abs(value) < 2**31 and declared.dtype is None
         if is_plain and _starts_loop(definition, declared.id):
-            values[declared.id] = value
+            values[declared.id] = jax.device_put(value)
 
     for key, value in pairs:
         if isinstance(key, str) and key in inputs:

@@ -2,14 +2,14 @@
 
 from jaxplan.relative.bindings import GraphBindings
 from jaxplan.relative.form import RelativeGraph
-from jaxplan.relative.run import run_body, run_relative
+from jaxplan.relative.run import prepare, run_relative
 from jaxplan.relative.split import relativize, relativize_body
 
 __all__ = [
     "GraphBindings",
     "RelativeGraph",
+    "prepare",
     "relativize",
     "relativize_body",
-    "run_body",
     "run_relative",
 ]

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxplan.core.values import is_number, split
 from jaxplan.graph.bindings import Bindings, bind
@@ -16,7 +15,7 @@ from jaxplan.relative.checks import check_bindings, check_values
 from jaxplan.relative.form import RelativeGraph, Tensor, filled
 from jaxplan.xla import unify
 from jaxplan.xla.lifted import pack
-from jaxplan.xla.region import MAX_REMEMBERED, Region
+from jaxplan.xla.region import MAX_REMEMBERED, Arguments, Prepared, Region
 
 
 def run_relative(
@@ -34,7 +33,8 @@ def run_relative(
 
     declared = tuple(map(declare, names, relative.inputs, types))
     values, seed = bind(Graph(), Definition("relative", declared, relative.body, ()), inputs)
-    results = _run(relative, bindings, list(values.values()), seed, ())
+    prepared, arguments = prepare(relative, bindings, list(values.values()), seed)
+    results = prepared.checked(*prepared.run(arguments))
     return dict(zip(names[len(declared) :], results, strict=True))
 
 
@@ -45,25 +45,15 @@ class _Dims:
         self.dims = tensor.dims
 
 
-def run_body(
+def prepare(
     relative: RelativeGraph,
     bindings: GraphBindings,
     values: Sequence[Any],
     seed: Any,
-    position: Sequence[int] = (),
-) -> list[Any]:
-    """The results of the body that `relativize_body` split. `values` may be NumPy's by now."""
-    check_bindings(relative, bindings)
-    return _run(relative, bindings, values, seed, [np.asarray(i, np.int32) for i in position])
-
-
-def _run(
-    relative: RelativeGraph,
-    bindings: GraphBindings,
-    values: Sequence[Any],
-    seed: Any,
-    position: Sequence[Any],
-) -> list[Any]:
+    position: Sequence[Any] = (),
+    reports_caps: bool = False,
+) -> tuple[Prepared, Arguments]:
+    """`Region.prepare` for a relative graph. `values` may be NumPy's by now."""
     check_values(relative, bindings, values)
     given = [*bindings.arrays, *split(list(values))[0]]
     typed = list(map(_with_weakness, given, relative.tensors))
@@ -73,20 +63,19 @@ def _run(
     ranges = [slice(*bounds) for bounds in bindings.ranges]
 
     # A region that fits needs only the new numbers: the body is not walked, nor its code read.
-    call = (tuple(bindings.shapes), tuple(map(is_number, bindings.scalars)))
+    call = (tuple(bindings.shapes), tuple(map(is_number, bindings.scalars)), reports_caps)
     known = list(relative.regions.items())
     region = next(
         (r for executable, (c, r) in known if c == call and executable.fits(ranges)), None
     )
     if region is None:
         inputs = [declared.id for declared in relative.inputs]
-        region = Region(filled(relative.body, literals, ranges), inputs)
+        region = Region(filled(relative.body, literals, ranges), inputs, reports_caps)
     prepared, arguments = region.prepare(values, seed, position)
     if len(relative.regions) >= MAX_REMEMBERED:
         relative.regions.clear()
     relative.regions[prepared.executable] = call, region
-    prepared = replace(prepared, data=pack(literals, ranges, bindings.keys))
-    return prepared.checked(*prepared.run(arguments))
+    return replace(prepared, data=pack(literals, ranges, bindings.keys)), arguments
 
 
 def _with_weakness(value: Any, tensor: Tensor) -> Any:

@@ -49,7 +49,7 @@ def relativize(
 def relativize_body(
     body: Body, operands: Sequence[Any], scope: Mapping[str, Any]
 ) -> tuple[RelativeGraph, GraphBindings, list[Any]]:
-    """A compiled graph's pure body on `operands`, split; and the values that `run_body` takes.
+    """A compiled graph's pure body on `operands`, split; and the values that `prepare` takes.
 
     `scope` holds, by id, the values of the scopes around the body.
     """

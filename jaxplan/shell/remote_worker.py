@@ -19,15 +19,12 @@ from jaxplan.graph.bindings import Bound
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.nodes import Body
-from jaxplan.relative import GraphBindings, RelativeGraph
-from jaxplan.relative.form import filled
+from jaxplan.relative import GraphBindings, RelativeGraph, prepare
 from jaxplan.shell.place import Event
 from jaxplan.shell.remote_pickle import pack, unpack
 from jaxplan.shell.run import entered
 from jaxplan.shell.script import Script
 from jaxplan.shell.threads import DRAIN_SECONDS, start
-from jaxplan.xla.lifted import pack as pack_literals
-from jaxplan.xla.region import Region
 from jaxplan.xla.report import Fault
 
 GRAPHS_KEPT = 64
@@ -59,19 +56,13 @@ class Pure:
     def run(self, call: Call, cancel: threading.Event) -> Reply:
         relative, bindings = self.relative, call.bindings
         assert bindings is not None
-        scalars, arrays = iter(bindings.scalars), iter(bindings.arrays)
-        literals = [next(arrays if dtype is None else scalars) for dtype in relative.literals]
-        ranges = [slice(*bounds) for bounds in bindings.ranges]
-        inputs = [declared.id for declared in relative.inputs]
-        region = Region(filled(relative.body, literals, ranges), inputs, reports_caps=True)
         values, position = relative.skeleton.fill(call.data), list(map(np.int32, call.position))
-        prepared, arguments = region.prepare(values, call.seed, position)
-        prepared = replace(prepared, data=pack_literals(literals, ranges, bindings.keys))
+        prepared, arguments = prepare(relative, bindings, values, call.seed, position, True)
         outs, report = prepared.run(arguments)
         if report.fault is not None and (fault := Fault(*np.asarray(report.fault).tolist())).site:
             turn, row = fault.turn or call.turn, fault.row or call.row
             raise prepared.explain(fault._replace(turn=turn, row=row))
-        capped = [region.node_at(site).id for site, flag in report.capped.items() if flag]
+        capped = [prepared.region.node_at(site).id for site, flag in report.capped.items() if flag]
         return Reply(prepared.executable.results.fill(outs)[0], capped, [])
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,9 @@ from jaxplan.core.keys import root_key
 from jaxplan.core.values import is_array, is_number, split
 from jaxplan.shell.place import Place
 from jaxplan.shell.script import Script
-from jaxplan.xla.cache import Executable
-from jaxplan.xla.region import Arguments
+from jaxplan.xla.batch import Lanes
 
 Inputs = Sequence[Mapping[str, Any]]
-_batched: WeakKeyDictionary[Executable, dict[Any, Any]] = WeakKeyDictionary()
 
 
 def run_as_lanes(
@@ -28,16 +25,8 @@ def run_as_lanes(
     keys, columns = _keys(script, inputs, seeds), list(_columns(script, inputs, first))
     region = script.region(reports_caps=True)
     prepared, shared = region.prepare(list(first.values()), seed if keys is None else keys[0])
-    leaves = [x if own is None else own for x, own in zip(shared.leaves, columns, strict=True)]
-    arguments = shared._replace(leaves=leaves, seed=shared.seed if keys is None else keys)
-
-    *axes, seed_axis = (None if own is None else 0 for own in (*columns, keys))
-    versions = _batched.setdefault(prepared.executable, {})
-    if (version := (*axes, seed_axis, len(inputs))) not in versions:
-        in_axes = None, *Arguments(axes, seed_axis, ())
-        lanes = jax.vmap(prepared.executable.function, in_axes, axis_size=len(inputs))
-        versions[version] = jax.jit(lanes)
-    outs, report = versions[version](prepared.data, *arguments)
+    lanes = Lanes(prepared, shared, [*columns, keys], len(inputs))
+    outs, report = lanes([*columns, keys])
 
     errors, capped = prepared.by_lane(report)
     for loop in dict.fromkeys(loop for loops in capped.values() for loop in loops):

@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxplan.core.errors import StoreError
 from jaxplan.core.values import is_array
-from jaxplan.program import Batch, BatchResult, Program
+from jaxplan.program import Program
 from jaxplan.shell.lanes import SavedResult
 from jaxplan.sweep import machine
+from jaxplan.sweep.executable import Batch, BatchResult
 from jaxplan.sweep.experiment import explain
 from jaxplan.sweep.jobs import Finished, Job, Lane, Recipe
 

@@ -28,7 +28,7 @@ def integer_types(program: Program, inputs: dict[str, Any], names: list[str]) ->
     there it is made a float if only that traces.
     """
     bound = program.check(inputs | {name: int(inputs[name]) for name in names}).values
-    weak = [d.name for d in program.definition.inputs if type(bound[d.id]) is int]
+    weak = [d.name for d in program.definition.inputs if getattr(bound[d.id], "weak_type", False)]
     if not (weak := [name for name in weak if name in names]) or not program.is_pure:
         return dict.fromkeys(weak, int)
     as_float = jax.dtypes.canonicalize_dtype(float).type

@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxplan.core.host import is_key
 from jaxplan.xla.cache import Executable
-from jaxplan.xla.region import MAX_REMEMBERED, Prepared
+from jaxplan.xla.region import MAX_REMEMBERED, Arguments, Prepared
 from jaxplan.xla.report import Report
-from jaxplan.xla.staging import Arrays, Mask, present, scatter, select, type_of
+from jaxplan.xla.staging import Arrays, Mask, both, present, scatter, select, type_of
 
 _LANES = "lanes"
 _compiled: WeakKeyDictionary[Executable, dict[Hashable, Any]] = WeakKeyDictionary()
@@ -23,25 +23,33 @@ _lock = threading.Lock()
 class Lanes:
     """`prepared`, compiled now for `size` lanes. Graphs that share an executable share this too.
 
-    `shared` has the region's leaves and then its seed, if it takes one. It has None in the place
-    of those that differ between lanes, of which `example` has one lane's values.
+    `arguments` are those of one lane. `columns` has an entry for each of their leaves and then for
+    the seed: the lanes' values stacked, or None if they share that one.
     """
 
-    def __init__(self, prepared: Prepared, shared: Arrays, example: Arrays, size: int) -> None:
+    def __init__(
+        self, prepared: Prepared, arguments: Arguments, columns: Arrays, size: int
+    ) -> None:
+        given = [*arguments.leaves, arguments.seed]
+        self._own = both(present(given), present(columns))
+        is_shared = tuple(
+            x is not None and not own for x, own in zip(given, self._own, strict=True)
+        )
         devices = jax.local_devices()[:size] if jax.default_device.value is None else []
         count = max(len(devices), 1)
         self._size, self._padded = size, -(-size // count) * count
         mesh = Mesh(np.array(devices), (_LANES,)) if count > 1 else None
-        is_shared = present(shared)
-        fixed = prepared.data, select(shared, is_shared)
+        fixed = prepared.data, select(given, is_shared)
         self._fixed = jax.device_put(fixed, mesh and NamedSharding(mesh, PartitionSpec()))
         self._x64 = jax.enable_x64.value
-        key = is_shared, self._padded, count, jax.default_device.value
+        key = is_shared, self._own, self._padded, count, jax.default_device.value
         with _lock:
             known = _compiled.setdefault(prepared.executable, {})
         if (compiled := known.get(key)) is None:
-            function = _over_lanes(prepared.executable, is_shared, self._padded // count, mesh)
-            types = [type_of(x, (self._padded, *x.shape)) for x in example]
+            function = _over_lanes(
+                prepared.executable, is_shared, self._own, self._padded // count, mesh
+            )
+            types = [type_of(x, (self._padded, *x.shape)) for x in select(given, self._own)]
             compiled = function.lower(self._fixed, types).compile()
             if len(known) >= MAX_REMEMBERED:
                 known.clear()
@@ -56,6 +64,7 @@ class Lanes:
 
     def __call__(self, columns: Arrays) -> tuple[Arrays, Report]:
         """The results' data leaves and the report, on the host, with a row for each lane."""
+        columns = select(columns, self._own)
         if self._padded > self._size:
             # Copies of a real lane can neither hang nor fault on their own.
             rows = np.minimum(np.arange(self._padded), self._size - 1)
@@ -67,14 +76,14 @@ class Lanes:
             )
 
 
-def _over_lanes(executable: Executable, is_shared: Mask, size: int, mesh: Mesh | None) -> Any:
+def _over_lanes(
+    executable: Executable, is_shared: Mask, is_own: Mask, size: int, mesh: Mesh | None
+) -> Any:
     function = executable.function
 
     def one_lane(fixed: tuple[Any, Arrays], own: Arrays) -> Any:
         data, shared = fixed
-        return function(
-            data, scatter(own, tuple(not s for s in is_shared), scatter(shared, is_shared))
-        )
+        return function(data, scatter(own, is_own, scatter(shared, is_shared)))
 
     batched = jax.vmap(one_lane, (None, 0), axis_size=size)
     if mesh is not None:

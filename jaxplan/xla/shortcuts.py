@@ -44,7 +44,7 @@ def _converter(given: Any, bound: Any) -> Convert | None:
     if given is _ABSENT:
         default = split(bound)[0]
         return lambda _: default
-    if type(bound) is int:
+    if type(given) is int and getattr(bound, "weak_type", False):
         return lambda x: (x,) if -(2**31) < x < 2**31 else None
     if isinstance(bound, np.ndarray | np.generic) and (is_number(given) or is_array(given)):
         return _host_converter(given, bound.shape, bound.dtype)
@@ -88,7 +88,7 @@ class Shortcut:
         outputs: Sequence[str],
     ) -> None:
         self._x64, self._count = _x64.value, len(given)
-        self._steps: list[tuple[str, type, Any, Any]] = []
+        self._steps: list[tuple[str, Any, Any, Any]] = []
         for name, after in bound.items():
             before = given.get(name, _ABSENT)
             is_direct = before is after and isinstance(before, jax.Array)
@@ -111,7 +111,7 @@ class Shortcut:
             return None
         args = [*self._data]
         for name, cls, aval, convert in self._steps:
-            value = inputs.get(name, _ABSENT)
+            value: Any = inputs.get(name, _ABSENT)
             if type(value) is not cls:
                 return None
             if convert is None:

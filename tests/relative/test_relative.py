@@ -9,7 +9,7 @@ import pytest
 
 import jaxplan as jp
 from jaxplan.graph.builder import definition
-from jaxplan.relative import RelativeGraph, relativize_body, run_body
+from jaxplan.relative import RelativeGraph, prepare, relativize_body
 from jaxplan.xla import cache
 from tests.support import assert_close
 from tests.support.compiles import counting_compiles
@@ -221,5 +221,7 @@ def test_a_body_is_split_with_the_values_around_it():
     g.output(y=noisy)
     body = definition(g).body.nodes[0].body
     relative, bindings, values = relativize_body(body, [np.float16(1)], {"w": jnp.asarray(2.0)})
-    (found,) = run_body(relative, bindings, list(map(np.asarray, values)), np.int32(0), [1])
+    on_host = list(map(np.asarray, values))
+    prepared, arguments = prepare(relative, bindings, on_host, np.int32(0), [np.int32(1)])
+    (found,) = prepared.checked(*prepared.run(arguments))
     assert_close(found, jp.Executor().execute(g, {"w": np.float16(2)})["y"][1], rtol=1e-2)

@@ -72,7 +72,7 @@ def test_the_accelerator_layout_is_wide_and_gives_the_same_values_and_gradients(
 SHARDED = """
 import jax, numpy as np, jaxplan as jp
 from jax.sharding import Mesh, PartitionSpec as P
-from jaxplan.program import Batch
+from jaxplan.sweep.executable import Batch
 
 g = jp.Graph()
 n, step = g.input("n", shape=()), g.input("step", shape=())

@@ -108,7 +108,8 @@ def pull(
 
 def _restart(layout: Layout, tape: Tape, init: Arrays, end: Any) -> tuple[Any, Arrays]:
     """The latest pass before `end` whose carry is on the tape, and that carry."""
-    resume, kept = np.int32(0), select(init, layout.kept)
+    resume: Any = np.int32(0)
+    kept = select(init, layout.kept)
     for level, marks in reversed(list(enumerate(tape.marks, 1))):
         first = end - 1 - layout.offset(level - 1, end - 1)
         # On entering an earlier span, the checkpoints are still those of the later one.

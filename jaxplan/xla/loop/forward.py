@@ -118,5 +118,5 @@ def run(it: Iteration, operands: Operands, layout: Layout | None = None) -> list
         blank = layout.blank()
         state = state._replace(ring=blank.ring, marks=blank.marks)
     state = advance(it, operands, state, it.most_passes, layout)
-    tape = [] if layout is None else Tape(np.True_, state.ring, state.marks)
+    tape = [] if layout is None else Tape(np.True_, state.ring, list(state.marks))
     return [*state.carry, *state.history, state.passes, state.done, *jax.tree.leaves(tape)]
