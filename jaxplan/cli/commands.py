@@ -69,6 +69,9 @@ def _exit_for(trials: Iterable[Any]) -> typer.Exit:
 
 
 def _write(data: bytes) -> None:
+    if not hasattr(sys.stdout, "buffer"):  # As in a notebook.
+        print(data.decode(errors="backslashreplace"), end="")
+        return
     sys.stdout.flush()
     sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()

@@ -31,8 +31,11 @@ def keep_answer(folder: Path, id: str, value: Any) -> tuple[Sweep, str] | None:
         waiting = questions.pending(store)
         asked = [(run, q) for run, q in waiting if run.startswith(id) or q.id.startswith(id)]
         if not asked or not id:
+            # A repeated answer is ignored, whether it names the trial or the question.
+            if any(find_outcomes(store, [id])):
+                return None
             with suppress(StoreError):
-                questions.answer(store, id, value)  # A repeated answer is ignored.
+                questions.answer(store, id, value)
                 return None
             fix = suggest(id, dict.fromkeys(run for run, _ in waiting), "trials waiting")
             raise ConfigError(f"no trial or question {id!r} is waiting for an answer.", fix)

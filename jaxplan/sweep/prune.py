@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxplan.core.errors import suggest
-from jaxplan.graph.builder import Graph
+from jaxplan.graph.builder import Graph, definition
 from jaxplan.graph.nodes import Body, Loop, Node
 from jaxplan.graph.walk import all_nodes, rewrite
 from jaxplan.program import compile
@@ -56,7 +56,10 @@ class Pruner:
         assert built.program is not None
         assert built.graph is not None
         rule, place = self._rule, self._config.place("sweep", "prune", "loop")
-        loops = {n.id: n for n in all_nodes(built.program.definition.body.nodes) if type(n) is Loop}
+        # As written: the compiler drops a record that no output reads.
+        live = {node.id for node in all_nodes(built.program.definition.body.nodes)}
+        written = all_nodes(definition(built.graph).body.nodes)
+        loops = {node.id: node for node in written if type(node) is Loop and node.id in live}
         if (loop := loops.get(rule.loop)) is None:
             fix = suggest(rule.loop, loops, "loops")
             raise place.error(f"the graph has no loop {rule.loop!r}.", fix)

@@ -195,7 +195,8 @@ def test_an_answer_lets_its_trial_go_on_from_any_folder(jaxplan, tmp_path, monke
     [offset] = jp.load(".")[0].pending
     assert jaxplan("answer", ".", offset.id, "0.5")[0] == 0
     assert jaxplan("answer", ".", offset.id, "7")[0] == 0
-    assert jaxplan("answer", ".", first.id, "7")[0] == 2
+    assert jaxplan("answer", ".", first.id, "7")[0] == 0
+    assert jaxplan("answer", ".", "nobody", "7")[0] == 2
     rows = json.loads(jaxplan("results", ".")[1])
     assert [(row["status"], row["outputs"]) for row in rows] == [
         ("completed", {"y": -9.5}),

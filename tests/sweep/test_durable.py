@@ -72,6 +72,11 @@ def test_trials_worse_than_the_median_are_pruned_and_can_go_on_later(project, ho
     np.testing.assert_allclose(results[0].output("loss"), 0.9**12, rtol=1e-6)
 
 
+def test_a_loop_is_pruned_by_a_record_that_no_output_reads(project):
+    results = project(DECAY.replace(", history=loop.history", ""), PRUNED)()
+    assert [trial.status for trial in results].count("pruned") == 3
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
