@@ -1,7 +1,7 @@
 """The races on the device: lanes, branches, gradients and overheads."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -94,9 +94,36 @@ def small_calls() -> Iterator[Race]:
     x = jnp.ones(3)
     for name, y in (("two arrays", x), ("an array and a Python float", 2.0)):
         calls = {"jaxplan": lambda y=y: program(x=x, y=y), "jax.jit": lambda y=y: jitted(x, y)}
-        check_agreement({name: call() for name, call in calls.items()}, 1e-12)
-        warm = in_turns(calls, repeats=1000)
-        yield Race(name, {name: Timing(seconds, 0, 0) for name, seconds in warm.items()})
+        yield Race(name, _called(calls, repeats=1000))
+
+
+def weak_spots() -> Iterator[Race]:
+    """Where hand-written JAX is known to win."""
+    it = w.square_roots()
+    functions = {"jaxplan": jax.vmap(c.ours(it)), "by hand": jax.vmap(c.by_hand(it))}
+    yield Race("vmap of a tiny loop of a few passes", race(functions, it.params))
+
+    it = w.neural_ode()
+    solvers = {"jaxplan": c.ours(it), "by hand": c.by_hand(it)}
+    functions = {name: lambda p, f=f: jax.jvp(f, (p,), (p,)) for name, f in solvers.items()}
+    yield Race("jax.jvp of neural_ode", race(functions, it.params))
+
+    def halve(x: Any, a: Any) -> Any:
+        return (x + a / x) / 2
+
+    g = jp.Graph()
+    a = g.input("a")
+    g.output(x=g.loop(lambda x: halve(x, a), a, max_iterations=20_000).carry)
+    program, values = jp.compile(g), jnp.linspace(1, 2, 64)
+    jitted = jax.jit(lambda a: jax.lax.fori_loop(0, 20_000, lambda _, x: halve(x, a), a))
+    calls = {"jaxplan": lambda: program(a=values)["x"], "by hand": lambda: jitted(values)}
+    yield Race("dividing a ref by a literal", _called(calls, repeats=1))
+
+
+def _called(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, Timing]:
+    """The warm times of calls that are made from Python, under no `jit`."""
+    check_agreement({name: call() for name, call in calls.items()}, 1e-12)
+    return {name: Timing(seconds, 0, 0) for name, seconds in in_turns(calls, repeats).items()}
 
 
 CASES: dict[str, Callable[[], Iterator[Race]]] = {
@@ -110,5 +137,6 @@ CASES: dict[str, Callable[[], Iterator[Race]]] = {
         huge_caps,
         single_loops,
         small_calls,
+        weak_spots,
     )
 }

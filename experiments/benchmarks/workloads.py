@@ -82,6 +82,17 @@ def escape_time() -> Iteration:
     return Iteration((0.0,), lambda carry, c: (carry[0] ** 2 + c,), lambda carry: carry[0] > 2, cs)
 
 
+def square_roots() -> Iteration:
+    """A tiny body for 4 to 10 passes, which is too few for a refill to pay."""
+
+    def step(carry: Any, a: Array) -> Any:
+        return (carry[0] + a / carry[0]) / 2, jnp.abs(carry[0] - a / carry[0])
+
+    return Iteration(
+        (1.0, 1.0), step, lambda c: c[1] < 1e-9, _shuffled(np.linspace(1, 1e3, 65_536))
+    )
+
+
 class Nested(NamedTuple):
     """Each pass of the outer iteration runs the inner one, on parameters from its own carry."""
 
