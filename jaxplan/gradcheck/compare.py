@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxplan.gradcheck.differences import Judgement, State, judge
+from jaxplan.gradcheck.differences import TIGHT, Judgement, State, judge
 from jaxplan.gradcheck.directions import Direction, directions, random_weights, scales
 from jaxplan.gradcheck.vectors import Function
 
@@ -22,6 +22,9 @@ class Comparison:
     """False if a derivative is NaN or infinite though the differences are finite."""
     overall_error: float = 0
     """The largest error of a wrong claim, relative to the steepest slope of its output array."""
+    only_zeros_are_off: bool = True
+    """Every claim holds, but for exact zeros that miss by a negligible share of a right slope of
+    the same output entry."""
 
 
 def compare(function: Function, zoom: bool = False) -> Comparison:
@@ -62,6 +65,7 @@ class _Comparer:
         firsts = [row.entries[0] for row in self.rows]
         self.owners = np.concatenate([outputs.owners[: self.forward], outputs.owners[firsts]])
         self.gaps, self.steepest = np.zeros(len(self.sizes)), np.zeros(len(outputs.leaves))
+        self.steepest_right = np.zeros(len(self.sizes))
         self.worst = (State.EXACT, 0.0)
 
     def attempt(self, mode: str, derivative: Callable[[], np.ndarray]) -> np.ndarray | None:
@@ -93,6 +97,8 @@ class _Comparer:
                 self.zoom(direction, claims, judged)
         shares = self.gaps / self.steepest[self.owners]
         self.found.overall_error = float(np.fmax.reduce(shares, initial=0))
+        is_negligible = bool((self.gaps <= TIGHT * self.steepest_right).all())
+        self.found.only_zeros_are_off &= is_negligible and not any(faint.values())
         if self.found.state < State.UNCLEAR and any(faint.values()):
             self.found.state = State.UNCLEAR
             name = max(faint, key=faint.__getitem__)
@@ -154,6 +160,10 @@ class _Comparer:
         gaps = np.where(states == State.WRONG, abs(judged.slopes - claims), 0)
         self.gaps = np.fmax(self.gaps, gaps)
         np.fmax.at(self.steepest, self.owners, np.nan_to_num(judged.secants, posinf=0))
+        right = np.where(judged.states == State.EXACT, abs(claims), 0)
+        self.steepest_right = np.fmax(self.steepest_right, right)
+        is_missed_zero = (states == State.WRONG) & (claims == 0)
+        found.only_zeros_are_off &= bool(((states < State.UNCLEAR) | is_missed_zero).all())
 
         claim = int(np.argmax(np.where(states == states.max(), errors, -1)))
         if (rank := (State(states[claim]), float(errors[claim]))) > self.worst:

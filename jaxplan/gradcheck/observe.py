@@ -1,7 +1,8 @@
 """Running a graph on the reference executor, and watching what its kernels are given."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,16 +15,19 @@ from jaxplan.core.values import Skeleton, is_array, split
 from jaxplan.gradcheck.promote import as_graph
 from jaxplan.gradcheck.vectors import float_leaves, is_float
 from jaxplan.graph.kernels import Kernel
-from jaxplan.graph.nodes import Body, Branch, Call, Definition, Loop, Node
+from jaxplan.graph.nodes import Body, Branch, Call, Definition, Loop, Map, Node, Stream
 from jaxplan.graph.operations import call_kernel
 from jaxplan.graph.template import Template
-from jaxplan.graph.walk import rewrite
+from jaxplan.graph.walk import all_nodes, rewrite
 from jaxplan.reference import Executor
 
 MAX_CALLS = 20_000
 """A run is watched for this many kernel calls and passes."""
 MAX_SAMPLES = 32
+FEW_CALLS = 100
+"""If the whole program agrees with its differences, this many calls of each kernel will do."""
 
+Bind = Callable[[list[Any]], Mapping[str, Any]]
 Compiled = Callable[[list[Any], Skeleton], Any]
 """A kernel, as a function of its arrays and the skeleton of its `(args, kwargs)`."""
 
@@ -63,31 +67,45 @@ class _Enough(BaseException):
 
 class Observer:
     def __init__(self, definition: Definition) -> None:
-        self.samples: dict[str, Samples] = defaultdict(Samples)
+        self.samples: dict[str, Samples] = {}
         self._compiled: dict[tuple[int, bool], Compiled] = {}
         self._turns: Counter[tuple[str, int]] = Counter()
         self._calls = 0
+        self._awaited: dict[str, float] = {}  # How many more times each node is to be seen.
+        nodes = list(all_nodes(definition.body.nodes))
+        loops = (node for node in nodes if isinstance(node, Loop | Map | Stream))
+        self._repeated = {node.id for node in all_nodes(loops)}
+        self._kernels = {node.id for node in nodes if isinstance(node, Call)}
         self._graph = as_graph(replace(definition, body=rewrite(definition.body, self._watched)))
 
-    def sample(self, bind: Callable[[list[Any]], Mapping[str, Any]], point: list[Any]) -> None:
-        """Fill `samples`. Linearising shows which values carry a derivative, in either mode."""
+    def sample(self, bind: Bind, point: list[Any], only: Collection[str] | None = None) -> None:
+        """Fill `samples`: from the whole run, or until the kernels in `only` have had a few calls.
 
-        def run(point: list[Any]) -> None:
-            self.turns(bind(point))
+        Linearising shows which values carry a derivative, in either mode.
+        """
+        ids = self._kernels if only is None else self._kernels.intersection(only)
+        calls = math.inf if only is None else FEW_CALLS
+        jax.linearize(lambda point: self._watch(bind(point), ids, calls), point)
+        self.samples = {id: seen for id, seen in self.samples.items() if id in ids}
 
-        jax.linearize(run, point)
-
-    def turns(self, inputs: Mapping[str, Any]) -> Counter[tuple[str, int]]:
-        """How often each arm, and the body of each loop with an `until`, runs."""
-        self._turns, self._calls = Counter(), 0
-        with suppress(_Enough, JaxplanError):  # What was seen until then still counts.
-            Executor().execute(self._graph, inputs)
+    def turns(self, inputs: Mapping[str, Any], ids: Collection[str]) -> Counter[tuple[str, int]]:
+        """How often each body runs, in these branches and loops with an `until`."""
+        self._watch(inputs, ids, math.inf)
         return self._turns
 
-    def _spend(self) -> None:
+    def _watch(self, inputs: Mapping[str, Any], ids: Collection[str], times: float) -> None:
+        """Run until each of `ids` has been seen so many `times`, or once if it cannot repeat."""
+        self._turns, self._calls = Counter(), 0
+        self._awaited = {id: times if id in self._repeated else 1 for id in ids}
+        with suppress(_Enough, JaxplanError):  # What was seen until then still counts.
+            Executor().execute(self._graph, inputs)
+
+    def _spend(self, id: str) -> None:
         self._calls += 1
-        if self._calls > MAX_CALLS:
+        if self._calls > MAX_CALLS or not self._awaited:
             raise _Enough
+        if remaining := self._awaited.pop(id, 1) - 1:
+            self._awaited[id] = remaining
 
     def _watched(self, node: Node) -> Node:
         match node:
@@ -103,7 +121,7 @@ class Observer:
 
     def _counted(self, owner: str, number: int, body: Body) -> Body:
         def count() -> None:
-            self._spend()
+            self._spend(owner)
             self._turns[owner, number] += 1
 
         no_args = (Template.of(()), Template.of({}))
@@ -117,7 +135,7 @@ class Observer:
         )
 
         def spy(*args: Any, **kwargs: Any) -> Any:
-            self._spend()
+            self._spend(node)
             given = (args, kwargs)
             arrays, skeleton = split(given, [is_array(leaf) for leaf in jax.tree.leaves(given)])
             result = fn(arrays, skeleton)
@@ -125,7 +143,8 @@ class Observer:
             values = [x.to_concrete_value() if _is_traced(x) else x for x in arrays]
             if any(active) and all(x is not None for x in values):
                 live = [_is_traced(x) for x in float_leaves(result)]
-                self.samples[node].add(Sample(fn, values, skeleton, active, live))
+                sample = Sample(fn, values, skeleton, active, live)
+                self.samples.setdefault(node, Samples()).add(sample)
             return result
 
         return spy

@@ -1,11 +1,10 @@
 """From a comparison of the whole program to a verdict, its reason and its node."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from jaxplan.gradcheck.compare import Comparison, everywhere
 from jaxplan.gradcheck.differences import TOLERANCE, State
-from jaxplan.gradcheck.observe import Observer
+from jaxplan.gradcheck.observe import Bind, Observer
 from jaxplan.gradcheck.report import Verdict
 from jaxplan.gradcheck.survey import Finding, Kind, inside_grads, survey
 from jaxplan.gradcheck.vectors import Function
@@ -16,7 +15,6 @@ NEARBY = 1e-9
 """A pass count or an arm changes at the point if it does within this relative distance."""
 PIN_ADVICE = "Let kernels take their dtype from their arguments, and pass arrays as arguments."
 
-Bind = Callable[[list[Any]], Mapping[str, Any]]
 Decision = tuple[Verdict, str, str | None]
 
 _PASS: Decision = ("pass", "The derivatives agree with finite differences.", None)
@@ -27,11 +25,10 @@ def decide(definition: Definition, function: Function, bind: Bind, whole: Compar
     # A wrong rule inside a Grad node gives a wrong value, whose own derivative may well be right.
     nested = inside_grads(definition)
     if nested or not is_exact:
-        observer.sample(bind, list(function.inputs.leaves))
-    samples = {id: calls for id, calls in observer.samples.items() if id in nested or not is_exact}
+        observer.sample(bind, list(function.inputs.leaves), only=nested if is_exact else None)
 
     first: dict[Kind, Finding] = {}
-    for found in survey(definition, samples, thorough=not whole.is_finite):
+    for found in survey(definition, observer.samples, thorough=not whole.is_finite):
         if found.kind == Kind.WRONG or (found.kind == Kind.SUSPECT and whole.state == State.WRONG):
             return "fail", f"Its own derivative is wrong: {found.detail}.", found.node
         first.setdefault(found.kind, found)
@@ -69,6 +66,8 @@ def _explain_mismatch(
         reason = "It has differentiable=False, but its result varies, and differences include that."
         return "inconclusive", f"{reason} No other kernel is wrong on its own. {seen}", found.node
     if loop := _implicit_loop(definition):
+        if whole.only_zeros_are_off:
+            return _PASS  # Finitely many passes leave a trace of the start in their result.
         reason = "Its gradient is the fixed point's, but differences follow the passes taken."
         return "inconclusive", f"{reason} Make it converge further. {seen}", loop
     if partly:
@@ -112,6 +111,7 @@ def _changing_node(
     if not nodes:
         return None
     inputs, step = function.inputs, NEARBY * everywhere(function)
-    a, b, c = (observer.turns(bind(inputs.unpack(inputs.vector + k * step))) for k in (-1, 0, 1))
+    points = (bind(inputs.unpack(inputs.vector + k * step)) for k in (-1, 0, 1))
+    a, b, c = (observer.turns(point, [node.id for node in nodes]) for point in points)
     changed = {key[0] for key in a | b | c if not a[key] == b[key] == c[key]}
     return next((node for node in nodes if node.id in changed), None)

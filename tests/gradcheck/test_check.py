@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 import jaxplan as jp
+from jaxplan.gradcheck import observe
 
 
 def sine_with_rule(slope):
@@ -136,6 +137,42 @@ def test_an_implicit_gradient_passes_once_its_loop_converges():
 
     assert check(build, "p", p=1.0, tol=1e-12).verdict == "pass"
     assert outcome(check(build, "p", p=1.0, tol=0.1)) == ("inconclusive", "loop")
+
+
+def test_an_implicit_loop_passes_by_its_start_only_if_the_start_is_forgotten():
+    def build(g, x0, p, tol):
+        def body(x):
+            return jp.Next(x / 2 + p, until=abs(x / 2 - p) < tol)
+
+        return g.loop(body, x0, 99, gradient="implicit", id="loop").carry
+
+    assert check(build, ["x0", "p"], x0=1.0, p=1.0, tol=1e-10).verdict == "pass"
+    assert outcome(check(build, ["x0", "p"], x0=1.0, p=1.0, tol=1e-6)) == ("inconclusive", "loop")
+
+
+def descend(g, x, passes):
+    def body(v):
+        return v - 1e-3 * g.value_and_grad(lambda u: g.call("sin", u), v)[1]
+
+    return g.loop(body, x, passes).carry
+
+
+def test_a_long_loop_that_agrees_is_watched_only_for_its_first_passes(monkeypatch):
+    calls, original = [], observe.split
+    monkeypatch.setattr(observe, "split", lambda *args: calls.append(args) or original(*args))
+    monkeypatch.setattr(observe, "FEW_CALLS", 5)
+
+    def build(g, x):
+        return descend(g, g.branch(x > 0, {"true": lambda v: v, "false": lambda v: -v}, x), 1000)
+
+    assert check(build, x=1.0).verdict == "pass"
+    assert 5 <= len(calls) < 50
+
+
+def test_a_wrong_gradient_after_a_long_loop_is_still_found(monkeypatch):
+    monkeypatch.setattr(observe, "FEW_CALLS", 5)
+    report = check(lambda g, x: PLACES["gradient only"](g, descend(g, x, 20)), x=1.0)
+    assert outcome(report) == ("fail", "wrong")
 
 
 def test_a_kernel_without_a_gradient_matters_only_if_it_varies():

@@ -67,7 +67,7 @@ def test_values_match_the_reference_and_gradients_match_differences(solver, func
     program = jp.compile(g)
     found, reference = program(**inputs), jp.Executor().execute(g, inputs)
     assert_allclose(jax.tree.leaves(found), jax.tree.leaves(reference), rtol=1e-12)
-    jp.testing.assert_gradients(program, inputs, wrt="p")
+    jp.testing.assert_gradients(program, inputs)
 
 
 def test_a_solver_started_at_its_answer_has_the_answers_derivatives():
