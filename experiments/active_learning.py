@@ -6,14 +6,18 @@ next setting. At the end a person approves the model, and the step hands off to 
 
 import subprocess
 import sys
+from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 from jax.scipy.linalg import cho_solve
 from jax.scipy.stats import multivariate_normal
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 import jaxplan as jp
 from jaxplan_kernels import minimize
@@ -23,18 +27,18 @@ LENGTHS = (0.05, 0.1, 0.2, 0.4)
 GRID = np.linspace(0, 1, 101)
 
 
-def simulate(setting, seconds, log):
+def simulate(setting: float, seconds: float, log: str | None) -> float:
     """An effect's id is the same after a crash, so a real service could deduplicate by it."""
     arguments = [float(setting), seconds, jp.effect_id(), *([log] if log else [])]
     command = [sys.executable, SIMULATOR, *map(str, arguments)]
     return float(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
 
 
-def covariance(a, b, length):
+def covariance(a: Array, b: Array, length: ArrayLike) -> Array:
     return jnp.exp(-((jnp.subtract.outer(a, b) / length) ** 2) / 2)
 
 
-def gram(data, length):
+def gram(data: dict[str, Array], length: ArrayLike) -> Array:
     """Rows that are not yet measured are independent of the rest, so that shapes never change."""
     known = data["known"]
     return jnp.outer(known, known) * covariance(data["x"], data["x"], length) + jnp.diag(
@@ -42,14 +46,14 @@ def gram(data, length):
     )
 
 
-def predict(data, length, x):
+def predict(data: dict[str, Array], length: ArrayLike, x: ArrayLike) -> tuple[Array, Array]:
     """The mean and the deviation of the yield at `x`."""
     cross = covariance(data["x"], jnp.atleast_1d(x), length) * data["known"][:, None]
     weights = cho_solve((jnp.linalg.cholesky(gram(data, length)), True), cross)
     return data["y"] @ weights, jnp.sqrt(jnp.maximum(1 - jnp.sum(cross * weights, axis=0), 0))
 
 
-def assess(data, length):
+def assess(data: dict[str, Array], length: Array) -> dict[str, ArrayLike]:
     mean, deviation = predict(data, length, GRID)
     return {
         "length": length,
@@ -59,17 +63,19 @@ def assess(data, length):
     }
 
 
-def shortfall(data, length, x):
+def shortfall(data: dict[str, Array], length: Array, x: Array) -> Array:
     return -predict(data, length, x)[0][0]
 
 
-def surrogate():
+def surrogate() -> jp.Graph:
     g = jp.Graph("surrogate")
     g.output(model=g.call(assess, g.input("data"), g.input("length", shape=())))
     return g
 
 
-def campaign(child, budget, seconds, log):
+def campaign(
+    child: jp.Graph, budget: int, seconds: float, log: str | None
+) -> Generator[Any, Any, jp.Goto]:
     settings = [0.0, 0.5, 1.0]
     yields = list((yield [jp.Effect(simulate, x, seconds, log) for x in settings]))
     while True:
@@ -89,19 +95,19 @@ def campaign(child, budget, seconds, log):
     return jp.Goto("refine" if approved else "keep", (data, model))
 
 
-def build(budget=12, seconds=0.5, log=None):
+def build(budget: int = 12, seconds: float = 0.5, log: str | None = None) -> jp.Graph:
     """`budget` caps the simulator's runs, each of which takes `seconds` and is noted in `log`."""
     if budget < 3:
         raise ValueError(f"budget is {budget}, but the first design alone takes 3 runs")
     g = jp.Graph("active_learning")
 
-    def refine(found):
+    def refine(found: jp.Ref) -> dict[str, jp.Ref]:
         data, model = found.unpack(2)
         loss = Partial(shortfall, data, model["length"])
         peak = minimize(g, loss, model["peak"], optax.lbfgs(), gtol=1e-6)
         return {"setting": peak.x, "yield": -peak.loss, "runs": g.call(jnp.sum, data["known"])}
 
-    def keep(found):
+    def keep(found: jp.Ref) -> dict[str, jp.Ref]:
         """The best setting that was really run."""
         data = found[0]
         best = g.call(jnp.argmax, data["y"])

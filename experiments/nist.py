@@ -1,18 +1,21 @@
 """Fit the model that a file in NIST's nonlinear regression format states, from a start in it."""
 
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from strd import evaluate, read_regression
 
 import jaxplan as jp
 from jaxplan_kernels import levenberg_marquardt
 
 
-def build(problem):
+def build(problem: str | Path) -> jp.Graph:
     formula, starts, values = read_regression(problem)
     names = list(starts)
 
-    def residuals(theta, values):
+    def residuals(theta: Array, values: dict[str, Array]) -> Array:
         return evaluate(formula, values | dict(zip(names, jnp.unstack(theta), strict=True)))
 
     g = jp.Graph("nist")

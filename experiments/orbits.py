@@ -3,14 +3,18 @@
 The Pleiades and Robertson problems are as in the Test Set for IVP Solvers (University of Bari).
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 import jaxplan as jp
 from jaxplan_kernels import adaptive_runge_kutta
 
 
-def pleiades(t, state, masses):
+def pleiades(t: Array, state: Array, masses: Array) -> Array:
     """Seven stars in a plane. The state is all x, all y, and then their rates."""
     position, velocity = state.reshape(2, 2, -1)
     apart = position[:, None, :] - position[:, :, None]
@@ -18,7 +22,7 @@ def pleiades(t, state, masses):
     return jnp.stack([velocity, jnp.sum(masses * apart * squared**-1.5, axis=-1)]).ravel()
 
 
-def arenstorf(t, state, mu):
+def arenstorf(t: Array, state: Array, mu: Array) -> Array:
     """A satellite of the Earth and a Moon of mass `mu`, in the frame that turns with them."""
     position, (u, v) = state[:2], state[2:]
     earth, moon = position + jnp.array([mu, 0]), position - jnp.array([1 - mu, 0])
@@ -26,20 +30,21 @@ def arenstorf(t, state, mu):
     return jnp.concatenate([state[2:], position + 2 * jnp.array([v, -u]) - pull])
 
 
-def robertson(t, state, rates):
+def robertson(t: Array, state: Array, rates: tuple[Array, ...]) -> Array:
     """Three reactions, whose rates span nine orders of magnitude."""
     (a, b, c), (k1, k2, k3) = state, rates
     da, dc = k3 * b * c - k1 * a, k2 * b**2
     return jnp.stack([da, -da - dc, dc])
 
 
-STARS = [
+STARS: list[list[float]] = [
     [3, 3, -1, -3, 2, -2, 2],
     [3, -3, 2, 0, 0, -4, 4],
     [0, 0, 0, 0, 0, 1.75, -1.5],
     [0, 0, 0, -1.25, 1, 0, 0],
 ]
-SYSTEMS = {  # The field, its arguments, the first state and the last time.
+# The field, its arguments, the first state and the last time.
+SYSTEMS: dict[str, tuple[Callable[..., Array], Any, np.ndarray, float]] = {
     "pleiades": (pleiades, np.arange(1.0, 8.0), np.ravel(STARS), 3.0),
     "arenstorf": (
         arenstorf,
@@ -51,7 +56,9 @@ SYSTEMS = {  # The field, its arguments, the first state and the last time.
 }
 
 
-def solve_stiff(field, y0, end, args, tolerance):
+def solve_stiff(
+    field: Callable[..., Array], y0: Array, end: Array, args: Any, tolerance: Any
+) -> tuple[Array, Array]:
     """A kernel is any JAX function, and so may be a whole Diffrax solve."""
     import diffrax  # The other systems run without it.
 
@@ -64,7 +71,7 @@ def solve_stiff(field, y0, end, args, tolerance):
     return solution.ys[-1], solution.stats["num_steps"]
 
 
-def build(system):
+def build(system: str) -> jp.Graph:
     if system not in SYSTEMS:
         raise ValueError(f"system is {system!r}, but expected one of {', '.join(SYSTEMS)}")
     field, args, y0, end = SYSTEMS[system]
@@ -74,8 +81,17 @@ def build(system):
     if is_stiff:
         y1, steps = g.call(solve_stiff, field, y0, end, args, tolerance).unpack(2)
     else:
-        control = {"rtol": tolerance, "atol": tolerance, "max_steps": 100_000, "on_cap": "raise"}
-        solution = adaptive_runge_kutta(g, field, y0, [0.0, end], args, **control)
+        solution = adaptive_runge_kutta(
+            g,
+            field,
+            y0,
+            [0.0, end],
+            args,
+            rtol=tolerance,
+            atol=tolerance,
+            max_steps=100_000,
+            on_cap="raise",
+        )
         y1, steps = solution.ys[-1], solution.steps
     g.output(y1=y1, steps=steps)
     return g

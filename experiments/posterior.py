@@ -6,17 +6,18 @@ priors are those of posteriordb's model of the Hudson's Bay Company's pelts, cou
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.scipy.stats import norm
 from predator_prey import lotka_volterra, prepare, random_start
 
 import jaxplan as jp
-from jaxplan_kernels import hamiltonian_monte_carlo, runge_kutta
+from jaxplan_kernels import Chain, hamiltonian_monte_carlo, runge_kutta
 
 CANDIDATES = 64
 """A chain starts at the likeliest of this many points, since poor local modes can trap it."""
 
 
-def log_posterior(log_theta, log_counts, observed):
+def log_posterior(log_theta: Array, log_counts: Array, observed: Array) -> Array:
     """The density of the parameters' logarithms, up to a constant."""
     log_rates, log_initial, log_sigma = jnp.split(log_theta, [4, 6])
     typical, spread = jnp.array([1, 0.05, 1, 0.05]), jnp.array([0.5, 0.05, 0.5, 0.05])
@@ -26,20 +27,21 @@ def log_posterior(log_theta, log_counts, observed):
         norm.logpdf(log_sigma, -1, 1),
         norm.logpdf(jnp.log(observed), log_counts, jnp.exp(log_sigma)),
     )
-    return sum(term.sum() for term in terms)
+    rates, initial, sigma, data = (term.sum() for term in terms)
+    return rates + initial + sigma + data
 
 
-def candidates(key, years, counts):
+def candidates(key: Array, years: Array, counts: Array) -> Array:
     keys = jax.random.split(key, CANDIDATES)
     starts = jax.vmap(lambda key: random_start(key, years, counts, 0.2))(keys)
     return jnp.pad(starts, ((0, 0), (0, 2)), constant_values=-1.0)
 
 
-def likeliest(points, densities):
+def likeliest(points: Array, densities: Array) -> Array:
     return points[jnp.nanargmax(densities)]
 
 
-def summarise(log_draws):
+def summarise(log_draws: Array) -> tuple[Array, Array, Array, Array]:
     """Pooled means and deviations, and Gelman and Rubin's R-hat over the halves of the chains."""
     draws = jnp.exp(log_draws)
     half = draws.shape[1] // 2
@@ -52,17 +54,17 @@ def summarise(log_draws):
     return draws, draws.mean(axis=(0, 1)), draws.std(axis=(0, 1)), r_hat
 
 
-def build(chains=4, draws=1000, warmup=500):
+def build(chains: int = 4, draws: int = 1000, warmup: int = 500) -> jp.Graph:
     g = jp.Graph("posterior")
     data = g.input("data", shape=("rows", 3), dtype=float)  # year, hare, lynx
     years, counts = g.call(prepare, data).unpack(2)
 
-    def log_density(log_theta):
+    def log_density(log_theta: jp.Ref) -> jp.Ref:
         rates = g.call(jnp.exp, log_theta[:4])
         log_counts = runge_kutta(g, lotka_volterra, log_theta[4:6], years, rates, steps=4).ys
         return g.call(log_posterior, log_theta, log_counts, counts)
 
-    def chain(_):
+    def chain(_: jp.Ref) -> Chain:
         points = g.call(candidates, g.key(), years, counts)
         start = g.call(likeliest, points, g.map(log_density, points))
         return hamiltonian_monte_carlo(

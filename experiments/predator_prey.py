@@ -5,9 +5,13 @@
 Running this file prints the synthetic table that the config uses by default.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 
 import jaxplan as jp
 from jaxplan_kernels import adaptive_runge_kutta, levenberg_marquardt
@@ -18,27 +22,36 @@ DIVERGED = 1e12
 SYNTHETIC_THETA = (0.7, 0.035, 0.6, 0.015, 55.0, 9.0)
 
 
-def lotka_volterra(t, log_counts, rates):
+def lotka_volterra(t: Array, log_counts: Array, rates: Array) -> Array:
     """The model in logarithms, where no step can make a population negative."""
     alpha, beta, gamma, delta = rates
     hare, lynx = jnp.exp(log_counts)
     return jnp.stack([alpha - beta * lynx, delta * hare - gamma])
 
 
-def simulate(g, log_theta, years):
+def simulate(g: jp.Graph, log_theta: jp.Ref | np.ndarray, years: jp.Ref | np.ndarray) -> jp.Ref:
     """Log counts in each year. Wild parameters soon run out of steps, and give NaN."""
     rates, initial = g.call(jnp.exp, log_theta[:4]), log_theta[4:]
-    accuracy = {"rtol": 0.0, "atol": 1e-8, "max_steps": 200, "on_cap": "ignore"}
-    return adaptive_runge_kutta(g, lotka_volterra, initial, years, rates, **accuracy).ys
+    return adaptive_runge_kutta(
+        g,
+        lotka_volterra,
+        initial,
+        years,
+        rates,
+        rtol=0.0,
+        atol=1e-8,
+        max_steps=200,
+        on_cap="ignore",
+    ).ys
 
 
-def prepare(data):
+def prepare(data: Array) -> tuple[Array, Array]:
     """Years since the first, and the counts, in time order."""
     data = data[jnp.argsort(data[:, 0])]
     return data[:, 0] - data[0, 0], data[:, 1:]
 
 
-def random_start(key, years, counts, spread):
+def random_start(key: Array, years: Array, counts: Array, spread: Array | float) -> Array:
     """Log parameters, scattered about the orders of magnitude that the table suggests.
 
     Each species' growth rate is linear in the other's count, so the ratio of their deviations
@@ -51,14 +64,14 @@ def random_start(key, years, counts, spread):
     return jnp.log(guess) + spread * jax.random.normal(key, guess.shape)
 
 
-def build():
+def build() -> jp.Graph:
     g = jp.Graph("predator_prey")
     data = g.input("data", shape=("rows", 3), dtype=float)  # year, hare, lynx
     spread = g.input("spread", shape=(), default=0.5)
     years, counts = g.call(prepare, data).unpack(2)
     observed = g.call(jnp.log, counts)
 
-    def residuals(log_theta):
+    def residuals(log_theta: jp.Ref) -> jp.Ref:
         return simulate(g, log_theta, years) - observed
 
     start = g.call(random_start, g.key(), years, counts, spread)
@@ -72,7 +85,12 @@ def build():
     return g
 
 
-def synthetic_table(theta=SYNTHETIC_THETA, years=range(25), noise=0.1, seed=0):
+def synthetic_table(
+    theta: Sequence[float] = SYNTHETIC_THETA,
+    years: ArrayLike = range(25),
+    noise: float = 0.1,
+    seed: int = 0,
+) -> np.ndarray:
     """Rows of year, hare and lynx from known parameters, with log-normal noise."""
     years = np.asarray(years, float)
     g = jp.Graph("synthetic")

@@ -8,7 +8,7 @@ import sys
 import time
 
 
-def true_yield(setting):
+def true_yield(setting: float) -> float:
     return math.exp(-(((setting - 0.7) / 0.2) ** 2)) + 0.6 * math.exp(
         -(((setting - 0.2) / 0.15) ** 2)
     )

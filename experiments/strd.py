@@ -3,8 +3,9 @@
 import ast
 import operator
 import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,9 +24,11 @@ OPERATORS = {
 }
 FUNCTIONS = ("exp", "log", "log10", "sqrt", "sin", "cos", "tan", "arctan", "sinh", "cosh", "tanh")
 
+Formula = float | str | tuple
+
 
 class Regression(NamedTuple):
-    residual: tuple
+    residual: Formula
     """The model less the response, as a formula."""
     starts: dict[str, list[float]]
     """Each parameter's starting values."""
@@ -33,7 +36,7 @@ class Regression(NamedTuple):
     """The columns of data, and the named constants."""
 
 
-def read_columns(path):
+def read_columns(path: str | Path) -> dict[str, np.ndarray]:
     """The table under the last line that starts with `Data:`, by its lower-case column names."""
     _, found, table = Path(path).read_text(encoding="latin-1").rpartition("\nData:")
     header, _, body = table.partition("\n")
@@ -47,7 +50,7 @@ def read_columns(path):
     return dict(zip(names, np.array(rows, float).T, strict=True))
 
 
-def read_regression(path):
+def read_regression(path: str | Path) -> Regression:
     text = Path(path).read_text(encoding="latin-1").lower()
     # A parameter's row is its two starts, and then the certified values, if there are any.
     rows = re.findall(r"^ *(b\d+) *=[ \t]*(\S+)[ \t]+(\S+)", text, re.MULTILINE)
@@ -60,20 +63,20 @@ def read_regression(path):
             "'Starting values', and rows such as 'b1 = 500 250'"
         )
     *constants, (response, model) = equations
-    values = {"pi": np.pi} | {name.strip(): float(value) for name, value in constants}
-    values |= read_columns(path)
+    named = {name.strip(): float(value) for name, value in constants}
+    values: dict[str, np.ndarray | float] = {"pi": np.pi, **named, **read_columns(path)}
     starts = {name: [float(first), float(second)] for name, first, second in rows}
     model = re.sub(r"\+\s*e$", "", model.strip())  # The noise.
     return Regression(parse(f"({model}) - ({response})", [*starts, *values]), starts, values)
 
 
-def parse(text, names):
+def parse(text: str, names: Collection[str]) -> Formula:
     """A formula as a number, a name or `(function, *formulas)`. Nothing in it is ever executed."""
     text = " ".join(text.replace("[", "(").replace("]", ")").replace("^", "**").split())
     if len(text) > MAX_FORMULA:
         raise ValueError(f"a formula has {len(text)} characters, but the limit is {MAX_FORMULA}")
 
-    def formula(node):
+    def formula(node: ast.expr) -> Formula:
         match node:
             case ast.Constant(int() | float() as number):
                 return float(number)
@@ -98,7 +101,7 @@ def parse(text, names):
         raise ValueError(f"cannot read the formula {text!r}: {error}") from error
 
 
-def evaluate(formula, values):
+def evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
     match formula:
         case str():
             return values[formula]

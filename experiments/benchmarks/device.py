@@ -120,7 +120,7 @@ def weak_spots() -> Iterator[Race]:
     yield Race("dividing a ref by a literal", _called(calls, repeats=1))
 
 
-def _called(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, Timing]:
+def _called(calls: dict[str, Callable[..., Any]], repeats: int) -> dict[str, Timing]:
     """The warm times of calls that are made from Python, under no `jit`."""
     check_agreement({name: call() for name, call in calls.items()}, 1e-12)
     return {name: Timing(seconds, 0, 0) for name, seconds in in_turns(calls, repeats).items()}

@@ -9,8 +9,11 @@ import argparse
 import importlib.util
 import tempfile
 import time
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +21,11 @@ import numpy as np
 
 import jaxplan as jp
 
+Rival = Callable[[int], Any]
+"""It takes the number of the round."""
 
-def best_of(rounds, **rivals):
+
+def best_of(rounds: int, **rivals: Rival) -> tuple[dict[str, Any], dict[str, float]]:
     """Each rival's result and least time. They run in turns, after one round to warm up."""
     results, seconds = {}, dict.fromkeys(rivals, np.inf)
     for number in range(rounds + 1):
@@ -31,12 +37,17 @@ def best_of(rounds, **rivals):
     return results, seconds
 
 
-def increment(x):
+def output(run: jp.Run, name: str) -> jax.Array:
+    assert run.outputs is not None, run.status
+    return run.outputs[name]
+
+
+def increment(x: int) -> int:
     return x + 1
 
 
-def counting(effects):
-    def count():
+def counting(effects: int) -> jp.Program:
+    def count() -> Generator[jp.Effect, int, int]:
         total = 0
         for _ in range(effects):
             total = yield jp.Effect(increment, total)
@@ -48,7 +59,7 @@ def counting(effects):
 
 
 @contextmanager
-def dbos_counting(folder, effects):
+def dbos_counting(folder: Path, effects: int) -> Iterator[Callable[[], int]]:
     """The same work as a DBOS workflow on SQLite. With no conductor or export, it stays local."""
     from dbos import DBOS
 
@@ -58,7 +69,7 @@ def dbos_counting(folder, effects):
     step = DBOS.step()(increment)
 
     @DBOS.workflow()
-    def count():
+    def count() -> int:
         total = 0
         for _ in range(effects):
             total = step(total)
@@ -71,12 +82,12 @@ def dbos_counting(folder, effects):
         DBOS.destroy(destroy_registry=True)
 
 
-def durable_effect(folder, effects=1000, rounds=3):
+def durable_effect(folder: Path, effects: int = 1000, rounds: int = 3) -> dict[str, Any]:
     """Seconds for each effect, with opening and closing the store. DBOS's is None if missing."""
     program = counting(effects)
 
-    def ours(number):
-        return program.run({}, folder / "effects", f"run {number}").outputs["total"]
+    def ours(number: int) -> jax.Array:
+        return output(program.run({}, folder / "effects", f"run {number}"), "total")
 
     if importlib.util.find_spec("dbos") is None:
         results, seconds = best_of(rounds, jaxplan=ours)
@@ -87,26 +98,30 @@ def durable_effect(folder, effects=1000, rounds=3):
     return {"dbos": None} | {name: total / effects for name, total in seconds.items()}
 
 
-def replay(folder, sizes=(10_000, 100_000), rounds=2):
+def replay(
+    folder: Path, sizes: Sequence[int] = (10_000, 100_000), rounds: int = 2
+) -> dict[int, float]:
     """Seconds to replay a finished run, for each number of effects."""
 
-    def rival(effects):
+    def rival(effects: int) -> Rival:
         program = counting(effects)
-        return lambda number: program.run({}, folder / f"replay {effects}").outputs["total"]
+        return lambda number: output(program.run({}, folder / f"replay {effects}"), "total")
 
     results, seconds = best_of(rounds, **{str(size): rival(size) for size in sizes})
     assert all(results[str(size)] == size for size in sizes)
     return {size: seconds[str(size)] for size in sizes}
 
 
-def checkpoints(folder, size, segment_seconds=1.0, segments=4, rounds=3):
+def checkpoints(
+    folder: Path, size: int, segment_seconds: float = 1.0, segments: int = 4, rounds: int = 3
+) -> dict[str, float]:
     """Seconds for one long loop and for the same in segments, on a lattice of `size` maps."""
 
-    def lattice(x):
+    def lattice(x: jax.Array) -> jax.Array:
         y = 3.9 * x * (1 - x)
         return 0.9 * y + 0.1 * jnp.roll(y, 1)
 
-    def program(passes, save_every=None):
+    def program(passes: int, save_every: int | None = None) -> jp.Program:
         g = jp.Graph("lattice")
         g.output(
             x=g.loop(
@@ -115,34 +130,36 @@ def checkpoints(folder, size, segment_seconds=1.0, segments=4, rounds=3):
         )
         return jp.compile(g)
 
+    def time_of(probe: jp.Program) -> float:
+        return best_of(2, probe=lambda number: probe(x))[1]["probe"]
+
     x = np.linspace(0.1, 0.9, size, dtype=np.float32)
     passes, taken = 100, 0.0
     while taken < segment_seconds / 10:
-        probe = program(passes := passes * 4)
-        taken = best_of(2, probe=lambda number, probe=probe: probe(x))[1]["probe"]
+        taken = time_of(program(passes := passes * 4))
     every = int(passes * segment_seconds / taken)
     long = program(every * segments, every)
     results, seconds = best_of(
         rounds,
         whole=lambda number: long(x)["x"],
-        segmented=lambda number: long.run({"x": x}, folder / f"{size}", f"{number}").outputs["x"],
+        segmented=lambda number: output(long.run({"x": x}, folder / f"{size}", f"{number}"), "x"),
     )
     np.testing.assert_array_equal(results["whole"], results["segmented"])
     return seconds
 
 
-def children(folder=None, count=1000, rounds=5):
+def children(folder: Path | None = None, count: int = 1000, rounds: int = 5) -> dict[str, float]:
     """Seconds for a whole run that spawns `count` square roots, under each executor."""
     child = jp.Graph("sqrt")
     a = child.input("a", shape=())
 
-    def refine(x):
+    def refine(x: jp.Ref) -> jp.Next:
         y = (x + a / x) / 2
         return jp.Next(y, until=abs(y - x) < 1e-5)
 
     child.output(root=child.loop(refine, a, max_iterations=50).carry)
 
-    def parent():
+    def parent() -> Generator[jp.Spawn, Any, Any]:
         batch = [jp.Child(child, a=1.0 + i) for i in range(count)]
         return (yield jp.Spawn(batch, {}, [jp.Reduction("root", "sum", "sum")]))["sum"]
 
@@ -150,9 +167,9 @@ def children(folder=None, count=1000, rounds=5):
     g.output(sum=g.step(parent))
     program = jp.compile(g)
 
-    def rival(executor):
+    def rival(executor: jp.InlineExecutor | jp.BatchedExecutor) -> Rival:
         store = folder and folder / type(executor).__name__
-        return lambda n: program.run({}, store, f"{n}", child_executor=executor).outputs["sum"]
+        return lambda n: output(program.run({}, store, f"{n}", child_executor=executor), "sum")
 
     rivals = {"inline": rival(jp.InlineExecutor()), "batched": rival(jp.BatchedExecutor())}
     results, seconds = best_of(rounds, **rivals)
@@ -161,12 +178,12 @@ def children(folder=None, count=1000, rounds=5):
     return seconds
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--folder", help="where to make the stores")
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name:
         folder = Path(name)
-        ours, dbos = map(durable_effect(folder).get, ("jaxplan", "dbos"))
+        ours, dbos = itemgetter("jaxplan", "dbos")(durable_effect(folder))
         rival = f"{dbos * 1e3:.2f} ms ({dbos / ours:.1f}x)" if dbos else "not installed"
         print(f"a durable effect: {ours * 1e3:.3f} ms; a DBOS step: {rival}")
         for effects, seconds in replay(folder).items():

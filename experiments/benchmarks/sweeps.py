@@ -14,9 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,7 +97,7 @@ class Measured(NamedTuple):
 
 
 @contextmanager
-def workspace():
+def workspace() -> Iterator[Path]:
     compileall.compile_dir(Path(jaxplan.__file__).parent, quiet=2)  # As installing it does.
     with tempfile.TemporaryDirectory() as name:
         for file, text in FILES.items():
@@ -104,7 +105,7 @@ def workspace():
         yield Path(name)
 
 
-def measure(folder, *command, **environment):
+def measure(folder: Path, *command: str, **environment: str) -> Measured:
     """One command's wall time and peak resident memory."""
     inherited = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
     environment = inherited | {"XDG_CACHE_HOME": tempfile.mkdtemp(dir=folder)} | environment
@@ -119,20 +120,20 @@ def measure(folder, *command, **environment):
     return Measured(seconds, usage.ru_maxrss * 1024, stdout.read_text())
 
 
-def sweep(folder, out, *overrides, prefix=()):
+def sweep(folder: Path, out: str, *overrides: str, prefix: Sequence[str] = ()) -> Measured:
     return measure(folder, *prefix, *JAXPLAN, "run", "config.yaml", *overrides, "--out", out)
 
 
-def outputs(folder, out):
+def outputs(folder: Path, out: str) -> list[float]:
     rows = json.loads(measure(folder, *JAXPLAN, "results", out).stdout)
     return [row["outputs"]["x"] for row in rows]
 
 
-def against_hydra(trials=1024):
+def against_hydra(trials: int = 1024) -> dict[str, Any]:
     """Seconds for the same sweep by each. Hydra's are None if it is not installed."""
     axis = "mu=" + ",".join(f"{mu:.6f}" for mu in np.linspace(0.1, 4, trials))
     with workspace() as folder:
-        seconds = {"jaxplan": sweep(folder, "out", axis).seconds}
+        seconds: dict[str, Any] = {"jaxplan": sweep(folder, "out", axis).seconds}
         expected = outputs(folder, "out")
         for name, reuse in (("Hydra, jitted per trial", "0"), ("Hydra, jitted once", "1")):
             seconds[name] = None
@@ -144,7 +145,7 @@ def against_hydra(trials=1024):
     return seconds
 
 
-def at_scale(trials):
+def at_scale(trials: int) -> tuple[Measured, Measured]:
     """A sweep of this many random trials, and the same command again, which must run none."""
     space = f"sweep.random={{samples: {trials}, space: {{mu: {{uniform: [0.1, 4]}}}}}}"
     with workspace() as folder:
@@ -154,12 +155,12 @@ def at_scale(trials):
     return first, again
 
 
-def help_seconds():
+def help_seconds() -> float:
     with workspace() as folder:
         return min(measure(folder, *JAXPLAN, "--help").seconds for _ in range(3))
 
 
-def on_cores(trials=1024, longest=40_000_000):
+def on_cores(trials: int = 1024, longest: int = 40_000_000) -> dict[int, float] | None:
     """Seconds on one core and on two, for trials sorted by cost. None without two cores."""
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
@@ -175,7 +176,7 @@ def on_cores(trials=1024, longest=40_000_000):
     return seconds
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--trials", type=int, default=1024, help="for the comparison with Hydra")
     trials = parser.parse_args().trials

@@ -51,7 +51,8 @@ def race(
     unchecked: Container[str] = (),
 ) -> dict[str, Timing]:
     """Compile each function from cold, check that the results agree, and time them."""
-    compiled, compile_times = {}, {}
+    compiled: dict[str, Any] = {}
+    compile_times = {}
     for name, fn in functions.items():
         jax.clear_caches()
         start = time.perf_counter()

@@ -99,7 +99,7 @@ class Nested(NamedTuple):
     outer: Iteration
     """Its step takes `(p, the inner iteration's final carry)`."""
     inner: Iteration
-    inner_params: Callable[[Any, Array], Any]
+    inner_params: Callable[[Any, Any], Any]
 
 
 def implicit_euler() -> Nested:
