@@ -57,6 +57,15 @@ def to_jax(leaf: Any) -> jax.Array:
         return leaf
     if isinstance(leaf, int) and not isinstance(leaf, bool):
         return jnp.asarray(int(leaf))  # An IntEnum would not be weakly typed.
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu" and leaf.size:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
+        if (
+            limits.bits < 8 * leaf.itemsize
+            and not limits.min <= leaf.min() <= leaf.max() <= limits.max
+        ):
+            raise OverflowError(
+                f"an integer does not fit in {limits.dtype}; enable 64-bit precision"
+            )
     return jnp.array(leaf)  # A copy: on CPU, `asarray` may alias a buffer that is later refilled.
 
 

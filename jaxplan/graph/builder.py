@@ -195,6 +195,7 @@ class Graph:
         stages: Sequence[Any],
         chunk_size: int,
         save_every: int | None = None,
+        *,
         id: str | None = None,
     ) -> Ref:
         """Pass the rows of `source` through `stages`, `chunk_size` at a time.

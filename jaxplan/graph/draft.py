@@ -1,6 +1,7 @@
 """A graph under construction: its ids, its open scopes, and the way from refs to templates."""
 
 import operator
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +17,7 @@ from jaxplan.core.values import data_mask, is_array, is_number
 from jaxplan.graph.kernels import Kernel, as_kernel, function_name
 from jaxplan.graph.nodes import MAX_DEPTH, Body, Call, Index, Input, Marker, Node
 from jaxplan.graph.ref import Outputs, Ref
-from jaxplan.graph.results import Next
+from jaxplan.graph.results import LoopResult, Next
 from jaxplan.graph.template import Leaf, Static, Template, Traced, Use
 
 running_kernel: ContextVar[Kernel | None] = ContextVar("running_kernel", default=None)
@@ -169,6 +170,15 @@ class Draft:
             ]
             params = tuple(self.template(tree, owner) for tree in given)
             results = tuple(self.template(tree, owner) for tree in build(*given))
+        except TypeError as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if frame.f_globals["__name__"] != "jaxplan.graph.builder":
+                raise
+            raise GraphError(
+                f"the function of node {owner!r} cannot be called: {error}.",
+                "It takes one argument, or with over= two. Use other refs directly.",
+                owner,
+            ) from error
         finally:
             self.scopes.pop().is_open = False
         return Body(params, tuple(scope.nodes), results, label)
@@ -205,6 +215,10 @@ class Draft:
             return self.add(Call(id=id, kernel=kernel, args=(positional, keywords)))
 
     def operate(self, fn: Callable[..., Any], operands: Sequence[Any]) -> Ref:
+        for operand in operands:
+            if isinstance(operand, Ref) and isinstance(operand._like, LoopResult):
+                problem = f"{operand!r} is a loop's whole result, and has no arithmetic."
+                raise GraphError(problem, "Take its .carry.", operand._use.node)
         with self.node(None, function_name(fn)) as id:
             positional = self.template(tuple(operands), id)
             if fn is operator.pow:

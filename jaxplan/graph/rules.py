@@ -54,9 +54,11 @@ def carry_mismatch(node: Node, where: str, before: str, after: str) -> LoopError
     """`node` is a loop, or the call of an evolving stage."""
     kind = "loop" if isinstance(node, Loop) else "stage"
     where = where if kind == "loop" else where.replace("carry", "state", 1)
+    records = " To keep a value from each pass, return jp.Next(carry, record=value)."
     return LoopError(
         f"in {kind} {node.id!r}, {where} goes in as {before} and comes out as {after}.",
-        "Start it with the structure, shape and dtype that the body gives it.",
+        "Start it with the structure, shape and dtype that the body gives it."
+        + records * (where in ("carry", "the carry")),
         node.id,
     )
 

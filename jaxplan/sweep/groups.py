@@ -185,7 +185,7 @@ def _conformed(config: Config, declared: Input, params: list[Param]) -> dict[str
     """By digest, each value as the input declares it, and a number for its kind of shape."""
     values = {param.digest: _as_arrays(param.value) for param in params}
     found = {getattr(v, "dtype", np.dtype(type(v))).kind for v in values.values()}
-    if found == {"i", "f"} and not declared.host:
+    if found in ({"i"}, {"i", "f"}) and _wants_floats(declared, found):
         values = {digest: value * 1.0 for digest, value in values.items()}  # As in [1, 0.5].
     kinds: dict[Hashable, int] = {}
     try:
@@ -204,6 +204,10 @@ def _conformed(config: Config, declared: Input, params: list[Param]) -> dict[str
         kind = skeleton, tuple((np.shape(leaf), np.result_type(leaf)) for leaf in data)
         conformed[digest] = value, kinds.setdefault(kind, len(kinds))
     return conformed
+
+
+def _wants_floats(declared: Input, kinds: set[str]) -> bool:
+    return not declared.host and ("f" in kinds or isinstance(declared.default, float))
 
 
 def _as_arrays(value: Any) -> Any:

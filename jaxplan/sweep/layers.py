@@ -150,6 +150,9 @@ def read_values(text: str, place: Place) -> list[Any]:
         return [Text.at(text, place)]
     if not text.startswith(("[", "{", '"', "'")):
         items = [item.strip() for item in text.split(",")]
+        if any(item.count("(") != item.count(")") for item in items) and len(items) > 1:
+            fix = "For an axis, write key=1,2,3 or key=range(...). For text, add quotes."
+            raise place.error("it has a comma within parentheses.", fix)
         if all(items):
             return [scalar(item, place) for item in items]
         raise place.error("a value is missing beside a comma.", "Write key=1,2,3.")

@@ -24,6 +24,7 @@ from jaxplan.program import compile
 from jaxplan.shell.lanes import saved_loops
 from jaxplan.store import Store, checkpoints
 from jaxplan.store.arrays import INLINE_BYTES
+from jaxplan.store.results import Outcome
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.durable import Pause
 from jaxplan.sweep.groups import Built, Group, Work
@@ -99,6 +100,16 @@ class Pruner:
             yield [paused.pop(trial)._replace(notes=note) for trial in worse]
             left = [(g, [m for m in members if m.trial.id in paused]) for g, members in work]
             work, rung = [Work(group, members) for group, members in left if members], 2 * rung
+
+    def upheld(self, store: Store, outcomes: Iterable[Outcome]) -> set[str]:
+        """The trials pruned earlier that this rule, objective and set of peers prune too."""
+        by_rung: dict[int, set[str]] = defaultdict(set)
+        for outcome in outcomes:
+            if outcome.status == "pruned":
+                verdict = store.codec.decode(outcome.notes)["pruned"]
+                if verdict["by"] == self._rule.model_dump():
+                    by_rung[verdict["passes"]].add(outcome.trial)
+        return {t for rung, trials in by_rung.items() for t in trials & self._worse(store, rung)}
 
     def _worse(self, store: Store, rung: int) -> set[str]:
         """A trial that ended earlier counts with its last value, or the bar would only rise."""

@@ -172,7 +172,10 @@ class _Driver:
         if self._only:
             seen = set(ids) - {self._only}
         else:
-            seen = {x.trial for x in find_outcomes(self.store, ids) if self._is_final(x)}
+            outcomes = [x for x in find_outcomes(self.store, ids) if self._is_intact(x)]
+            seen = {x.trial for x in outcomes if x.status == "completed"}
+            if self._pruner:
+                seen |= self._pruner.upheld(self.store, outcomes)
         work = []
         for group in groups:
             if members := {m.trial.id: m for m in group.members if m.trial.id not in seen}:
@@ -180,13 +183,8 @@ class _Driver:
                 work.append(Work(group, list(members.values())))
         return work
 
-    def _is_final(self, outcome: Outcome) -> bool:
-        codec, rule = self.store.codec, self._config.settings.sweep.prune
-        if not (codec.is_intact(outcome.outputs) and codec.is_intact(outcome.notes)):
-            return False
-        if outcome.status == "pruned" and rule:
-            return codec.decode(outcome.notes)["pruned"]["by"] == rule.model_dump()
-        return outcome.status == "completed"
+    def _is_intact(self, outcome: Outcome) -> bool:
+        return all(map(self.store.codec.is_intact, (outcome.outputs, outcome.notes)))
 
     def _save(self, lanes: list[Lane]) -> None:
         store, run = self.store, {"run": self._number}

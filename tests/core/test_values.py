@@ -2,6 +2,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxplan.core.status import Status
 from jaxplan.core.values import data_mask, describe, leaf_names, normalise, split, to_jax
@@ -45,3 +46,9 @@ def test_leaves_are_named_and_described_for_errors():
     assert leaf_names({"x": [1, Layer(2, 3)]}, "carry")[1] == "carry['x'][1].weight"
     assert describe(jnp.ones((3, 2))) == "float32[3,2]"
     assert describe(list(range(100))) == "a list"
+
+
+def test_a_64_bit_integer_is_never_truncated_on_its_way_to_jax():
+    assert normalise(np.int64(-(2**31))) == -(2**31)
+    with pytest.raises(OverflowError, match="does not fit in int32"):
+        normalise(np.array([1, 2**40 + 5]))

@@ -193,3 +193,14 @@ def test_a_marked_function_is_still_a_function():
         return 2 * x
 
     assert (double(2), double.__name__, double.__doc__) == (4, "double", "Twice x.")
+
+
+def test_a_newcomers_slips_say_what_to_write():
+    g = jp.Graph()
+    x = g.input("x")
+    with pytest.raises(jp.GraphError, match=r"Take its \.carry"):
+        g.loop(lambda x: x, x, 3) + 1
+    with pytest.raises(jp.GraphError, match="takes one argument"):
+        g.branch(x > 0, {"true": lambda: x})
+    with pytest.raises(TypeError, match="len"):  # A fault within the body is the user's own.
+        g.map(lambda row: len(1), x)

@@ -217,6 +217,7 @@ BOMB = "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))
         ("sweep: {random: {space: {a: {choice: [1]}}}}", [], "'sweep.random.samples' is missing"),
         ("sweep: {prune: {loop: a, rule: medain}}", [], "Did you mean 'median'"),
         ("", ["a=range(1000)", "b=range(1e999)"], "limit is 1,000,000"),
+        ("", ["a=choice(1,2)"], "comma within parentheses.\n  For an axis, write key=1,2,3"),
         ("", ["a=range(1,2,0)"], "gives no values"),
         ("params: {rate: 1}", ["~rat"], "no 'rat' to remove.\n  Did you mean 'rate'"),
         ("params:\n rate: 1\n b: ${rat}", [], "c.yaml:4: .*no parameter.\n  Did you mean 'rate'"),

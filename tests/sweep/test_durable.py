@@ -72,6 +72,13 @@ def test_trials_worse_than_the_median_are_pruned_and_can_go_on_later(project, ho
     np.testing.assert_allclose(results[0].output("loss"), 0.9**12, rtol=1e-6)
 
 
+def test_a_verdict_is_taken_again_when_the_objective_or_the_peers_change(project):
+    run = project(DECAY, PRUNED)
+    assert run()[0].status == "pruned"
+    assert [trial.status for trial in run("rate=0.9,0.95,0.99")][:2] == ["completed"] * 2
+    assert run("sweep.objective={maximize: loss}")[3].status == "completed"
+
+
 def test_a_loop_is_pruned_by_a_record_that_no_output_reads(project):
     results = project(DECAY.replace(", history=loop.history", ""), PRUNED)()
     assert [trial.status for trial in results].count("pruned") == 3

@@ -280,3 +280,15 @@ def test_a_mistake_is_reported_before_any_work(run, tmp_path, overrides, message
     with pytest.raises(jp.ConfigError, match=message):
         run(*overrides)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_integer_for_an_input_whose_default_is_a_float_arrives_as_a_float(project):
+    experiment = """
+import jaxplan as jp
+
+def build():
+    g = jp.Graph()
+    g.output(y=g.value_and_grad(lambda x: x * x, g.input("x", default=1.0))[1])
+    return g
+"""
+    assert values(project(experiment, "params: {x: 2}")()) == [4]
