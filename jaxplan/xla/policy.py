@@ -73,7 +73,9 @@ def _best_width(cost: Cost) -> int:
 def opens_in_step(step: Staged, laned: Mask, done_differs: bool) -> bool:
     """Whether all lanes should run in step until the first finishes."""
     cost = cost_of(step, laned)
-    return _best_width(cost) > 1 and (not done_differs or cost.equations < _SLOW_TO_COMPILE)
+    # Copies of a body multiply with those of the loops in it.
+    is_cheap = cost.equations < _SLOW_TO_COMPILE and not step.uses(*LOOPS)
+    return _best_width(cost) > 1 and (is_cheap or not done_differs)
 
 
 def first_round(step: Staged, laned: Mask, size: int) -> Stage | None:
