@@ -21,15 +21,29 @@ def _fold(combine: Callable[[Any, Any], Any], old: Any, values: list[Any]) -> An
 
 def _sum_integer(old: Any, values: list[Any]) -> int:
     """In Python's integers, which do not overflow."""
-    return sum(map(operator.index, values), 0 if old is _ABSENT else operator.index(old))
+    items = (np.asarray(x)[()] for x in (values if old is _ABSENT else [old, *values]))
+    return sum(int(x) if isinstance(x, np.bool_) else operator.index(x) for x in items)
+
+
+def _add(a: Any, b: Any) -> Any:
+    """Arrays of integers or booleans add in 64 bits, and never wrap around."""
+    if (isinstance(a, int) and isinstance(b, int)) or not (_is_whole(a) and _is_whole(b)):
+        return a + b
+    if (np.abs(np.add(a, b, dtype=float)) >= 2.0**63).any():
+        raise OverflowError("the sum does not fit 64 bits")
+    return np.add(np.asarray(a, np.int64), np.asarray(b, np.int64))
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, int) or (hasattr(value, "dtype") and value.dtype.kind in "biu")
 
 
 def _sum(old: Any, values: list[Any]) -> Any:
     if not values:
         return 0 if old is _ABSENT else old
     if all(isinstance(value, np.ndarray) for value in values):
-        return _fold(operator.add, old, values)
-    return _fold(functools.partial(jax.tree.map, operator.add), old, values)
+        return _fold(_add, old, values)
+    return _fold(functools.partial(jax.tree.map, _add), old, values)
 
 
 def _append_array(old: Any, values: list[Any]) -> Any:

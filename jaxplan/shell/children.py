@@ -26,9 +26,10 @@ from jaxplan.store.exact import ExactCodec
 from jaxplan.store.journal import Entry, short_name
 
 
-def run_spawn(place: Place, node: str, spawn: Spawn, turn: int, index: int) -> Any:
+def run_spawn(place: Place, node: str, spawn: Spawn, within: str, at: tuple[int, int]) -> Any:
+    """`at` is the turn and the index in it, and `within` their part of a key."""
     try:
-        family = Family(place, node, spawn, turn, index)
+        family = Family(place, node, spawn, within, at)
     except JaxplanError as error:
         raise Failure(error) from None
     outputs = family.recall()
@@ -46,11 +47,13 @@ def run_spawn(place: Place, node: str, spawn: Spawn, turn: int, index: int) -> A
 class Family:
     """The children of one `Spawn`. Making it admits them all, or raises."""
 
-    def __init__(self, place: Place, node: str, spawn: Spawn, turn: int, index: int) -> None:
+    def __init__(
+        self, place: Place, node: str, spawn: Spawn, within: str, at: tuple[int, int]
+    ) -> None:
         check_depth(node, len(place.ancestry))
         check_size(node, len(spawn.children))
         self._place, self._node, self._children = place, node, spawn.children
-        self._within, self._position = f"#{turn}.{index}", (*place.position, turn, index)
+        self._within, self._position = within, (*place.position, *at)
         self._key = place.key(node) + self._within
         self._scripts: list[Script] = []
         self._alike: dict[Hashable, list[int]] = {}

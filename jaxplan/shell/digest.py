@@ -13,7 +13,7 @@ from uuid import UUID
 import jax
 import numpy as np
 
-from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.fingerprint import Hasher
 from jaxplan.core.fingerprint.arrays import digest_bytes
 from jaxplan.core.host import is_key
 from jaxplan.graph.kernels import function_name
@@ -22,14 +22,23 @@ _ATOMS = frozenset({type(None), bool, float, complex, str, bytes, range})
 _MAX_DEPTH = 100
 
 
-def code_digest(fn: Any) -> str:
-    return fingerprint(fn, captured=False)
+def by_name(value: Any) -> str:
+    return function_name(value) if callable(value) else type(value).__name__
 
 
-def digest(value: Any, of_function: Callable[[Any], str] = function_name) -> str:
+def by_code(value: Any) -> str:
+    return Hasher("code")(value) if callable(value) else by_name(value)
+
+
+def by_content(value: Any) -> str:
+    """What cannot be seen into, such as a connection, still counts by its class."""
+    return Hasher("constants" if callable(value) else "read", opaque_by_type=True)(value)
+
+
+def digest(value: Any, of_object: Callable[[Any], str] = by_name) -> str:
     """A hash of the data in `value`, the same in any process.
 
-    A function counts by name, and any other object, such as a connection, by its class alone.
+    `of_object` stands in for functions, and for objects that are not plain data.
     """
     hasher = hashlib.sha256()
     arrays: dict[int, tuple[Any, str]] = {}  # Every child of a batch may be given the same one.
@@ -56,7 +65,7 @@ def digest(value: Any, of_function: Callable[[Any], str] = function_name) -> str
         elif isinstance(value, Mapping):
             add("dict", sorted(value.items(), key=lambda pair: repr(pair[0])), depth)
         elif isinstance(value, set | frozenset):
-            add("set", sorted(digest(item, of_function) for item in value))
+            add("set", sorted(digest(item, of_object) for item in value))
         elif isinstance(value, PurePath | enum.Enum | str | numbers.Number | date | UUID):
             add(f"{kind.__name__} {value}")
         elif dataclasses.is_dataclass(kind):
@@ -65,7 +74,7 @@ def digest(value: Any, of_function: Callable[[Any], str] = function_name) -> str
         elif not jax.tree_util.all_leaves([value]):
             add(kind.__name__, jax.tree.leaves(value), depth)
         else:
-            add(of_function(value) if callable(value) else kind.__name__)
+            add(of_object(value))
 
     visit(value, 0)
     return hasher.hexdigest()[:32]

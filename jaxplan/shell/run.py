@@ -14,8 +14,9 @@ import jax
 from jaxplan.core.errors import GraphError, ReplayError, StoreError
 from jaxplan.core.values import describe
 from jaxplan.graph.bindings import Bound
+from jaxplan.graph.host import is_chunks
 from jaxplan.shell.batch import ChildExecutor
-from jaxplan.shell.digest import code_digest, digest
+from jaxplan.shell.digest import by_content, digest
 from jaxplan.shell.effects import enclosing_scope
 from jaxplan.shell.executors import InlineExecutor
 from jaxplan.shell.place import Event, Place, Session
@@ -153,18 +154,21 @@ def run(script: Script, bound: Bound, options: Options, cancel: threading.Event 
 def _open(place: Place, bound: Bound, options: Options, stack: ExitStack) -> None:
     """Give the run its journal, and the journal its answers."""
     session, code = place.session, place.script.code
-    inputs = digest((*bound, jax.enable_x64.value), code_digest)
-    run_id = options.run_id or short_name(inputs, code, size=8)
+    # A series of chunks may be readable only once, so its stream checks it.
+    hosts = (declared.id for declared in place.script.definition.inputs if declared.host)
+    series = {id: digest(bound.values[id]) for id in hosts if is_chunks(bound.values[id])}
+    inputs = digest((bound.values | series, bound.seed, jax.enable_x64.value), by_content)
+    run_id = options.run_id or short_name(inputs, code, place.script.constants, size=8)
     store: Any = options.store
     store = store if isinstance(store, Store) else stack.enter_context(Store(store, write=True))
     session.journal = stack.enter_context(open_journal(store, run_id))
-    session.name = short_name(run_id, inputs)
-    _identify(session.journal, inputs, code, options.allow_code_change)
+    session.name = _identify(session.journal, inputs, code, options.allow_code_change)
     for id, value in (options.answers or {}).items():
         questions.answer(store, id, value, run_id)
 
 
-def _identify(journal: Journal, inputs: str, code: str, allow_code_change: bool) -> None:
+def _identify(journal: Journal, inputs: str, code: str, allow_code_change: bool) -> str:
+    """The run's random name, which no run in another store has."""
     before = journal.identity
     if before is not None and before["inputs"] != inputs:
         raise ReplayError(
@@ -176,4 +180,6 @@ def _identify(journal: Journal, inputs: str, code: str, allow_code_change: bool)
             f"run {journal.run!r} was started with other code.",
             "Use a new run_id, or pass allow_code_change=True to go on from what it recorded.",
         )
-    journal.identify({"inputs": inputs, "code": code})
+    name = uuid.uuid4().hex if before is None else before["name"]
+    journal.identify({"inputs": inputs, "code": code, "name": name})
+    return name

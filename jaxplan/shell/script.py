@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 from jaxplan.compiler import compile_graph
 from jaxplan.compiler.effects import is_effect
@@ -14,7 +14,7 @@ from jaxplan.graph.builder import Graph, definition
 from jaxplan.graph.kernels import Kernel, KernelRegistry
 from jaxplan.graph.template import Leaf, Static
 from jaxplan.graph.walk import all_nodes, rewrite
-from jaxplan.shell.digest import code_digest, digest
+from jaxplan.shell.digest import by_code, by_content, digest
 from jaxplan.shell.schedule import Schedule, Scheduler
 from jaxplan.shell.stretch import Stretch
 from jaxplan.xla.region import MAX_REMEMBERED, Region
@@ -83,25 +83,35 @@ class Script:
     @cached_property
     def code(self) -> str:
         """A hash of the graph, without the data that its steps and effects capture."""
-        hasher = Hasher(captured=False)
+        hasher = Hasher("code")
 
         def plain(leaf: Leaf) -> Leaf:
-            return Static(digest(leaf.value, code_digest)) if isinstance(leaf, Static) else leaf
+            return Static(digest(leaf.value, by_code)) if isinstance(leaf, Static) else leaf
 
         def blind(node: Any) -> Any:
-            if not (isinstance(node, nodes.Step | nodes.Call) and is_effect(node)):
+            if not _is_python(node):
                 return node
             name = "fn" if isinstance(node, nodes.Step) else "kernel"
             changes = {"args": tuple(arg.replace(plain) for arg in node.args)}
             return replace(node, **changes, **{name: hasher(getattr(node, name))})  # type: ignore[arg-type]
 
         ids = [declared.id for declared in self.definition.inputs]
-        return fingerprint(ids, rewrite(self.definition.body, blind), self.definition.outputs)
+        body = rewrite(self.definition.body, blind)
+        return fingerprint(ids, body, self.definition.outputs, captured="read")
+
+    @cached_property
+    def constants(self) -> str:
+        """A hash of the settings that `code` leaves out: what steps and effects capture or take."""
+        effects = [node for node in self._nodes if _is_python(node)]
+        functions = [node.fn if isinstance(node, nodes.Step) else node.kernel for node in effects]
+        leaves = (leaf for node in effects for arg in node.args for leaf in arg.leaves)
+        statics = digest([leaf.value for leaf in leaves if isinstance(leaf, Static)], by_content)
+        return Hasher("constants", opaque_by_type=True)(functions, statics)
 
     def kernel_digest(self, node: str, kernel: Kernel) -> str:
         """Its code and captured values, as they were when the node first ran."""
         if node not in self._kernel_digests:
-            self._kernel_digests[node] = fingerprint(kernel)
+            self._kernel_digests[node] = fingerprint(kernel, captured="read")
         return self._kernel_digests[node]
 
     def alone(self, node: nodes.Call) -> Stretch:
@@ -134,6 +144,10 @@ class Script:
             return True
         can_walk = saving and isinstance(node, nodes.Branch | nodes.Stream)
         return can_walk and any(map(_saves, all_nodes([node])))
+
+
+def _is_python(node: nodes.Node) -> TypeGuard[nodes.Step | nodes.Call]:
+    return isinstance(node, nodes.Step | nodes.Call) and is_effect(node)
 
 
 def _size(source: nodes.Definition) -> tuple[int, ...]:

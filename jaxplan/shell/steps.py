@@ -13,6 +13,7 @@ from jaxplan.core.values import normalise
 from jaxplan.graph.kernels import function_name
 from jaxplan.graph.nodes import Step
 from jaxplan.graph.operations import blame
+from jaxplan.shell.attempts import Attempts
 from jaxplan.shell.children import run_spawn
 from jaxplan.shell.effects import Failure, run_effect
 from jaxplan.shell.place import Place, Slot
@@ -46,9 +47,14 @@ def _drive(node: Step, place: Place, generator: Generator[Any, Any, Any]) -> Any
     reply: Any = None
     failure: Failure | None = None
     unrecorded: Slot | None = None
-    turn = 0
+    turn, attempts = 0, Attempts(place, node.id)
     while True:
-        is_finished, item = _resume(node.id, generator, reply, failure)
+        try:
+            is_finished, item = _resume(node.id, generator, reply, failure)
+        except Exception as error:
+            if unrecorded is None:
+                attempts.give_up(error)
+            raise
         if failure is not None and unrecorded is not None:
             unrecorded.save((failure.error, failure.effect))
         if is_finished:
@@ -57,16 +63,19 @@ def _drive(node: Step, place: Place, generator: Generator[Any, Any, Any]) -> Any
         place.check()
         failure = unrecorded = None
         journal = place.session.journal
-        if journal is not None and journal.get(f"{place.key(node.id)}#{turn}!"):
-            failure = Failure(*_failure_slot(place, node.id, asked, turn).load())
+        label, key = attempts.begin(turn, asked), attempts.failure_key
+        if journal is not None and journal.get(place.key(node.id) + key):
+            failure = Failure(*_failure_slot(place, node.id, asked, key).load())
         else:
             try:
-                replies = _serve_all(place, node.id, asked, turn)
+                replies = _serve_all(place, node.id, asked, turn, label)
                 reply = replies if isinstance(item, list | tuple) else replies[0]
             except Failure as caught:
-                failure, unrecorded = caught, _failure_slot(place, node.id, asked, turn)
+                failure, unrecorded = caught, _failure_slot(place, node.id, asked, key)
             if failure is not None:
                 place.check()  # It may only have failed because of the signal.
+        if failure is not None:
+            attempts.failed(failure.error)
         turn += 1
 
 
@@ -89,27 +98,28 @@ def _resume(
             raise
 
 
-def _failure_slot(place: Place, node: str, asked: list[Request], turn: int) -> Slot:
+def _failure_slot(place: Place, node: str, asked: list[Request], key: str) -> Slot:
     """The arguments do not count, because an effect that failed may have changed them."""
     names = [function_name(r.fn) if isinstance(r, Effect) else type(r).__name__ for r in asked]
-    return place.slot(node, " and ".join(dict.fromkeys(names)), len(asked), f"#{turn}!")
+    return place.slot(node, " and ".join(dict.fromkeys(names)), len(asked), key)
 
 
-def _serve_all(place: Place, node: str, asked: list[Request], turn: int) -> list[Any]:
+def _serve_all(place: Place, node: str, asked: list[Request], turn: int, label: str) -> list[Any]:
     if len(asked) == 1:
-        return [_serve(place, node, asked[0], turn, 0)]
+        return [_serve(place, node, asked[0], turn, label, 0)]
     inner = place._replace(scope=Scope(place.scope))
-    calls = [partial(_serve, inner, node, request, turn, i) for i, request in enumerate(asked)]
+    calls = [partial(_serve, inner, node, each, turn, label, i) for i, each in enumerate(asked)]
     return gather(inner.scope, calls)
 
 
-def _serve(place: Place, node: str, request: Request, turn: int, index: int) -> Any:
+def _serve(place: Place, node: str, request: Request, turn: int, label: str, index: int) -> Any:
+    within = f"{label}.{index}"
     match request:
         case Effect():
-            return run_effect(place, node, request, f"#{turn}.{index}")
+            return run_effect(place, node, request, within)
         case Spawn():
-            return run_spawn(place, node, request, turn, index)
-    return _ask(place, node, request, f"#{turn}.{index}")
+            return run_spawn(place, node, request, within, (turn, index))
+    return _ask(place, node, request, within)
 
 
 def _ask(place: Place, node: str, request: Suspend, within: str) -> Any:

@@ -16,6 +16,7 @@ from jaxplan.graph.nodes import Stream
 from jaxplan.graph.results import StreamResult
 from jaxplan.graph.sources import cut, read_source
 from jaxplan.shell.place import Place
+from jaxplan.shell.stream_check import Rows, needs_check
 from jaxplan.shell.stream_prefetch import prefetched
 from jaxplan.shell.stream_stages import Stages
 from jaxplan.shell.threads import Cancelled
@@ -36,8 +37,11 @@ def flow(node: Stream, place: Place, stages: Stages) -> Generator[Any, None, Non
     # The source goes through the stages before the first barrier, if there are any.
     first = stretches.pop(0) if stretches and not node.is_barrier(stretches[0]) else range(0)
     progress = _Progress(node, place, stages, keeps_rows=node.has_output or bool(stretches))
-    source = read_source(node, place.script.definition.inputs, place.values, progress.done)
-    with closing(prefetched(source, place.scope)) as chunks:
+    is_checked = needs_check(node, place)
+    skip = 0 if is_checked else progress.done
+    source = read_source(node, place.script.definition.inputs, place.values, skip)
+    with closing(prefetched(source, place.scope)) as read:
+        chunks = progress.rows.after(progress.done, progress.hash, read) if is_checked else read
         head = [] if progress.done else [next(chunks, None)]
         outs: Iterable[Any]
         if not head or _has_any_row(node, head[0]):
@@ -104,7 +108,8 @@ class _Progress:
         self._restored: list[Records] = []
         self._unsaved: list[Any] = []
         self._states = list(stages.states)
-        self.done = 0
+        self.rows = Rows(node, place)
+        self.done, self.hash = 0, ""
         if self._saved is not None:
             found = self._saved.load()
             if self._saved.damage:
@@ -113,7 +118,7 @@ class _Progress:
                 self._resume(found.done, *found.state)
                 self._restored = found.records
 
-    def _resume(self, done: int, settings: Any, data: list[Any]) -> None:
+    def _resume(self, done: int, settings: Any, data: list[Any], hash: str) -> None:
         leaves, treedef = flatten(self._stages.states)
         if settings != (self._node.chunk_size, self._keeps_rows) or len(data) != len(leaves):
             raise ReplayError(
@@ -124,7 +129,7 @@ class _Progress:
             )
         leaves = [old if new is None else new for old, new in zip(leaves, data, strict=True)]
         self._stages.states = treedef.unflatten(leaves)
-        self._states, self.done = list(self._stages.states), done
+        self._states, self.done, self.hash = list(self._stages.states), done, hash
 
     def run(self, stretch: range, chunks: Iterator[Any]) -> Iterator[Any]:
         node, stages, count = self._node, self._stages, self.done
@@ -133,7 +138,8 @@ class _Progress:
                 before = list(stages.states)
                 out = stages.run(stretch, count, chunk)
                 count += 1
-                self.done = count - self._keeps_rows
+                hash = self.rows.hash_before if self._keeps_rows else self.rows.hash
+                self.done, self.hash = count - self._keeps_rows, hash
                 self._states = before if self._keeps_rows else list(stages.states)
                 if self._keeps_rows:
                     out = _as_rows(out)
@@ -156,7 +162,7 @@ class _Progress:
             outs, self._unsaved = self._unsaved[:-1], self._unsaved[-1:]
             added = split(_joined(node, list(map(to_host, outs))))[0] if outs else []
             leaves = [x if is_array(x) else None for x in jax.tree.leaves(self._states)]
-            state = (node.chunk_size, self._keeps_rows), leaves
+            state = (node.chunk_size, self._keeps_rows), leaves, self.hash
             self._saved.save(self.done, state, {str(i): rows for i, rows in enumerate(added)})
         if count is not None:
             message = f"stream {node.id!r} has taken {count} chunks"

@@ -44,6 +44,8 @@ class ExactCodec(Codec):
         kind = type(value)
         if kind in _FROM_TEXT and repr(_FROM_TEXT[kind](str(value))) == repr(value):
             return ["text", form(kind), str(value)]
+        if kind is range:
+            return ["range", *map(form, (value.start, value.stop, value.step))]
         if isinstance(value, dict) and _holds_only_items(value):
             return ["items", form(kind), form(dict(value))]
         if isinstance(value, enum.Enum):
@@ -69,6 +71,8 @@ class ExactCodec(Codec):
                 return found
             case ["text", type() as kind, text] if kind in _FROM_TEXT:
                 return _FROM_TEXT[kind](text)
+            case ["range", start, stop, step]:
+                return range(start, stop, step)
             case ["items", type() as kind, items] if issubclass(kind, dict):
                 dict.update(rebuilt := dict.__new__(kind), items)
                 return rebuilt
@@ -137,7 +141,20 @@ def _origin(value: Any) -> str | None:
     if loaded(f"{module}:{name}") is value or (isinstance(value, type) and "<locals>" in name):
         return f"{module}:{name}"
     variables = list(getattr(sys.modules.get(str(module)), "__dict__", {}).items())
-    return next((f"{module}:{name}" for name, item in variables if item is value), None)
+    names = (f"{module}:{name}" for name, item in variables if item is value)
+    return next(names, _local_name(value) if _is_namedtuple(value) else None)
+
+
+def _is_namedtuple(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def _local_name(kind: Any) -> str:
+    """`collections.namedtuple` does not say that it was called inside a function."""
+    name = kind.__qualname__
+    if "<locals>" not in name and _is_namedtuple(kind):
+        name = f"<locals>.{name}{kind._fields}"
+    return f"{kind.__module__}:{name}"
 
 
 def _find(origin: str) -> Any:
@@ -147,5 +164,5 @@ def _find(origin: str) -> Any:
     found, pending = None, [object]
     for kind in pending:
         pending += (sub for sub in type.__subclasses__(kind) if sub.__base__ is kind)
-        found = kind if f"{kind.__module__}:{kind.__qualname__}" == origin else found
+        found = kind if _local_name(kind) == origin else found
     return found

@@ -127,7 +127,7 @@ def test_only_the_used_part_of_a_users_module_counts(source, monkeypatch):
 def test_without_captures_only_code_counts():
     def code(log, k):
         source = f"log = {log}\ndef h(): return {k}\ndef f(): log.append(h())"
-        return fingerprint(made(source), captured=False)
+        return fingerprint(made(source), captured="code")
 
     assert code([], 1) == code([1, 2], 1) != code([], 2)
 

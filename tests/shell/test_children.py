@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
+from jaxplan.core.reducers import reduce
 from jaxplan.shell import batch as batches
 from jaxplan.shell import threads
 from tests.support.shell import Crash, graph_of, run_step, step_graph
@@ -273,3 +274,10 @@ def test_a_child_with_other_code_is_a_replay_error(tmp_path):
     with pytest.raises(jp.ReplayError, match="other code"):
         run(other)
     assert run(other, allow_code_change=True).outputs["y"] == run(other).outputs["y"] == [{"y": 1}]
+
+
+@pytest.mark.parametrize("reducer", ["sum", "sum_integer"])
+@pytest.mark.parametrize(("value", "total"), [(np.int32(2**31 - 1), 2**32 - 2), (True, 2)])
+def test_sums_count_booleans_and_do_not_wrap_around(reducer, value, total):
+    spawn = jp.Spawn([], reductions=[jp.Reduction("y", "total", reducer)])
+    assert reduce("step", spawn, [{"y": np.asarray(value)}] * 2) == {"total": total}

@@ -75,10 +75,12 @@ def test_a_value_comes_back_on_replay_as_it_did_at_first(tmp_path):
         value: float
         unit: str
 
+    pair = collections.namedtuple("Pair", "a b")(range(1, 9, 2), 0)
     network = eqx.nn.MLP(1, 1, 2, 1, activation=lambda x: x * x, key=jax.random.key(0))
     value = {
         "z": [np.nan, 2**70, (1j, b"\n"), Point(1, {2}), Colour.RED, Reading(0.1, "m")],
         "a": [np.float32(1), np.ones((2, 2), jnp.bfloat16).T, np.ones(9000, np.complex128)],
+        "pair": pair,
         3: jax.random.key(7),
         None: [datetime.now(UTC), uuid.uuid4(), collections.Counter("aab")],
     }
@@ -92,6 +94,7 @@ def test_a_value_comes_back_on_replay_as_it_did_at_first(tmp_path):
     (first, first_network), (replayed, replayed_network) = seen
     assert repr(first) == repr(replayed) == repr(value)
     assert type(replayed["z"][-1]) is Reading
+    assert type(replayed["pair"]) is type(pair)
     assert eqx.tree_equal(first_network, replayed_network, typematch=True)
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import jaxplan as jp
 from tests.support import assert_close
 from tests.support.compiles import counting_compiles
+from tests.support.shell import graph_of, progress
 
 X = np.arange(1, 11, dtype=np.float32)
 
@@ -172,15 +173,39 @@ def test_a_resumed_stream_is_bit_identical_and_goes_on_from_its_checkpoint(tmp_p
     expected = program(x=X)
     with pytest.raises(jp.KernelExecutionFailed, match="disk is gone"):
         program.run({"x": failing_after(3)}, store=tmp_path, run_id="a")
-    spoiled = np.where(np.arange(10) < 2, np.nan, X)
-    run = program.run({"x": (x for x in [spoiled])}, tmp_path, "a", on_event=stopping_at(4))
-    assert run.status == "cancelled"
-    spoiled[:6] = np.nan
+
+    def resume(rows, **options):
+        return program.run({"x": (x for x in [rows])}, tmp_path, "a", **options)
+
+    with pytest.raises(jp.ReplayError, match="other rows"):
+        resume(-X)
+    assert resume(X, on_event=stopping_at(4)).status == "cancelled"
     for _ in range(2):
-        run = program.run({"x": (x for x in [spoiled])}, store=tmp_path, run_id="a")
+        run = resume(X)
         assert_close(run.outputs, expected, rtol=0, atol=0)
-    with pytest.raises(jp.InputShapeMismatch, match="earlier run had read more"):
-        program.run({"x": (x for x in [X[:2]])}, store=tmp_path, run_id="a")
+        assert min(progress(run), default=5) >= 4
+        for other in (X[:2], X[:8], np.append(X, X), np.where(X < 10, X, 0)):
+            with pytest.raises(jp.ReplayError, match="other rows"):
+                resume(other)
+
+
+def test_an_iterator_is_checked_without_checkpoints_too(tmp_path):
+    assert SUMS.run({"x": iter([X])}, tmp_path).outputs["states"] == [55]
+    assert SUMS.run({"x": iter([X[:3], X[3:]])}, tmp_path).outputs["states"] == [55]
+    with pytest.raises(jp.ReplayError, match="other rows"):
+        SUMS.run({"x": iter([-X])}, tmp_path)
+
+
+def test_a_device_stream_honours_save_every_or_says_that_it_does_not(tmp_path):
+    def summed(g, init):
+        return g.stream(X, [jp.Evolving(total, init)], 5, save_every=1).states[0]
+
+    program = jp.compile(graph_of(lambda g: summed(g, 0.0)))
+    runs = [program.run({}, tmp_path) for _ in range(2)]
+    assert [(run.outputs["y"], progress(run)) for run in runs] == [(55, [1, 2]), (55, [])]
+    looped = jp.compile(graph_of(lambda g: g.loop(lambda s: summed(g, s), 0.0, 2).carry))
+    for run in (program.run({}), looped.run({}, tmp_path)):
+        assert [event.kind for event in run.events] == ["warning"]
 
 
 def test_a_host_array_also_serves_as_an_ordinary_input():

@@ -1,6 +1,7 @@
 """What each kind of object consists of: a label, and the objects that it holds."""
 
 import builtins
+import collections
 import copyreg
 import dataclasses
 import enum
@@ -20,6 +21,14 @@ import numpy as np
 
 from jaxplan.core.fingerprint.arrays import digest_bytes
 from jaxplan.core.fingerprint.bytecode import Import, Read, Summary, summarise
+from jaxplan.core.fingerprint.captures import (
+    ADDERS,
+    Captured,
+    assigned,
+    is_code,
+    is_constant,
+    is_kernel,
+)
 from jaxplan.core.fingerprint.libraries import holder, public_name, release, sentinel_name
 
 
@@ -56,8 +65,8 @@ def atom(obj: Any) -> bytes | None:
 
 
 class Reader:
-    def __init__(self, captured: bool, opaque_by_type: bool) -> None:
-        self._captured = captured
+    def __init__(self, captured: Captured, opaque_by_type: bool) -> None:
+        self._captured, self._takes_data = captured, captured in ("all", "read")
         self._opaque = _by_type if opaque_by_type else _identity
         self._summaries: dict[int, tuple[CodeType, Summary]] = {}
         self._records: set[type] = set()
@@ -129,20 +138,28 @@ class Reader:
         return self._instance(obj)
 
     def _capture(self, value: Any) -> Any:
-        """A value that code holds, or a placeholder if only code counts and this is data."""
-        if self._captured or isinstance(value, ModuleType | Content | property | classmethod):
+        """A value that code holds, or a placeholder if it does not count."""
+        if self._takes_data or isinstance(value, Content) or is_code(value):
             return value
-        if callable(value):
-            owner = getattr(value, "__self__", None) if inspect.isbuiltin(value) else None
-            return value if owner is None or isinstance(owner, ModuleType) else _DATA
-        items = list(value.values()) if type(value) is dict else value
-        is_table = type(items) in (list, tuple) and items and all(map(callable, items))
-        return value if is_table else _DATA
+        return value if self._captured == "constants" and is_constant(value) else _DATA
+
+    def _variable(self, read: Read, value: Any, written: set[str]) -> Any:
+        """What a function reads by name. A function that its maker was handed is not its code."""
+        if self._captured == "all":
+            return value
+        is_log = isinstance(value, list | set | collections.deque) and ADDERS & {*read.attributes}
+        if is_log or read.name in written:
+            return _DATA
+        if self._captured == "code" and not read.is_global and not read.attributes:
+            helper = value.fn if is_kernel(type(value)) else value
+            if not is_code(value) or getattr(helper, "__name__", None) != read.name:
+                return _DATA
+        return self._capture(value)
 
     def _attributes(self, state: Mapping[str, Any], captures: bool) -> Content:
         names = sorted(state.keys() - _NOTES)
         values = [self._capture(state[name]) if captures else state[name] for name in names]
-        if not self._captured:  # Data may come and go, as well as change.
+        if not self._takes_data:  # Data may come and go, as well as change.
             names = [name for name, value in zip(names, values, strict=True) if value is not _DATA]
             values = [value for value in values if value is not _DATA]
         return Content(repr(names), values)
@@ -166,7 +183,9 @@ class Reader:
             return Content(label, (code, *parts, *map(self._capture, cells.values())))
         summary = self._summary(code)
         parts.append(self._attributes(vars(fn), captures=True))
-        parts += [self._capture(_resolve(read, fn.__globals__, cells)) for read in summary.reads]
+        written = set() if self._captured == "all" else assigned(code)
+        for read in summary.reads:
+            parts.append(self._variable(read, _resolve(read, fn.__globals__, cells), written))
         for statement in summary.imports:
             parts += map(self._capture, _imported(statement, fn.__globals__.get("__package__")))
         if any(part is builtins.globals or part is builtins.eval for part in parts):
@@ -194,7 +213,7 @@ class Reader:
             return Content(name) if name else self._opaque(obj)
         is_data = dataclasses.is_dataclass(kind) and not callable(obj)
         slots = any(getattr(base, "__slots__", ()) for base in kind.__mro__)
-        if _is_kernel(kind) or (is_data and not slots and kind.__new__ is object.__new__):
+        if is_kernel(kind) or (is_data and not slots and kind.__new__ is object.__new__):
             self._records.add(kind)
             return _record(obj)
         attributes = self._attributes(state, captures=callable(obj))
@@ -208,19 +227,19 @@ class Reader:
         make, arguments, saved, items, pairs = (*recipe, None, None, None)[:5]
         if isinstance(saved, dict) and saved.keys() == state.keys():
             saved = None
-        elif kind.__reduce__ is not object.__reduce__ and release(kind.__module__):
+        elif _has_own_recipe(kind) and release(kind.__module__):
             attributes = _ABSENT  # The library knows which of its attributes matter.
         rest = (saved, list(items or ()), list(pairs or ()))
         return Content("instance", (kind, attributes, make, arguments, *rest))
 
 
-def _is_kernel(kind: type) -> bool:
-    return kind.__name__ == "Kernel" and kind.__module__ == "jaxplan.graph.kernels"
+def _has_own_recipe(kind: type) -> bool:
+    return kind.__reduce__ is not object.__reduce__ or kind.__getstate__ is not object.__getstate__
 
 
 def _record(obj: Any) -> Content:
     """The short way, for the dataclasses and kernels that a large graph is made of."""
-    if _is_kernel(type(obj)):
+    if is_kernel(type(obj)):
         return Content(f"kernel {obj.differentiable} {obj.host} {obj.cache}", (obj.fn,))
     state = obj.__dict__
     return Content("record " + " ".join(state), (type(obj), *state.values()))

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from jaxplan.core.fingerprint.captures import Captured
 from jaxplan.core.fingerprint.content import Content, Reader, atom
 
 
-def fingerprint(*objects: Any, captured: bool = True) -> str:
+def fingerprint(*objects: Any, captured: Captured = "all") -> str:
     """A hash of what `objects` hold and do. See `Hasher`."""
     return Hasher(captured=captured)(*objects)
 
@@ -28,11 +29,11 @@ class Hasher:
     A function counts with its defaults, its closure and the globals that it reads, but without its
     name, place and docstring. Installed libraries count by name and version. An object that cannot
     be seen into equals only itself, or with `opaque_by_type` any of its class. A class may define
-    `__fingerprint__(self)` to return what stands for an instance. With `captured=False`, only the
-    code that a function reaches counts.
+    `__fingerprint__(self)` to return what stands for an instance. `captured` says how much of
+    what a function captures counts.
     """
 
-    def __init__(self, captured: bool = True, opaque_by_type: bool = False) -> None:
+    def __init__(self, captured: Captured = "all", opaque_by_type: bool = False) -> None:
         self._reader = Reader(captured, opaque_by_type)
         self._digests: dict[int, bytes] = {}
         self._alive: list[Any] = []  # An id is unique only while its object lives.

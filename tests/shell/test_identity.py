@@ -1,0 +1,123 @@
+"""What makes a call the same run as an earlier one, and what a failed step does next time."""
+
+import types
+
+import equinox as eqx
+import pandas as pd
+import pytest
+
+import jaxplan as jp
+from tests.support.shell import graph_of, run_step
+
+
+@pytest.mark.parametrize(
+    "make", [lambda k: types.SimpleNamespace(k=[k]), lambda k: pd.DataFrame({"k": [k]})]
+)
+def test_an_input_that_is_an_object_counts_by_its_content(tmp_path, make):
+    def step(settings):
+        return (yield jp.Effect(lambda: int(settings.k[0])))
+
+    program = jp.compile(graph_of(lambda g, c: g.step(step, c), c=make(0)))
+    assert [program.run({"c": make(k)}, tmp_path).outputs["y"] for k in (1, 2)] == [1, 2]
+    used = make(1)
+    for given in (used, used, make(1)):
+        program.run({"c": given}, tmp_path, "a")
+    with pytest.raises(jp.ReplayError, match="other inputs"):
+        program.run({"c": make(2)}, tmp_path, "a")
+
+
+def test_without_a_run_id_captured_constants_make_another_run_but_counters_do_not(tmp_path):
+    calls = 0
+
+    def run(k):
+        def read():
+            nonlocal calls
+            calls += 1
+            return k
+
+        def step():
+            return (yield jp.Effect(read))
+
+        return run_step(step, store=tmp_path).outputs["y"]
+
+    assert ([run(1), run(2), run(1)], calls) == ([1, 2, 1], 2)
+
+
+@pytest.mark.parametrize("run_id", [None, "a"])
+def test_a_run_does_not_change_its_own_code_by_logging(tmp_path, run_id):
+    seen, traces, best = [], [], None
+
+    def double(x):
+        traces.append(x.shape)
+        return 2 * x
+
+    def step(x):
+        nonlocal best
+        best = (yield jp.Effect(eqx.nn.Identity)) if best is None or seen else best
+        seen.append(best)
+        return x
+
+    for _ in range(2):
+        graph = graph_of(lambda g, x: g.step(step, g.call(double, x)), x=1.0)
+        run = jp.compile(graph).run({}, tmp_path, run_id)
+    assert [event.data["replayed"] for event in run.events] == [True]
+
+
+def test_a_function_that_a_step_is_handed_may_change_but_its_helper_may_not(tmp_path):
+    def run(effect, helper):
+        def step():
+            return helper((yield jp.Effect(effect)))
+
+        return run_step(step, store=tmp_path, run_id="a").outputs["y"]
+
+    def helper(x):
+        return x + 1
+
+    with pytest.raises(jp.KernelExecutionFailed):
+        run(lambda: 1 / 0, helper)
+    assert run(lambda: 1, helper) == 2
+
+    def helper(x):
+        return x + 2
+
+    with pytest.raises(jp.ReplayError, match="other code"):
+        run(lambda: 1, helper)
+
+
+def test_effect_ids_differ_between_stores(tmp_path):
+    def step():
+        return (yield jp.Effect(jp.effect_id))
+
+    ids = [run_step(step, store=tmp_path / name, run_id="a").outputs["y"] for name in "xyx"]
+    assert ids[0] == ids[2] != ids[1]
+
+
+@pytest.mark.parametrize("is_chained", [True, False])
+def test_a_failure_that_ended_its_step_is_tried_again_and_no_success_is(tmp_path, is_chained):
+    log = []
+
+    def do(name):
+        log.append(name)
+        if name == "flaky" and log.count(name) < 3:
+            raise OSError("not yet")
+        return name
+
+    def step():
+        value = None
+        try:
+            value = yield jp.Effect(do, "flaky")
+            yield jp.Effect(do, "use")
+        except OSError:
+            yield jp.Effect(do, "alert")
+            yield jp.Effect(do, "page")
+            if is_chained:
+                raise
+        finally:
+            yield jp.Effect(do, "clean")
+        return value.upper()
+
+    for _ in range(2):
+        with pytest.raises(jp.KernelExecutionFailed):
+            run_step(step, store=tmp_path)
+    assert [run_step(step, store=tmp_path).outputs["y"] for _ in range(2)] == ["FLAKY"] * 2
+    assert log == ["flaky", "alert", "page", "clean", "flaky", "flaky", "use"]
