@@ -30,6 +30,11 @@ def is_inexact(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, np.inexact)
 
 
+def is_float(leaf: Any) -> bool:
+    """Whether any leaf is an array that can have a derivative."""
+    return is_array(leaf) and is_inexact(leaf)
+
+
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """`jax.tree.flatten`, whose own annotation type checkers cannot resolve."""
     return jax.tree.flatten(tree)

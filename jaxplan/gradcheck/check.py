@@ -7,11 +7,11 @@ import jax
 
 from jaxplan.compiler.effects import is_effect
 from jaxplan.core.errors import ExecutionError, GraphError, InvalidBindingNode, suggest
-from jaxplan.core.values import describe, split
+from jaxplan.core.values import describe, is_float, split
 from jaxplan.gradcheck.compare import compare
 from jaxplan.gradcheck.promote import as_graph, promote, widen
 from jaxplan.gradcheck.report import GradientReport
-from jaxplan.gradcheck.vectors import Function, Space, float_leaves, float_names, is_float
+from jaxplan.gradcheck.vectors import Function, Space, float_leaves, float_names
 from jaxplan.gradcheck.verdict import PIN_ADVICE, decide
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.walk import all_nodes

@@ -11,9 +11,9 @@ import equinox as eqx
 import jax
 
 from jaxplan.core.errors import JaxplanError
-from jaxplan.core.values import Skeleton, is_array, split
+from jaxplan.core.values import Skeleton, is_array, is_float, split
 from jaxplan.gradcheck.promote import as_graph
-from jaxplan.gradcheck.vectors import float_leaves, is_float
+from jaxplan.gradcheck.vectors import float_leaves
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Body, Branch, Call, Definition, Loop, Map, Node, Stream
 from jaxplan.graph.operations import call_kernel

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplan.core.values import is_inexact
+from jaxplan.core.values import is_float, is_inexact
 from jaxplan.gradcheck.compare import compare
 from jaxplan.gradcheck.differences import State
 from jaxplan.gradcheck.directions import random_weights
 from jaxplan.gradcheck.observe import Sample, Samples
 from jaxplan.gradcheck.promote import wide
-from jaxplan.gradcheck.vectors import Function, Space, float_leaves, float_names, is_float
+from jaxplan.gradcheck.vectors import Function, Space, float_leaves, float_names
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Call, Definition, Grad
 from jaxplan.graph.walk import all_nodes

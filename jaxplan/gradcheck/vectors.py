@@ -9,12 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.errors import BranchError, LoopError
-from jaxplan.core.values import is_array, is_inexact, leaf_names
+from jaxplan.core.values import is_float, leaf_names
 from jaxplan.gradcheck.promote import wide
-
-
-def is_float(leaf: Any) -> bool:
-    return is_array(leaf) and is_inexact(leaf)
 
 
 def float_leaves(tree: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxplan.core.errors import GraphError, JaxplanError
-from jaxplan.core.values import Skeleton, describe, is_array, is_inexact, split
+from jaxplan.core.values import Skeleton, describe, is_array, is_float, split
 from jaxplan.graph.nodes import Grad
 from jaxplan.graph.operations import blame
 
@@ -18,7 +18,7 @@ def differentiate(node: Grad, fn: Callable[[Any], tuple[Any, Any]], x: Any) -> t
     `extra` is not differentiated. Only floating-point arrays have derivatives; every other leaf
     of `x`, or of a Jacobian's result, gets None.
     """
-    point, x_skeleton = _split_by(_is_float, x)
+    point, x_skeleton = _split_by(is_float, x)
     if not point:
         raise GraphError(
             f"node {node.id!r} has no floating-point array to differentiate by in {describe(x)}.",
@@ -31,7 +31,7 @@ def differentiate(node: Grad, fn: Callable[[Any], tuple[Any, Any]], x: Any) -> t
     def on_arrays(leaves: list[Any]) -> tuple[Any, list[Any]]:
         result, extra = fn(x_skeleton.fill(leaves))
         value, aux = _value_and_aux(node, result)
-        floats, skeletons["value"] = _split_by(_is_float, value)
+        floats, skeletons["value"] = _split_by(is_float, value)
         passed, skeletons["passed"] = _split_by(is_array, (aux, extra))
         return (value if node.mode == "value_and_grad" else floats), passed
 
@@ -53,10 +53,6 @@ _TRANSFORMS: dict[str, Callable[..., Any]] = {
     "forward": jax.jacfwd,
     "reverse": jax.jacrev,
 }
-
-
-def _is_float(leaf: Any) -> bool:
-    return is_array(leaf) and is_inexact(leaf)
 
 
 def _split_by(keep: Callable[[Any], bool], tree: Any) -> tuple[list[Any], Skeleton]:
