@@ -35,7 +35,7 @@ class Rows:
         known = {total: whole, done: expected}
         for count, chunk in enumerate(chunks, 1):
             self.hash_before, self.hash = self.hash, digest((self.hash, chunk))
-            if known.get(count, self.hash) != self.hash or (end.is_filled and count > total):
+            if known.get(count, self.hash) != self.hash or (total is not None and count > total):
                 raise self._other_rows()
             if count > done:
                 yield chunk

@@ -59,5 +59,7 @@ def test_a_killed_run_resumes_bit_identical_and_repeats_no_recorded_effect(attem
             assert recorded.isdisjoint(lines(folder, "effects")[before:])
             recorded |= {line[7:] for line in lines(folder, "events") if line.startswith("effect ")}
         assert lines(folder, "result") == lines(calm, "result")
-        assert set(lines(folder, "effects")) == set(lines(calm, "effects")) >= recorded != set()
+        ids = set(lines(folder, "effects"))  # Each store has its own, which no kill may change.
+        assert len(ids) == len(set(lines(calm, "effects")))
+        assert ids >= recorded != set()
     print(f"{kills} kills in {rounds} runs")
