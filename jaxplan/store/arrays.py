@@ -14,7 +14,7 @@ import numpy as np
 from jaxplan.store.failures import damaged, reporting
 from jaxplan.xla.unify import weaken
 
-INLINE_BYTES = 1 << 16
+INLINE_BYTES = 1 << 14
 
 
 class Stored(NamedTuple):

@@ -118,7 +118,7 @@ def test_a_full_disk_under_the_log_is_an_error_that_loses_no_recorded_effect(tmp
 
 def test_a_full_database_is_an_error_that_loses_no_recorded_effect(tmp_path):
     calls = []
-    step = measuring(calls, 4000)
+    step = measuring(calls, 2000)
     with Store(tmp_path, write=True) as store:
         store.query("PRAGMA max_page_count = 8")
         with pytest.raises(jp.StoreError, match="the disk is full"):
