@@ -136,14 +136,16 @@ def conform(declared: Input, value: Any, dims: Dims) -> Any:
         try:
             data, skeleton = split(value)
         except (TypeError, ValueError) as error:
-            raise _mismatch(declared, f"is not a pytree: {error}", "Use sortable keys.") from error
+            raise input_mismatch(
+                declared, f"is not a pytree: {error}", "Use sortable keys."
+            ) from error
         return skeleton.fill([_convert(declared, leaf) for leaf in data])
     array = _convert(declared, _one_array(declared, value))
     _check_shape(declared, array.shape, dims)
     return array
 
 
-def _mismatch(declared: Input, problem: str, fix: str) -> InputShapeMismatch:
+def input_mismatch(declared: Input, problem: str, fix: str) -> InputShapeMismatch:
     return InputShapeMismatch(f"input {declared.name!r} {problem}.", fix, declared.id)
 
 
@@ -157,7 +159,9 @@ def _one_array(declared: Input, value: Any) -> Any:
         array = None
     if not is_array(array):
         problem = f"expects an array of shape {declared.shape}, but got {describe(value)}"
-        raise _mismatch(declared, problem, "Pass an array, or declare the input without a shape.")
+        raise input_mismatch(
+            declared, problem, "Pass an array, or declare the input without a shape."
+        )
     return array
 
 
@@ -172,7 +176,9 @@ def _convert(declared: Input, leaf: Any) -> Any:
     source = leaf if is_array(leaf) else np.asarray(leaf)
     if declared.dtype is not None and kind_of(source.dtype) > kind_of(declared.dtype):
         problem = f"expects dtype {declared.dtype}, but got {describe(source)}"
-        raise _mismatch(declared, problem, "Convert the value first; doing so would lose data.")
+        raise input_mismatch(
+            declared, problem, "Convert the value first; doing so would lose data."
+        )
     if (
         isinstance(source, jax.Array)
         and declared.dtype is None
@@ -190,7 +196,7 @@ def _convert(declared: Input, leaf: Any) -> Any:
         converted = source.astype(dtype)
     if source.dtype == object or (dtype.kind in "iu" and not np.array_equal(converted, source)):
         problem = f"holds an integer that does not fit in {dtype}"
-        raise _mismatch(declared, problem, "Pass it as a float, or enable 64-bit precision.")
+        raise input_mismatch(declared, problem, "Pass it as a float, or enable 64-bit precision.")
     return converted
 
 
@@ -202,12 +208,12 @@ def _check_shape(declared: Input, shape: tuple[int, ...], dims: Dims) -> None:
         for dim, size in zip(declared.shape, shape, strict=True)
     ):
         fix = "Pass that shape. For a batch of values, use jax.vmap(program)."
-        raise _mismatch(declared, f"has shape {shape}, but expected {declared.shape}", fix)
+        raise input_mismatch(declared, f"has shape {shape}, but expected {declared.shape}", fix)
     for dim, size in zip(declared.shape, shape, strict=True):
         if isinstance(dim, str):
             expected, source = dims.setdefault(dim, (size, declared.name))
             if size != expected:
-                raise _mismatch(
+                raise input_mismatch(
                     declared,
                     f"has shape {shape}, but its dim {dim!r} is {expected} in input {source!r}",
                     f"Give dim {dim!r} the same size everywhere.",

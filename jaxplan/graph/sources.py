@@ -14,7 +14,7 @@ from jaxplan.core.errors import InputShapeMismatch
 from jaxplan.core.host import is_key
 from jaxplan.core.values import Skeleton, describe, flatten, is_array, split
 from jaxplan.graph import rules
-from jaxplan.graph.bindings import conform
+from jaxplan.graph.bindings import conform, input_mismatch
 from jaxplan.graph.host import Once, is_chunks
 from jaxplan.graph.nodes import Input, Stream
 from jaxplan.graph.operations import blame
@@ -77,7 +77,7 @@ def _chunks(node: Stream, declared: Input | None, value: Any, skip: int) -> Chun
         elif _layout(blank) != _layout(first):
             found, expected = (jax.tree.map(describe, tree) for tree in (blank, first))
             problem = f"gives rows like {expected}, and then, from row {total}, like {found}"
-            raise _mismatch(declared, problem, "Give every chunk the same columns and dtype.")
+            raise input_mismatch(declared, problem, "Give every chunk the same columns and dtype.")
         start, total = max(to_skip - total, 0), total + count
         while start < count:
             stop = min(start + size - filled, count)
@@ -87,10 +87,12 @@ def _chunks(node: Stream, declared: Input | None, value: Any, skip: int) -> Chun
                 yield conform(of_chunk, _joined(skeleton, held), {})
                 held, filled = [], 0
     if declared.shape and isinstance(rows := declared.shape[0], int) and rows != total:
-        raise _mismatch(declared, f"has {total} rows, but expected {rows}", "Pass that many.")
+        raise input_mismatch(declared, f"has {total} rows, but expected {rows}", "Pass that many.")
     if total <= to_skip - size:
         problem = f"has {total} rows, but an earlier run had read more"
-        raise _mismatch(declared, problem, "To resume, pass the same source, from its first row.")
+        raise input_mismatch(
+            declared, problem, "To resume, pass the same source, from its first row."
+        )
     if held:
         yield conform(of_chunk, _joined(skeleton, held), {})
     elif total == 0 and first is not None:
@@ -130,10 +132,6 @@ def _layout(tree: Any) -> Any:
 def _joined(skeleton: Skeleton, held: list[list[Any]]) -> Any:
     columns = zip(*held, strict=True)
     return skeleton.fill(held[0] if len(held) == 1 else list(map(rules.concatenate, columns)))
-
-
-def _mismatch(declared: Input, problem: str, fix: str) -> InputShapeMismatch:
-    return InputShapeMismatch(f"input {declared.name!r} {problem}.", fix, declared.id)
 
 
 def _copy_rows(array: Any, start: int, stop: int) -> Any:

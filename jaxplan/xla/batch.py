@@ -24,7 +24,8 @@ class Lanes:
     """`prepared`, compiled now for `size` lanes. Graphs that share an executable share this too.
 
     `arguments` are those of one lane. `columns` has an entry for each of their leaves and then for
-    the seed: the lanes' values stacked, or None if they share that one.
+    the seed: the lanes' values stacked, or None if they share that one. Call it in the precision
+    that it was made in.
     """
 
     def __init__(
@@ -41,7 +42,6 @@ class Lanes:
         mesh = Mesh(np.array(devices), (_LANES,)) if count > 1 else None
         fixed = prepared.data, select(given, is_shared)
         self._fixed = jax.device_put(fixed, mesh and NamedSharding(mesh, PartitionSpec()))
-        self._x64 = jax.enable_x64.value
         key = is_shared, self._own, self._padded, count, jax.default_device.value
         with _lock:
             known = _compiled.setdefault(prepared.executable, {})
@@ -69,11 +69,8 @@ class Lanes:
             # Copies of a real lane can neither hang nor fault on their own.
             rows = np.minimum(np.arange(self._padded), self._size - 1)
             columns = [x[rows] for x in columns]
-        with jax.enable_x64(self._x64):
-            results = self._compiled(self._fixed, list(columns))
-            return jax.tree.map(
-                lambda x: (x if is_key(x) else np.asarray(x))[: self._size], results
-            )
+        results = self._compiled(self._fixed, list(columns))
+        return jax.tree.map(lambda x: (x if is_key(x) else np.asarray(x))[: self._size], results)
 
 
 def _over_lanes(
