@@ -11,7 +11,21 @@ def diffuse(y):
     return jnp.roll(y, 1) + jnp.roll(y, -1) - 2 * y
 
 
-@pytest.mark.parametrize(("field", "is_stencil"), [(diffuse, True), (jnp.sin, False)])
+def advect(y):
+    """It reads each shifted copy twice."""
+    return diffuse(y) - y * (jnp.roll(y, -1) - jnp.roll(y, 1)) / 2
+
+
+def advect_rows(y):
+    y = y.reshape(4, 16)
+    shifted = jnp.concatenate([y[:, :0], y[:, 2:], -y[:, 1:2], y[:, :1]], axis=1)
+    return (shifted * jnp.cos(shifted) - jnp.roll(y, 1, axis=0)).ravel()
+
+
+@pytest.mark.parametrize(
+    ("field", "is_stencil"),
+    [(diffuse, True), (advect, True), (advect_rows, True), (jnp.sin, False)],
+)
 def test_only_a_stencil_has_its_values_stored_and_the_results_are_the_same(x64, field, is_stencil):
     def midpoint(y, h):
         return y + h * field(y + h / 2 * field(y))
