@@ -33,11 +33,17 @@ class Program:
     """A compiled graph. If it is pure, it is an ordinary JAX function of its inputs."""
 
     def __init__(self, graph: Graph, registry: KernelRegistry | None = None) -> None:
-        self._script = Script(graph, registry)
-        self._compiled = self._script.compiled
+        self.__setstate__(Script(graph, registry))
+
+    def __getstate__(self) -> Script:
+        """A pickle or a copy has no executables."""
+        return self._script
+
+    def __setstate__(self, script: Script) -> None:
+        self._script, self._compiled = script, script.compiled
         self._names = [declared.name for declared in self.definition.inputs]
         self._shortcuts: tuple[Shortcut, ...] = ()
-        self.__name__ = graph.name
+        self.__name__ = script.graph.name
 
     @property
     def plan(self) -> ExecutionPlan:
@@ -131,7 +137,17 @@ class Program:
                 f"graph {self.__name__!r} has the inputs {names}, but got {len(args)} values.",
                 "Pass inputs by name.",
             )
+        if len(args) == 1 and not inputs and self._is_dict_of_inputs(args[0]):
+            raise InvalidBindingNode(
+                f"graph {self.__name__!r} takes its inputs as keywords, but got a dict of them.",
+                "Write program(**inputs), or program.run(inputs).",
+            )
         return [*zip(names, args, strict=False), *inputs.items()]
+
+    def _is_dict_of_inputs(self, value: Any) -> bool:
+        """Only an input with a shape is sure not to be a dict."""
+        first = self.definition.inputs[0]
+        return first.shape is not None and isinstance(value, dict) and first.name in value
 
     def _prepare(
         self, bindings: Bindings, named: bool = False, reports_caps: bool = False

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -176,3 +179,22 @@ def test_a_python_integer_can_start_a_loop_of_floats():
 
     for run in program_and_oracle(build, "a"):
         assert [run(4), run(9)] == [2, 3]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_program_that_has_run_can_be_copied_as_it_was_compiled(duplicate):
+    g = jp.Graph("powers")
+    x = g.input("x", shape=())
+    g.output(y=g.loop(lambda y: g.call("add", y * x, 1.0), x, 2).carry)
+    program = jp.compile(g)
+    assert program(x=2.0) == {"y": 11}
+    g.output(later=x + 1)
+    assert duplicate(program)(x=3.0) == {"y": 31}
+
+
+def test_a_dict_of_inputs_is_refused_with_the_way_to_pass_it():
+    g = jp.Graph()
+    g.output(y=g.input("x", shape=()) + 1)
+    with pytest.raises(jp.InvalidBindingNode, match=r"program\(\*\*inputs\)"):
+        jp.compile(g)({"x": 1.0})
+    assert compiled(lambda g, x: x["x"] + 1, "x")({"x": 1.0}) == 2

@@ -85,10 +85,13 @@ class Ref:
         checked = self._step(Access("unpack", n), self._like)
         return tuple(checked[i] for i in range(n))
 
-    def __iter__(self) -> Iterator["Ref"]:
+    def __len__(self) -> int:
         if not isinstance(self._like, tuple | list):
-            self._refuse("has no length to iterate over", "Write ref.unpack(n), or g.map.")
-        return (self[i] for i in range(len(self._like)))
+            self._refuse("has no length", "Write ref.unpack(n), g.map, or g.call(len, ref).")
+        return len(self._like)
+
+    def __iter__(self) -> Iterator["Ref"]:
+        return (self[i] for i in range(len(self)))
 
     def _refuse(self, problem: str, fix: str) -> NoReturn:
         raise GraphError(f"{self!r} {problem} while the graph is built.", fix, self._use.node)

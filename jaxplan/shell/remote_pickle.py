@@ -21,9 +21,7 @@ from ray import cloudpickle
 
 from jaxplan.core.fingerprint.libraries import release
 from jaxplan.core.values import flatten
-from jaxplan.graph.builder import definition
 from jaxplan.graph.names import ByName, import_name
-from jaxplan.shell.script import Script
 
 _FIELD_OPTIONS = "default", "default_factory", "init", "repr", "compare", "kw_only"
 _MADE_WITH_A_CLASS = {
@@ -80,9 +78,6 @@ class _Pickler(cloudpickle.Pickler):
             return self._reduce_class(obj)
         if isinstance(obj, types.FunctionType):
             return self._reduce_code(obj)
-        script = getattr(obj, "__dict__", {}).get("_script")
-        if isinstance(script, Script) and _is_as_compiled(script):
-            return type(obj), (script.graph, script.registry)  # A `Program`, without executables.
         if self._is_sent(home) and isinstance(obj, functools._lru_cache_wrapper):
             return functools.lru_cache, (obj.__wrapped__,)
         # A library's jitted function or custom rule would otherwise be copied.
@@ -129,11 +124,6 @@ class _Pickler(cloudpickle.Pickler):
             return reduced
         *start, state, _, _, fill = reduced
         return *start, (fill, state, _registration(cls)), None, None, _fill_and_register
-
-
-def _is_as_compiled(script: Script) -> bool:
-    now, then = definition(script.graph), script.source
-    return (now.inputs, now.body.nodes, now.outputs) == (then.inputs, then.body.nodes, then.outputs)
 
 
 def _reduce_error(error: Exception) -> Any:

@@ -21,10 +21,16 @@ from jaxplan.xla.region import MAX_REMEMBERED, Region
 
 
 class Script:
-    def __init__(self, graph: Graph, registry: KernelRegistry | None = None) -> None:
-        self.graph = graph
+    def __init__(
+        self,
+        graph: Graph,
+        registry: KernelRegistry | None = None,
+        source: nodes.Definition | None = None,
+    ) -> None:
+        """`source` is an earlier snapshot of `graph`, to run in place of what it is now."""
+        self.graph, self._given_registry = graph, registry
         self.registry = KernelRegistry.default() if registry is None else registry
-        self.source = definition(graph)
+        self.source = definition(graph) if source is None else source
         self.compiled = compile_graph(self.source, self.registry)
         self.definition = self.compiled.definition
         self._plans = {self.definition.body: self.compiled.plan}
@@ -33,6 +39,9 @@ class Script:
         self._regions: dict[bool, Region] = {}
         self._children: dict[Graph, Script] = {}
         self._alone: dict[str, Stretch] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Script, (self.graph, self._given_registry, self.source)
 
     def bind(self, bindings: Bindings) -> Bound:
         return bind(self.graph, self.source, bindings)

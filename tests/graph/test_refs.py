@@ -139,3 +139,13 @@ def test_a_kernel_may_build_and_run_a_graph_of_its_own():
     g = jp.Graph()
     g.output(y=g.call(lambda v: through_graph(lambda r: r * r, v), 3.0))
     assert jp.Executor().execute(g, {})["y"] == 9
+
+
+def test_a_ref_has_a_length_only_where_its_structure_is_known():
+    g = jp.Graph()
+    x = g.input("x")
+    assert len(g.loop(lambda pair: pair, (x, x), 1).carry) == 2
+    with pytest.raises(jp.GraphError, match=r"g\.call\(len, ref\)"):
+        len(x)
+    g.output(n=g.call(len, x))
+    assert jp.compile(g)(x=np.ones(3))["n"] == 3
