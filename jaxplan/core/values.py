@@ -40,7 +40,7 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree)
 
 
-def _is_module(value: object) -> bool:
+def is_module(value: object) -> bool:
     # Importing Equinox takes 0.2 s, and there can be no module unless somebody has.
     return isinstance(value, getattr(sys.modules.get("equinox"), "Module", ()))
 
@@ -48,12 +48,19 @@ def _is_module(value: object) -> bool:
 def data_mask(tree: Any) -> list[bool]:
     """For each leaf of `tree`, whether it is data."""
     mask: list[bool] = []
-    for item in jax.tree.leaves(tree, is_leaf=_is_module):
-        if _is_module(item):
+    for item in jax.tree.leaves(tree, is_leaf=is_module):
+        if is_module(item):
             mask += map(is_array, jax.tree.leaves(item))
         else:
             mask.append(is_array(item) or is_number(item))
     return mask
+
+
+def native(leaf: Any) -> Any:
+    """`leaf` in this machine's byte order, the only one that JAX takes. Files may have another."""
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:
+        return leaf.astype(leaf.dtype.newbyteorder())
+    return leaf
 
 
 def to_jax(leaf: Any) -> jax.Array:
@@ -71,7 +78,7 @@ def to_jax(leaf: Any) -> jax.Array:
             raise OverflowError(
                 f"an integer does not fit in {limits.dtype}; enable 64-bit precision"
             )
-    return jnp.array(leaf)  # A copy: on CPU, `asarray` may alias a buffer that is later refilled.
+    return jnp.array(native(leaf))  # A copy: on CPU, `asarray` may alias a buffer that is refilled.
 
 
 def normalise(tree: Any) -> Any:

@@ -18,7 +18,7 @@ from jaxplan.core.errors import (
     suggest,
 )
 from jaxplan.core.keys import root_key
-from jaxplan.core.values import describe, is_array, is_number, normalise, split
+from jaxplan.core.values import describe, is_array, is_number, native, normalise, split
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.host import Once, host_uses, is_taken_whole
 from jaxplan.graph.nodes import Definition, Input, Loop, Marker
@@ -173,7 +173,7 @@ def kind_of(dtype: Any) -> int:
 
 def _convert(declared: Input, leaf: Any) -> Any:
     """A data leaf, strongly typed, in the declared dtype or else in the precision in use."""
-    source = leaf if is_array(leaf) else np.asarray(leaf)
+    source = native(leaf) if is_array(leaf) else np.asarray(leaf)
     if declared.dtype is not None and kind_of(source.dtype) > kind_of(declared.dtype):
         problem = f"expects dtype {declared.dtype}, but got {describe(source)}"
         raise input_mismatch(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.errors import GraphError
-from jaxplan.core.values import data_mask, is_array, is_number
+from jaxplan.core.values import data_mask, is_array, is_number, native
 from jaxplan.graph.kernels import Kernel, as_kernel, function_name
 from jaxplan.graph.nodes import MAX_DEPTH, Body, Call, Index, Input, Marker, Node
 from jaxplan.graph.ref import Outputs, Ref
@@ -140,7 +140,9 @@ class Draft:
                     "Return the parts as a tuple, and make the jp.Next last in the loop's body.",
                     owner,
                 )
-            return Traced(leaf) if is_data and not (static and static(leaf)) else Static(leaf)
+            return (
+                Traced(native(leaf)) if is_data and not (static and static(leaf)) else Static(leaf)
+            )
 
         leaves, treedef = jax.tree.flatten(tree)
         return Template(treedef, tuple(map(convert, leaves, data_mask(tree))))

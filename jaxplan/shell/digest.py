@@ -23,6 +23,8 @@ _MAX_DEPTH = 100
 
 
 def by_name(value: Any) -> str:
+    if type(value).__module__.partition(".")[0] == "pandas":  # Data, though not plain data.
+        return by_content(value)
     return function_name(value) if callable(value) else type(value).__name__
 
 

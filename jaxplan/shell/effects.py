@@ -1,5 +1,6 @@
 """Calling ordinary Python: a step's effects, and host and cached kernels."""
 
+import asyncio
 import inspect
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,8 @@ from jaxplan.store.journal import short_name
 
 enclosing_scope: ContextVar[Scope | None] = ContextVar("enclosing_scope", default=None)
 """That of the running effect, so that a program which it calls stops with it."""
+watched_files: ContextVar[tuple[str, ...]] = ContextVar("watched_files", default=())
+"""Digests of the files that a cached kernel may open, though it is given only their names."""
 
 
 class Failure(Exception):
@@ -63,9 +66,8 @@ def run_kernel(node: Call, place: Place) -> Any:
         value = slot.load()
     elif kernel.cache and journal is not None:
         content = to_host(given) if kernel.host else given
-        key = fingerprint(
-            place.script.kernel_digest(node.id, kernel), content, jax.enable_x64.value
-        )
+        code = place.script.kernel_digests.of(node.id, kernel)
+        key = fingerprint(code, content, jax.enable_x64.value, *watched_files.get())
         value = slot.save(cached(journal.store, slot.codec, key, compute))
     else:
         value = slot.save(compute())
@@ -126,6 +128,8 @@ def _call(place: Place, call: Callable[[], Any], timeout: float | None) -> Any:
     awaited, cancel = place.session.event_loop.submit(result)
     try:
         if scope.wait(awaited, timeout and timeout - (time.monotonic() - began)):
+            if isinstance(error := awaited.exception(), asyncio.CancelledError):
+                raise RuntimeError("something that the effect awaited was cancelled") from error
             return awaited.result()
         raise _late(timeout)
     finally:

@@ -163,6 +163,7 @@ def _open(place: Place, bound: Bound, options: Options, stack: ExitStack) -> Non
     store = store if isinstance(store, Store) else stack.enter_context(Store(store, write=True))
     session.journal = stack.enter_context(open_journal(store, run_id))
     session.name = _identify(session.journal, inputs, code, options.allow_code_change)
+    stack.enter_context(place.script.caching())
     for id, value in (options.answers or {}).items():
         questions.answer(store, id, value, run_id)
 

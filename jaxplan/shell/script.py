@@ -1,5 +1,7 @@
 """A compiled graph, with what running it has made and may use again."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeGuard
@@ -11,10 +13,11 @@ from jaxplan.core.values import normalise
 from jaxplan.graph import nodes
 from jaxplan.graph.bindings import Bindings, Bound, bind
 from jaxplan.graph.builder import Graph, definition
-from jaxplan.graph.kernels import Kernel, KernelRegistry
+from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.template import Leaf, Static
 from jaxplan.graph.walk import all_nodes, rewrite
 from jaxplan.shell.digest import by_code, by_content, digest
+from jaxplan.shell.kernel_digests import KernelDigests
 from jaxplan.shell.schedule import Schedule, Scheduler
 from jaxplan.shell.stretch import Stretch
 from jaxplan.xla.region import MAX_REMEMBERED, Region
@@ -35,7 +38,7 @@ class Script:
         self.definition = self.compiled.definition
         self._plans = {self.definition.body: self.compiled.plan}
         self._schedules: dict[tuple[nodes.Body, bool], Schedule | Stretch] = {}
-        self._kernel_digests: dict[str, str] = {}
+        self.kernel_digests = KernelDigests()
         self._regions: dict[bool, Region] = {}
         self._children: dict[Graph, Script] = {}
         self._alone: dict[str, Stretch] = {}
@@ -115,13 +118,24 @@ class Script:
         functions = [node.fn if isinstance(node, nodes.Step) else node.kernel for node in effects]
         leaves = (leaf for node in effects for arg in node.args for leaf in arg.leaves)
         statics = digest([leaf.value for leaf in leaves if isinstance(leaf, Static)], by_content)
-        return Hasher("constants", opaque_by_type=True)(functions, statics)
+        # A cached kernel's result is a function of all that it captures.
+        cached = [fn for fn in functions if getattr(fn, "cache", False)]
+        content = Hasher("read", opaque_by_type=True)(cached)
+        return Hasher("constants", opaque_by_type=True)(functions, statics, content)
 
-    def kernel_digest(self, node: str, kernel: Kernel) -> str:
-        """Its code and captured values, as they were when the node first ran."""
-        if node not in self._kernel_digests:
-            self._kernel_digests[node] = fingerprint(kernel, captured="read")
-        return self._kernel_digests[node]
+    @contextmanager
+    def caching(self) -> Iterator[None]:
+        """The time of a run that keeps its kernels' results, and those of its children's."""
+        for script in self._family():
+            script.kernel_digests.begin_run()
+        try:
+            yield
+        finally:
+            for script in self._family():
+                script.kernel_digests.end_run()
+
+    def _family(self) -> list["Script"]:
+        return [self, *(s for child in list(self._children.values()) for s in child._family())]
 
     def alone(self, node: nodes.Call) -> Stretch:
         """A cached kernel's call as a region."""

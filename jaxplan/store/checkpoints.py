@@ -7,7 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+import jax.numpy as jnp
+import numpy as np
+
 from jaxplan.core.errors import StoreError
+from jaxplan.core.host import is_key
 from jaxplan.store.codec import Codec
 from jaxplan.store.database import Store
 from jaxplan.store.failures import damaged, reporting
@@ -103,7 +107,7 @@ def curves(store: Store, run: str) -> dict[str, Records]:
 
 def joined(chunks: Sequence[Records]) -> Records:
     def join(parts: list[Any]) -> Any:
-        return parts[0].__array_namespace__().concat(parts)  # NumPy has no PRNG keys.
+        return (jnp if is_key(parts[0]) else np).concatenate(parts)
 
     return {name: join([chunk[name] for chunk in chunks]) for name in chunks[0]} if chunks else {}
 

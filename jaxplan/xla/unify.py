@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core.primitives import convert_element_type_p
 
 from jaxplan.core.values import is_array, is_number, static_key, to_jax
 
@@ -61,7 +62,7 @@ def cast(value: Any, t: Any) -> Any:
 
 def weaken(value: Any) -> Any:
     """`value` typed as a Python number is, so that it takes the precision of what it meets."""
-    return lax.full_like(value.dtype.type(0).item(), value, shape=value.shape)
+    return convert_element_type_p.bind(value, new_dtype=value.dtype, weak_type=True, sharding=None)
 
 
 def cast_all(values: Sequence[Any], types: Sequence[Any]) -> list[Any]:

@@ -179,3 +179,16 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, caplog):
     run = program.run({}, tmp_path)
     assert (progress(run), "is damaged" in caplog.text) == ([6, 8], True)
     assert_identical(run.outputs["y"], start + 8)
+
+
+def test_a_loop_in_the_shell_resumes_with_keys_among_its_records(tmp_path):
+    def build(g):
+        def body(x):
+            return jp.Next(g.call(through_host, x), record=g.key())
+
+        return g.call(jax.random.key_data, g.loop(body, 0.0, 7, save_every=2).history)
+
+    program = jp.compile(graph_of(build))
+    with pytest.raises(Crash):
+        program.run({}, tmp_path, on_event=crash_at(4))
+    assert_identical(program.run({}, tmp_path).outputs, program())

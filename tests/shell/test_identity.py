@@ -121,3 +121,67 @@ def test_a_failure_that_ended_its_step_is_tried_again_and_no_success_is(tmp_path
             run_step(step, store=tmp_path)
     assert [run_step(step, store=tmp_path).outputs["y"] for _ in range(2)] == ["FLAKY"] * 2
     assert log == ["flaky", "alert", "page", "clean", "flaky", "flaky", "use"]
+
+
+def calling(kernel):
+    return jp.compile(graph_of(lambda g, x: g.call(kernel, x), x=1.0))
+
+
+def test_without_a_run_id_a_captured_module_or_a_cached_kernels_settings_make_another_run(tmp_path):
+    def with_model(k):
+        slope = eqx.nn.PReLU(k)
+        return calling(jp.kernel(host=True)(lambda x: slope(-x)))
+
+    def with_settings(k):
+        settings = {"k": k}
+        return calling(jp.kernel(host=True, cache=True)(lambda x: -x * settings["k"]))
+
+    for make in with_model, with_settings:
+        assert [make(k).run({"x": 1.0}, tmp_path).outputs["y"] for k in (2.0, 3.0)] == [-2, -3]
+
+
+def test_a_cached_host_kernel_sees_edits_between_runs_and_not_its_own_counting(tmp_path):
+    state = {"k": 2.0, "calls": 0}
+
+    @jp.kernel(host=True, cache=True)
+    def scale(x):
+        state["calls"] += 1
+        return x * state["k"]
+
+    program = calling(scale)
+    assert [program.run({"x": 1.0}, tmp_path, id).outputs["y"] for id in "ab"] == [2, 2]
+    assert state["calls"] == 1
+    state["k"] = 3.0
+    assert program.run({"x": 10.0}, tmp_path, "c").outputs["y"] == 30
+    state.update(k=2.0, calls=0)
+    assert calling(scale).run({"x": 10.0}, tmp_path, "d").outputs["y"] == 20
+
+
+def test_the_method_of_a_global_object_is_a_helper_and_its_state_is_not(tmp_path):
+    def run(offset, state):
+        scope = {"jp": jp, "__name__": "lab"}
+        source = f"""
+class Sensor:
+    def read(self, x): return x + {offset}
+sensor = Sensor()
+sensor.state = {state}
+def step(): return (yield jp.Effect(sensor.read, 1))
+"""
+        exec(source, scope)
+        return jp.compile(graph_of(lambda g: g.step(scope["step"]))).run({}, tmp_path, "a")
+
+    assert run(1, state=0).outputs == run(1, state=5).outputs == {"y": 2}
+    with pytest.raises(jp.ReplayError, match="other code"):
+        run(2, state=0)
+
+
+def test_an_effect_on_another_table_is_another_effect(tmp_path):
+    tables = [pd.DataFrame({"k": [k]}) for k in (2, 1, 1)]
+
+    def step():
+        return (yield jp.Effect(len, tables.pop()))
+
+    program = jp.compile(graph_of(lambda g: g.step(step)))
+    assert program.run({}, tmp_path, "a").outputs == program.run({}, tmp_path, "a").outputs
+    with pytest.raises(jp.ReplayError):
+        program.run({}, tmp_path, "a")

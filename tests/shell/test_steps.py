@@ -285,3 +285,18 @@ def test_an_effectful_program_cannot_be_transformed(transform):
 def test_a_wrong_option_of_run_is_named(option):
     with pytest.raises(jp.GraphError, match=f"got {next(iter(option))}="):
         run_step(int, **option)
+
+
+def test_an_effect_that_awaits_what_it_cancelled_fails_and_is_tried_again():
+    attempts = []
+
+    async def flaky():
+        attempts.append(task := asyncio.create_task(asyncio.sleep(0, 7)))
+        if len(attempts) == 1:
+            task.cancel()
+        return await task
+
+    def step():
+        return (yield jp.Effect(flaky).options(retries=1))
+
+    assert run_step(step).outputs == {"y": 7}

@@ -13,6 +13,8 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jaxplan.core.values import is_module
+
 Captured = Literal["all", "read", "constants", "code"]
 """Each leaves out more. "read" leaves out the variables that a function assigns or only adds to,
 such as logs and counters. "constants" also leaves out containers and objects that may change."""
@@ -36,6 +38,8 @@ def is_code(value: Any) -> bool:
 def is_constant(value: Any) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(is_constant(item) or is_code(item) for item in value)
+    if is_module(value):
+        return True
     if dataclasses.is_dataclass(kind := type(value)):
         return bool(vars(kind).get("__dataclass_params__") and kind.__dataclass_params__.frozen)  # type: ignore[attr-defined]
     return isinstance(value, (*_CONSTANT, np.ndarray, np.generic, jax.Array))

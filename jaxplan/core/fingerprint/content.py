@@ -154,7 +154,13 @@ class Reader:
             helper = value.fn if is_kernel(type(value)) else value
             if not is_code(value) or getattr(helper, "__name__", None) != read.name:
                 return _DATA
-        return self._capture(value)
+        counted = self._capture(value)
+        if counted is _DATA and read.is_global and read.attributes:
+            # A global object is data, but the method that is taken from it is a helper.
+            method = inspect.getattr_static(type(value), read.attributes[0], None)
+            if isinstance(method, FunctionType) and not release(method.__module__):
+                return method
+        return counted
 
     def _attributes(self, state: Mapping[str, Any], captures: bool) -> Content:
         names = sorted(state.keys() - _NOTES)
@@ -199,6 +205,7 @@ class Reader:
             name: member
             for name, member in vars(cls).items()
             if type(member).__name__ not in ("member_descriptor", "_tuplegetter")
+            and not name.startswith("__pydantic_")  # Derived from the rest, and full of addresses.
         }
         # The name counts: two empty classes differ to `isinstance`.
         parts = (cls.__name__, type(cls), cls.__bases__, self._attributes(members, captures=True))
