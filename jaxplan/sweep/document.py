@@ -139,6 +139,10 @@ class _Builder:
                 raise place.error(f"the key {name!r} is repeated.", f"It is also at {first}.")
             self.places[(*key, name)] = place
             own[name] = self._node(next(self._stream), (*key, name))
+            if own[name] is None and ":" in name and not event.style:
+                raise place.error(
+                    f"{name!r} is a key with no value.", "Put a space after the colon."
+                )
         merged = own.pop("<<", [])
         for other in merged if isinstance(merged, list) else [merged]:
             if not isinstance(other, dict):

@@ -10,6 +10,7 @@ import jax
 from jaxplan.core.errors import StoreError
 from jaxplan.core.host import to_host
 from jaxplan.program import Program
+from jaxplan.shell.effects import watched_files
 from jaxplan.shell.lanes import SavedBatch, Segment
 from jaxplan.shell.place import Event
 from jaxplan.store import Store
@@ -77,6 +78,7 @@ class Durable:
                 cancel.set()
 
         self._cancels.add(cancel)
+        files = watched_files.set(tuple(p.digest for p in trial.params.values() if p.paths))
         try:
             with jax.enable_x64(self._settings.precision == "float64"):
                 run = program.run(
@@ -92,6 +94,7 @@ class Durable:
                 raise
             return [Lane.failed(trial.id, explain(error))]
         finally:
+            watched_files.reset(files)
             self._cancels.discard(cancel)
         if run.status == "completed":
             return [Lane.completed(trial.id, to_host(run.outputs), run.capped)]

@@ -13,16 +13,25 @@ import numpy as np
 
 from jaxplan.core.errors import ExecutionError, MissingInput, suggest
 from jaxplan.core.fingerprint import Hasher
-from jaxplan.core.values import is_number, split
+from jaxplan.core.values import describe, is_number, split
 from jaxplan.graph.bindings import conform
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Input, Marker
 from jaxplan.program import Program, compile
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import explain
+from jaxplan.sweep.layers import param_key
 from jaxplan.sweep.params import Param
 from jaxplan.sweep.shapes import integer_types
 from jaxplan.sweep.trials import Trial
+from jaxplan.xla.cache import CACHE
+
+_JAX_SETTINGS = (
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_default_matmul_precision",
+)
+"""Those that change results, and that an experiment may set as it is imported."""
 
 
 class Member(NamedTuple):
@@ -78,20 +87,29 @@ class Grouper:
         """Check the trials' parameters and bindings, and give every trial its id."""
         config, names = self._config, list(trials[0].params)
         named, arguments = _arguments(config, self._build, names)
+        if not self._built and any(param.paths for param in trials[0].params.values()):
+            CACHE.clear()  # A kernel may have read such a file, since edited, as it was traced.
+        takes_seed = "seed" in named and "seed" not in names
         alike: dict[Hashable, list[Trial]] = defaultdict(list)
         for trial in trials:
-            alike[
-                tuple((p.digest, p.paths) for p in map(trial.params.__getitem__, arguments))
-            ].append(trial)
+            given = ((p.digest, p.paths) for p in map(trial.params.__getitem__, arguments))
+            alike[takes_seed and trial.seed, *given].append(trial)
         groups: list[Group] = []
         for key, same in alike.items():
             if key not in self._built:
-                self._built[key] = self._make({n: same[0].params[n].value for n in arguments})
-            _identify(config, self._built[key].code, same)
+                values = {name: same[0].params[name].value for name in arguments}
+                self._built[key] = self._make(
+                    values | {"seed": same[0].seed} if takes_seed else values
+                )
             groups += _by_shape(config, self._built[key], same, named)
+        for group in groups:
+            _identify(config, group)
 
         programs = [built.program for built in self._built.values() if built.program]
         if not programs:
+            search = config.settings.sweep.search
+            if search and any(param_key(name)[0] in arguments for name in search.space):
+                return groups  # The arguments of a later round may build.
             problem = f"cannot build {config.settings.experiment}: {groups[0].built.error}"
             raise config.place("experiment").error(problem)
         declared = {item.name for program in programs for item in program.definition.inputs}
@@ -116,7 +134,8 @@ class Grouper:
             return Built(arguments, error=explain(error))
         _check_objective(self._config, program)
         # Effects may hold locks and connections, and their trials must still be found again.
-        code = Hasher(opaque_by_type=not program.is_pure)(program.definition, jax)
+        settings = [getattr(jax.config, name) for name in _JAX_SETTINGS]
+        code = Hasher(opaque_by_type=not program.is_pure)(program.definition, jax, settings)
         return Built(arguments, graph, program, code)
 
 
@@ -126,7 +145,7 @@ def _arguments(config: Config, build: Any, names: list[str]) -> tuple[list[str],
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     known = [p.name for p in named]
     for parameter in named:
-        if parameter.default is parameter.empty and parameter.name not in names:
+        if parameter.default is parameter.empty and parameter.name not in (*names, "seed"):
             given = suggest(parameter.name, set(names).difference(known), "other parameters given")
             raise config.place("params").error(
                 f"{config.settings.experiment} needs the argument {parameter.name!r}.",
@@ -145,10 +164,13 @@ def _own_copy(value: Any) -> Any:
     return value if isinstance(value, np.memmap) else copy.copy(value)
 
 
-def _identify(config: Config, code: str, trials: list[Trial]) -> None:
-    names = sorted(trials[0].params)
-    stem = f"{code} {config.settings.precision} {names!a}"
-    for trial in trials:
+def _identify(config: Config, group: Group) -> None:
+    """An integer counts with its dtype, which the other values of its axis may have changed."""
+    first = group.members[0]
+    names = sorted(first.trial.params)
+    types = {name: describe(x) for name, x in first.inputs.items() if isinstance(x, np.ndarray)}
+    stem = ascii((group.built.code, str(config.settings.precision), names, sorted(types.items())))
+    for trial, _ in group.members:
         content = " ".join([stem, str(trial.seed), *(trial.params[name].digest for name in names)])
         trial.id = hashlib.blake2b(content.encode(), digest_size=10).hexdigest()
 

@@ -1,5 +1,7 @@
 """Changing a config's data: by a file that extends it, or by an override."""
 
+import difflib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,10 @@ AXES = (
 )
 """The sections whose keys name parameters, with dots."""
 _RIVALS = ({"minimize", "maximize"}, {"file", "path"})
+_GLUED_KEY = re.compile(r""""(\\.|[^"\\])*+"|'[^']*+'|[{,]\s*+(?P<key>\w[\w.-]*+):(?=\S)""")
+"""A key as Hydra takes it, in `{rate:0.5}`; or quoted text, which is left as it is."""
+_MISSPELT = 0.75
+"""How like a known key a new one has to be, to be taken for a mistake."""
 
 
 def param_key(dotted: str) -> tuple[str, ...]:
@@ -102,6 +108,8 @@ def overridden(data: Data, places: dict[Key, Place], override: str) -> Data:
     if removes:
         return _removed(data, (*section, axis) if section else key, axis, place)
 
+    if key[0] == "params" and not override.startswith("+"):
+        _check_spelling(data, key[1:], place)
     values = read_values(text, place)
     value = values if len(values) > 1 else values[0]
     is_axis = len(values) > 1 or (isinstance(value, Text) and value.startswith("range("))
@@ -135,6 +143,19 @@ def overridden(data: Data, places: dict[Key, Place], override: str) -> Data:
     return replaced(data, key, value, place)
 
 
+def _check_spelling(data: Data, key: tuple[str, ...], place: Place) -> None:
+    """Nothing else would notice a misspelt key within a parameter."""
+    swept = [param_key(name) for name in _axis_names(data)]
+    for depth, name in enumerate(key[1:], 1):
+        known = {*_at(data, ("params", *key[:depth]))}
+        known |= {axis[depth] for axis in swept if axis[:depth] == key[:depth] and axis[depth:]}
+        if name not in known and difflib.get_close_matches(name, known, cutoff=_MISSPELT):
+            raise place.error(
+                f"{'.'.join(key[:depth])!r} has no key {name!r}.",
+                f"{suggest(name, known, 'keys')} To add a key, start the override with +.",
+            )
+
+
 def _removed(data: Data, key: tuple[str, ...], axis: str, place: Place) -> Data:
     after = _unswept(data, param_key(axis), place)
     if key[-1] in (around := _at(after, key[:-1])):
@@ -156,6 +177,8 @@ def read_values(text: str, place: Place) -> list[Any]:
         if all(items):
             return [scalar(item, place) for item in items]
         raise place.error("a value is missing beside a comma.", "Write key=1,2,3.")
+    if "{" in text:
+        text = _GLUED_KEY.sub(lambda found: found[0] + " " * bool(found["key"]), text)
     values, _ = parse(f"[{text}]", lambda line: place)
     if not isinstance(values, list):
         raise place.error("its brackets do not match.")

@@ -5,6 +5,7 @@ go on, in fresh batches, to the next. The verdicts depend on the stored curves a
 cores, batches or kills.
 """
 
+import logging
 import math
 import statistics
 from collections import defaultdict
@@ -77,6 +78,11 @@ class Pruner:
         if built.program.is_pure and (why := saved_loops(built.program.definition)[1].get(loop.id)):
             raise place.error(f"cannot prune at {rule.loop!r}: {why}", "Name an outermost loop.")
         self._first_rung = self._first_rung or max(1, math.ceil(rule.after / every)) * every
+        if loop.max_iterations is not None and loop.max_iterations <= self._first_rung:
+            logging.getLogger("jaxplan").warning(
+                f"Nothing will be pruned at loop {rule.loop!r}: it takes at most "
+                f"{loop.max_iterations} passes, and would first be judged at {self._first_rung}."
+            )
 
     def _check_metric(self, names: list[str], name: str) -> None:
         if name not in names and (name or len(names) > 1):
@@ -112,24 +118,36 @@ class Pruner:
         return {t for rung, trials in by_rung.items() for t in trials & self._worse(store, rung)}
 
     def _worse(self, store: Store, rung: int) -> set[str]:
-        """A trial that ended earlier counts with its last value, or the bar would only rise."""
+        """A trial that ended earlier counts with its last value, or the bar would only rise.
+
+        Curves may turn upwards, so the best of those that came furthest is never worse.
+        """
         joins = self._joins_seeds and len(set(self._points.values())) > 1
         values: dict[Hashable, dict[str, float]] = defaultdict(dict)
+        reached: dict[Hashable, int] = defaultdict(int)
         for trial, point in self._points.items():
-            if (value := self._metric(checkpoints.curves(store, trial), rung)) is not None:
-                values[point if joins else trial][trial] = badness(value, self._sign)
+            if found := self._metric(checkpoints.curves(store, trial), rung):
+                unit = point if joins else trial
+                reached[unit] = max(reached[unit], found[0])
+                values[unit][trial] = badness(found[1], self._sign)
         means = {point: over_seeds(list(own.values()), "mean") for point, own in values.items()}
-        finite = [mean for mean in means.values() if mean < math.inf]
-        bar = min(statistics.median(means.values()), max(finite)) if finite else math.inf
+        finite = {unit: mean for unit, mean in means.items() if mean < math.inf}
+        if not finite:
+            return set()
+        leader = min(finite, key=lambda unit: (-reached[unit], finite[unit]))
+        bar = max(min(statistics.median(means.values()), max(finite.values())), finite[leader])
         return {trial for point, mean in means.items() if mean > bar for trial in values[point]}
 
-    def _metric(self, curves: dict[str, Any], rung: int) -> float | None:
+    def _metric(self, curves: dict[str, Any], rung: int) -> tuple[int, float] | None:
+        """The pass and the value of the last record before `rung`."""
         if not (records := dict(curves.get(self._rule.loop, {}))):
             return None
-        last = np.flatnonzero(records.pop("pass") < rung)[-1]
+        passes = records.pop("pass")
+        last = np.flatnonzero(passes < rung)[-1]
         name = "record" if list(records) == ["record"] else self._rule.metric or ""
         self._check_metric(list(records), name)
-        return float(np.mean(records[name or next(iter(records))][last], dtype=float))
+        value = records[name or next(iter(records))][last]
+        return int(passes[last]), float(np.mean(value, dtype=float))
 
 
 def _save_every(graph: Graph, loop: str, every: int) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.template import Access
+from jaxplan.plan import Empty
 from jaxplan.program import Program
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import Source
@@ -14,11 +15,14 @@ MAX_DRAWN = 300
 """A plan of more nodes is kept as text only."""
 
 
-def describe_run(config: Config, source: Source, program: Program, trials: int) -> dict[str, Any]:
-    """`program` is that of the first trial."""
-    settings, objective, plan = config.settings, config.settings.sweep.objective, program.plan
+def describe_run(
+    config: Config, source: Source, program: Program | None, trials: int
+) -> dict[str, Any]:
+    """`program` is that of the first trial that has one."""
+    settings, objective = config.settings, config.settings.sweep.objective
+    plan = program.plan if program else Empty()
     return {
-        "name": config.path.stem if program.__name__ == "graph" else program.__name__,
+        "name": program.__name__ if program and program.__name__ != "graph" else config.path.stem,
         "config": str(config.path.absolute()),
         "overrides": list(config.overrides),
         "working_folder": str(Path.cwd()),
@@ -28,7 +32,7 @@ def describe_run(config: Config, source: Source, program: Program, trials: int) 
         "provenance": provenance(str(settings.precision), source.folders[0]),
         "plan": str(plan),
         "picture": plan.to_graph().to_svg() if plan.node_count() <= MAX_DRAWN else None,
-        "histories": _histories(program),
+        "histories": _histories(program) if program else {},
     }
 
 

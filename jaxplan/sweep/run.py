@@ -162,7 +162,7 @@ class _Driver:
         if self._number:
             add_trials(self.store, self._number, rows)
         else:
-            program = next(group.built.program for group in groups if group.built.program)
+            program = next((group.built.program for group in groups if group.built.program), None)
             record = describe_run(self._config, self._source, program, self._design.count)
             self._number = start_sweep(self.store, record | {"ray": self._ray}, rows)
 
@@ -174,6 +174,10 @@ class _Driver:
         else:
             outcomes = [x for x in find_outcomes(self.store, ids) if self._is_intact(x)]
             seen = {x.trial for x in outcomes if x.status == "completed"}
+            objective = self._config.settings.sweep.objective
+            if objective and (stored := next((x for x in outcomes if x.trial in seen), None)):
+                value = self.store.codec.decode_item(stored.outputs, objective.output)
+                check_objective(self._config, {objective.output: value})
             if self._pruner:
                 seen |= self._pruner.upheld(self.store, outcomes)
         work = []

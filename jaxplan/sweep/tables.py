@@ -67,8 +67,9 @@ def read_table(
         positions = find_columns(names, columns, f"{path}:{max(layout.first_line - 1, 1)}")
     cells: list[str] = []
     numbered: list[int] = []
+    header = None if all(map(is_number, names)) else names  # Joined files repeat it.
     for row in _rows(path, lines, layout.separator):
-        if row.line < layout.first_line or row.is_comment or row.cells == names:
+        if row.line < layout.first_line or row.is_comment or row.cells == header:
             continue
         size = len(row.cells)
         if size > len(names) or (size < len(names) and layout.separator == " "):
@@ -146,12 +147,23 @@ def _rows(path: Path, lines: list[str], separator: str) -> Iterator[_Row]:
             if index == len(lines) > start and cells[-1].endswith("\n"):
                 raise ConfigError(f"{path}:{start}: a quote is never closed.", "Close the quote.")
         cells = [cell.strip() for cell in cells]
-        if cells and not comment and "#" in cells[-1] and is_number(cells[-1].partition(" #")[0]):
-            cells[-1] = cells[-1].partition(" #")[0]
+        if not comment and "#" in lines[index - 1]:
+            cells = _before_comment(cells)
         while cells and not cells[-1]:
             cells.pop()
         if cells:
             yield _Row(start, cells, comment is not None)
+
+
+def _before_comment(cells: list[str]) -> list[str]:
+    """A comment may follow a number, and runs to the end of the row, separators and all."""
+    for i, cell in enumerate(cells):
+        head, *rest = re.split(r"\s+#", cell, maxsplit=1)
+        if rest and is_number(head):
+            return [*cells[:i], head]
+        if i and re.match(r"#(\s|$)", cell) and is_number(cells[i - 1]):
+            return cells[:i]
+    return cells
 
 
 def _samples(path: Path, lines: list[str]) -> Iterator[tuple[str, list[_Row]]]:

@@ -124,6 +124,12 @@ class Cache:
                     del self._by_key[key]
             return executable
 
+    def clear(self) -> None:
+        """Share no executable made so far. A program keeps those that it has used."""
+        with self._lock:
+            self._by_key.clear()
+            self._recent.clear()
+
     def _reason(self, signature: Signature, ranges: Sequence[slice]) -> str:
         differences = [
             _differences(executable, known, signature, ranges)

@@ -253,3 +253,19 @@ def test_any_override_gives_trials_or_a_config_error(trials, tmp_path, monkeypat
     )
     with suppress(jp.ConfigError):
         assert trials(text, *overrides)
+
+
+def test_an_override_may_write_a_mapping_without_spaces_as_in_hydra(trials):
+    [(params, _)] = trials("", "b={lr:3e-4,name:'{a:1,b:2}',sizes:[1,2],in:{x:y}}")
+    assert params["b"] == {"lr": 3e-4, "name": "{a:1,b:2}", "sizes": [1, 2], "in": {"x": "y"}}
+    with pytest.raises(jp.ConfigError, match="space after the colon"):
+        trials("params: {a: {k:1}}")
+
+
+@pytest.mark.parametrize("text", ["params: {opt: {lr: 1}}", "sweep: {grid: {opt.lr: [1]}}"])
+def test_a_misspelt_key_within_a_parameter_is_refused_unless_added_on_purpose(trials, text):
+    with pytest.raises(jp.ConfigError, match=r"no key 'lrr'.*\n.*Did you mean 'lr'"):
+        trials(text, "opt.lrr=1,2")
+    assert trials(text, "+opt.lrr=2", "opt.decay=3") == [
+        ({"opt": {"lr": 1, "lrr": 2, "decay": 3}}, 0)
+    ]

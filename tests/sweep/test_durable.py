@@ -197,3 +197,31 @@ def test_an_array_file_reaches_a_host_input_without_being_copied(project):
     rows[-2] = 1
     rows.flush()
     assert run()[0].output("total") == 3
+
+
+OVERFITTING = """
+import jaxplan as jp
+
+def build():
+    g = jp.Graph()
+    q = g.input("q", shape=())
+    body = lambda t: jp.Next(t + 1, record=q + ((t - 20) / 20) ** 2)
+    g.output(loss=q, t=g.loop(body, 0.0, max_iterations=100, id="epochs").carry)
+    return g
+"""
+
+
+def test_the_leader_is_never_pruned_by_the_earlier_values_of_those_that_it_beat(project, caplog):
+    run = project(
+        OVERFITTING,
+        """sweep:
+  grid: {q: [0.1, 0.2, 0.3, 0.4]}
+  objective: {minimize: loss}
+  prune: {loop: epochs, rule: median, after: 20}
+""",
+    )
+    for _ in range(2):
+        assert [trial.status for trial in run()] == ["completed", *["pruned"] * 3]
+    assert "Nothing will be pruned" not in caplog.text
+    assert {trial.status for trial in run("sweep.prune.after=100")} == {"completed"}
+    assert "Nothing will be pruned" in caplog.text

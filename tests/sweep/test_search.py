@@ -64,3 +64,21 @@ def test_a_search_without_optuna_says_what_to_install(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(jp.ConfigError, match=r"c.yaml:5: .*\n  Install jaxplan\[optuna\]"):
         project(EXPERIMENT, CONFIG)()
+
+
+@pytest.mark.parametrize("choices", ["[bad, good]", "[good, bad]"])
+def test_a_search_goes_on_whichever_round_fails_to_build(project, choices):
+    experiment = """
+import jaxplan as jp
+
+def build(kind):
+    g = jp.Graph()
+    g.output(loss=g.call(abs, {"good": 1.0}[kind]))
+    return g
+"""
+    config = f"""sweep:
+  search: {{samples: 6, batch: 1, space: {{kind: {{choice: {choices}}}}}}}
+  objective: {{minimize: loss}}
+"""
+    found = {(trial.params["kind"], trial.status) for trial in project(experiment, config)()}
+    assert found == {("good", "completed"), ("bad", "failed")}

@@ -109,3 +109,16 @@ def test_binary_formats_give_the_same_matrix(tmp_path):
     (tmp_path / "bad.npy").write_text(CLEAN)
     with pytest.raises(jp.ConfigError, match=r"cannot read .*bad\.npy"):
         load("bad.npy")
+
+
+@pytest.mark.parametrize("rows", [[[3], [1], [4], [1]], [[0, 0], [1, 2]], [[1, 2, 3], [4, 5, 6]]])
+def test_a_table_without_a_header_keeps_every_row(tmp_path, rows):
+    text = "\n".join(";".join(map(str, row)) for row in rows)
+    assert read(tmp_path, text, None) == rows
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " "])
+@pytest.mark.parametrize("columns", [None, ["t", "y"]])
+def test_a_comment_after_a_row_may_hold_separators(tmp_path, separator, columns):
+    text = "t|y\n0|10\n1|20 # odd, check; 5\t6\n2|30\n".replace("|", separator)
+    assert read(tmp_path, text, columns) == [[0, 10], [1, 20], [2, 30]]
