@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxplan.compiler import Diagnostic
 from jaxplan.core.errors import InvalidBindingNode
@@ -122,7 +123,11 @@ class Program:
         return stream(self._script, self.check(self._bindings(args, inputs)))
 
     def lower(self, /, *args: Any, **inputs: Any) -> jax.stages.Lowered:
-        """The program's one computation. It has no callbacks: faults are among its results."""
+        """The program's one computation. It has no callbacks: faults are among its results.
+
+        A `jax.ShapeDtypeStruct` may stand for an array.
+        """
+        args, inputs = jax.tree.map(_example, (args, inputs))
         prepared, arguments = self._prepare(self._bindings(args, inputs), named=True)
         return prepared.executable.function.lower(prepared.data, *arguments)
 
@@ -156,3 +161,8 @@ class Program:
         if not self.is_pure:
             raise shell.not_transformable(self._script)
         return self._script.region(reports_caps).prepare(list(values.values()), seed, named=named)
+
+
+def _example(leaf: Any) -> Any:
+    is_type = isinstance(leaf, jax.ShapeDtypeStruct)
+    return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if is_type else leaf

@@ -198,3 +198,19 @@ def test_a_dict_of_inputs_is_refused_with_the_way_to_pass_it():
     with pytest.raises(jp.InvalidBindingNode, match=r"program\(\*\*inputs\)"):
         jp.compile(g)({"x": 1.0})
     assert compiled(lambda g, x: x["x"] + 1, "x")({"x": 1.0}) == 2
+
+
+@pytest.mark.parametrize("first", [lambda f: f, jax.grad])
+def test_a_value_and_its_gradient_see_the_same_captured_values(first):
+    settings = {"slope": 5.0}
+    line = compiled(lambda g, x: g.call(lambda x: x * settings["slope"], x), "x")
+    assert first(line)(1.0) == 5
+    settings["slope"] = 7.0
+    assert line(1.0) == jax.grad(line)(1.0) == jax.jit(line)(1.0) == 5
+
+
+def test_a_program_is_lowered_from_types_alone():
+    g = jp.Graph()
+    g.output(y=g.input("x", shape=("n",)) * g.input("tree")["w"])
+    vector = jax.ShapeDtypeStruct((3,), np.float32)
+    assert "tensor<3xf32>" in jp.compile(g).lower(vector, tree={"w": vector}).as_text()

@@ -137,9 +137,12 @@ class _Comparer:
         claims = np.concatenate(parts)
         reach = max(1.0, 1 / float(np.median(abs(direction.weights))))
         judged = judge(change, claims, self.sizes, reach)
-        if self.has_differences and not np.isfinite(claims).all():
-            judged.states[~np.isfinite(claims)] = State.WRONG
-            judged.errors[~np.isfinite(claims)] = np.inf
+        # At a kink the differences settle on no slope, and NaN is as good an answer as any.
+        if (
+            self.has_differences
+            and (lost := ~np.isfinite(claims) & np.isfinite(judged.slopes)).any()
+        ):
+            judged.states[lost], judged.errors[lost] = State.WRONG, np.inf
             self.found.is_finite = False
         self.record(direction, claims, judged)
         return claims, judged

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from jaxplan.core.values import is_inexact
 from jaxplan.xla.forward_mode import push_jointly
 from jaxplan.xla.staging import (
     Arrays,
+    Flat,
     Mask,
     Staged,
     either,
@@ -28,6 +31,8 @@ class Arms:
     """Functions with the same operands and the same result types."""
 
     functions: tuple[Staged, ...]
+    missing: int | None = None
+    """The one that stands in when no arm matches."""
 
     def __repr__(self) -> str:
         return f"<{len(self.functions)} arms>"
@@ -40,8 +45,11 @@ class Arms:
     def out_types(self) -> Arrays:
         return self.functions[0].out_types
 
-    def _derive(self, transform: Any, in_types: Arrays) -> "Arms":
-        return Arms(tuple(Staged(transform(arm), in_types) for arm in self.functions))
+    def _differentiate(self, transform: Any, in_types: Arrays) -> "Arms":
+        derived = list(map(transform, self.functions))
+        if self.missing is not None:
+            derived[self.missing] = _spoilt(derived[self.missing])
+        return Arms(tuple(Staged(fn, in_types) for fn in derived), self.missing)
 
     def perturbed(self, operands: Mask) -> Mask:
         return either(*(arm.perturbed(operands) for arm in self.functions))
@@ -55,7 +63,7 @@ class Arms:
     @memoised
     def as_differentiated(self, wrt: Mask) -> "Arms":
         functions = tuple(arm.as_differentiated(wrt) for arm in self.functions)
-        return self if functions == self.functions else Arms(functions)
+        return self if functions == self.functions else Arms(functions, self.missing)
 
     @memoised
     def pushed(self, given: Mask) -> "Arms":
@@ -67,7 +75,7 @@ class Arms:
             return (*outs, *or_zeros(select(found, perturbed), select(outs, perturbed)))
 
         types = (*self.in_types, *select(self.in_types, given))
-        return self._derive(lambda arm: functools.partial(push, arm), types)
+        return self._differentiate(lambda arm: functools.partial(push, arm), types)
 
     @memoised
     def pulled(self, wrt: Mask, given: Mask) -> "Arms":
@@ -80,16 +88,31 @@ class Arms:
                 select(self.in_types, reached),
             )
 
-        return self._derive(transform, (*self.in_types, *select(self.out_types, given)))
+        return self._differentiate(transform, (*self.in_types, *select(self.out_types, given)))
 
     @memoised
     def in_lockstep(self, laned: Mask, size: int) -> "Arms":
         """These on `size` lanes that all take the same arm."""
         axes = lane_axes(laned), list(lane_axes(self.batched(laned)))
         types = with_lanes(self.in_types, laned, size)
-        return self._derive(lambda arm: jax.vmap(arm, *axes, axis_size=size), types)
+        wide = (Staged(jax.vmap(arm, *axes, axis_size=size), types) for arm in self.functions)
+        return Arms(tuple(wide), self.missing)
 
     @memoised
     def with_idle_arm(self) -> "Arms":
         idle = Staged(lambda *_: [zeros(t) for t in self.out_types], self.in_types)
-        return Arms((*self.functions, idle))
+        return Arms((*self.functions, idle), self.missing)
+
+
+def _spoilt(fn: Flat) -> Flat:
+    """`fn` with NaN for its floats, where a derivative would be a plausible zero.
+
+    They depend on its cotangents, or XLA would drop the check that those come through.
+    """
+
+    def run(*args: Any) -> Arrays:
+        used = jax.lax.stop_gradient([x.ravel()[:1].real.sum() for x in args if is_inexact(x)])
+        nan = sum((x.astype(jnp.float32) for x in used), jnp.float32(jnp.nan))
+        return [x + nan.astype(x.dtype) if is_inexact(x) else x for x in fn(*args)]
+
+    return run

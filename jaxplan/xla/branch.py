@@ -52,7 +52,9 @@ def evaluate_branch(node: Branch, frame: Frame) -> Any:
     functions = [functools.partial(run, arm) for arm in arms] + [no_arm] * can_miss
     operands = list(captured.values())
     staged = tuple(Staged(fn, [type_of(x) for x in operands]) for fn in functions)
-    outs = switch(Arms(staged), jnp.asarray(index, np.int32), operands)
+    outs = switch(
+        Arms(staged, len(arms) if can_miss else None), jnp.asarray(index, np.int32), operands
+    )
     count = sum(map(unify.is_type, types))
     frame.add(jax.tree.unflatten(jax.tree.structure(empty), outs[count:]))
     return unify.fill(arms[0].treedef, types, outs[:count])

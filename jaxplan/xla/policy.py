@@ -24,6 +24,10 @@ _HEAVY = 2000.0
 """Nanoseconds a lane, beyond which XLA spreads the products of a wide stage over cores."""
 _SLOW_TO_COMPILE = 400
 """Equations, beyond which a second copy of a body costs more than its stragglers do."""
+_UNBOUNDED = (
+    *("jaxplan_linear", "jaxplan_guard", "pure_callback", "ffi_call"),
+    *("svd", "eig", "eigh", "schur"),  # These iterate, and LAPACK's SVD never ends on infinity.
+)
 
 _platform: Any = jax.make_user_context(default_value=None)
 
@@ -51,7 +55,7 @@ class Stage(NamedTuple):
 
 def _must_not_speculate(fn: Staged) -> bool:
     """Whether running `fn` on values that it would never get could hang, fail or be seen."""
-    return bool(fn.effects) or fn.uses(*LOOPS, "jaxplan_linear", "jaxplan_guard", "pure_callback")
+    return bool(fn.effects) or fn.uses(*LOOPS, *_UNBOUNDED)
 
 
 def _is_matrix_bound(cost: Cost) -> bool:

@@ -125,8 +125,8 @@ class Region:
         arguments = Arguments(leaves, seed if has_keys else None, tuple(position) * has_keys, lane)
         flat = jax.tree.leaves(arguments)
         named = named or any(isinstance(x, jax.core.Tracer) for x in flat)
-        call = (jax.enable_x64.value, named, skeleton, *map(jax.typeof, flat))
-        if (prepared := self._remembered.get(call)) is not None:
+        call = (jax.enable_x64.value, skeleton, *map(jax.typeof, flat))
+        if (prepared := self._recall(call, named)) is not None:
             CACHE.hits += 1
             return prepared, arguments
 
@@ -148,8 +148,15 @@ class Region:
         )
         if len(self._remembered) >= MAX_REMEMBERED:
             self._remembered.clear()
-        prepared = self._remembered[call] = Prepared(self, executable, data)
+        prepared = self._remembered[call, named] = Prepared(self, executable, data)
         return prepared, arguments
+
+    def _recall(self, call: Hashable, named: bool) -> Prepared | None:
+        """A value and its gradient must agree, even if a captured value is edited between them."""
+        if (prepared := self._remembered.get((call, named))) is not None:
+            return prepared
+        other = self._remembered.get((call, not named))
+        return other if other and not other.executable.unchanged() else None
 
     def _trace(self, signature: Signature, data: Data, arguments: Arguments) -> Executable:
         structure, code, skeleton = self.structure, signature.structure, signature.static_values

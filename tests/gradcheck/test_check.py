@@ -56,6 +56,8 @@ KERNELS = {
     },
     "inconclusive": {
         "a kink whose rule is the mean slope": (lambda x: jnp.maximum(x, 1), 1.0),
+        "a kink whose rule is NaN": (jnp.linalg.norm, np.zeros(3)),
+        "a kink in a spread": (jnp.std, np.ones(3)),
         "a jump": (jnp.floor, 1.0),
         "float32": (lambda x: jnp.sin(x.astype("float32")).astype(x.dtype), 0.7),
         "no float64 form": (lambda x: lax.add(x, np.float32(1)), np.float32(1)),

@@ -172,3 +172,26 @@ def test_lanes_of_lanes_match_single_runs():
     expected = by_lane(lambda i: by_lane(lambda x: run(i, x), xs), choices)
     assert_close(jax.vmap(jax.vmap(run, (None, 0)), (0, None))(choices, xs), expected)
     assert_close(jax.vmap(jax.vmap(run, (0, None)), (None, 0))(choices, xs), expected.T)
+
+
+@pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd, jax.hessian])
+def test_a_derivative_under_jit_reports_a_constant_selector_with_no_arm(transform):
+    pick = three_arms()
+    with pytest.raises(Exception, match="branch 'pick'"):
+        jax.block_until_ready(jax.jit(transform(lambda x: pick(7, x) + x))(1.1))
+
+
+def test_an_arm_that_iterates_never_sees_the_operand_of_another():
+    """LAPACK's SVD would not return from the infinite matrix, so the form is checked first."""
+
+    def build(g, matrix):
+        arms = {
+            "true": lambda m: g.call(jnp.linalg.pinv, m),
+            "false": lambda m: g.call(jnp.sign, m),
+        }
+        return g.branch(g.call(lambda m: jnp.isfinite(m).all(), matrix), arms, matrix)
+
+    run, oracle = program_and_oracle(build, "matrix")
+    matrices = jnp.ones((2, 3, 3)).at[1, 0, 0].set(jnp.inf)
+    assert "stablehlo.case" in jax.jit(jax.vmap(run)).lower(matrices).as_text()
+    assert_close(jax.vmap(run)(matrices), by_lane(oracle, matrices), rtol=1e-5)
