@@ -23,8 +23,6 @@ _MAX_DEPTH = 100
 
 
 def by_name(value: Any) -> str:
-    if type(value).__module__.partition(".")[0] == "pandas":  # Data, though not plain data.
-        return by_content(value)
     return function_name(value) if callable(value) else type(value).__name__
 
 
@@ -64,6 +62,9 @@ def digest(value: Any, of_object: Callable[[Any], str] = by_name) -> str:
             if id(value) not in arrays:
                 arrays[id(value)] = value, _array(value)
             add(arrays[id(value)][1])
+        elif kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
+            columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
+            add(kind.__name__, list(map(np.asarray, (*value.axes, *columns))), depth)
         elif isinstance(value, Mapping):
             add("dict", sorted(value.items(), key=lambda pair: repr(pair[0])), depth)
         elif isinstance(value, set | frozenset):

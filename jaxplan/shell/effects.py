@@ -62,13 +62,14 @@ def run_kernel(node: Call, place: Place) -> Any:
             return to_host(_call(place, partial(kernel.fn, *args, **kwargs), None))
 
     slot, journal = place.slot(node.id, kernel.name, given), place.session.journal
-    if slot.is_filled:
+    if slot.is_filled and (place.session.is_named or not kernel.cache):
         value = slot.load()
     elif kernel.cache and journal is not None:
         content = to_host(given) if kernel.host else given
         code = place.script.kernel_digests.of(node.id, kernel)
         key = fingerprint(code, content, jax.enable_x64.value, *watched_files.get())
-        value = slot.save(cached(journal.store, slot.codec, key, compute))
+        value = cached(journal.store, slot.codec, key, compute)
+        value = value if slot.is_filled else slot.save(value)
     else:
         value = slot.save(compute())
     _announce(place, node.id, kernel.name, slot)

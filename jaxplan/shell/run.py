@@ -159,6 +159,7 @@ def _open(place: Place, bound: Bound, options: Options, stack: ExitStack) -> Non
     series = {id: digest(bound.values[id]) for id in hosts if is_chunks(bound.values[id])}
     inputs = digest((bound.values | series, bound.seed, jax.enable_x64.value), by_content)
     run_id = options.run_id or short_name(inputs, code, place.script.constants, size=8)
+    session.is_named = options.run_id is not None
     store: Any = options.store
     store = store if isinstance(store, Store) else stack.enter_context(Store(store, write=True))
     session.journal = stack.enter_context(open_journal(store, run_id))

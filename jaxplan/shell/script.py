@@ -118,10 +118,7 @@ class Script:
         functions = [node.fn if isinstance(node, nodes.Step) else node.kernel for node in effects]
         leaves = (leaf for node in effects for arg in node.args for leaf in arg.leaves)
         statics = digest([leaf.value for leaf in leaves if isinstance(leaf, Static)], by_content)
-        # A cached kernel's result is a function of all that it captures.
-        cached = [fn for fn in functions if getattr(fn, "cache", False)]
-        content = Hasher("read", opaque_by_type=True)(cached)
-        return Hasher("constants", opaque_by_type=True)(functions, statics, content)
+        return Hasher("constants", opaque_by_type=True)(functions, statics)
 
     @contextmanager
     def caching(self) -> Iterator[None]:

@@ -78,7 +78,7 @@ class Durable:
                 cancel.set()
 
         self._cancels.add(cancel)
-        files = watched_files.set(tuple(p.digest for p in trial.params.values() if p.paths))
+        files = watched_files.set(tuple(d for p in trial.params.values() for _, d in p.paths))
         try:
             with jax.enable_x64(self._settings.precision == "float64"):
                 run = program.run(

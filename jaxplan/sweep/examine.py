@@ -27,9 +27,7 @@ def examples(config: Config, first_only: bool = False) -> Iterator[list[Example]
     trials = design.all_trials()[: 1 if first_only else None]
     with jax.enable_x64(config.settings.precision == "float64"), imported(locate(config)) as build:
         found = []
-        for built, [(trial, inputs), *_] in Grouper(config, build).groups(
-            trials, design.referenced
-        ):
+        for built, [(trial, inputs), *_] in Grouper(config, design, build).groups(trials):
             if built.program is None:
                 problem = f"cannot build {config.settings.experiment}: {built.error}"
                 raise config.place("experiment").error(problem)

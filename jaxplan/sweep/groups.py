@@ -4,26 +4,24 @@ import copy
 import hashlib
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxplan.core.errors import ExecutionError, MissingInput, suggest
+from jaxplan.core.errors import ExecutionError, suggest
 from jaxplan.core.fingerprint import Hasher
-from jaxplan.core.values import describe, is_number, split
-from jaxplan.graph.bindings import conform
+from jaxplan.core.values import describe
 from jaxplan.graph.builder import Graph
-from jaxplan.graph.nodes import Input, Marker
+from jaxplan.graph.nodes import Marker
 from jaxplan.program import Program, compile
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import explain
-from jaxplan.sweep.layers import param_key
-from jaxplan.sweep.params import Param
+from jaxplan.sweep.inputs import Keys, conformed, located
 from jaxplan.sweep.shapes import integer_types
-from jaxplan.sweep.trials import Trial
+from jaxplan.sweep.trials import Design, Trial
 from jaxplan.xla.cache import CACHE
 
 _JAX_SETTINGS = (
@@ -79,15 +77,17 @@ def build_graph(build: Callable[..., Any], arguments: dict[str, Any]) -> Graph:
 class Grouper:
     """Builds each distinct graph once, however many rounds of trials need it."""
 
-    def __init__(self, config: Config, build: Callable[..., Any]) -> None:
-        self._config, self._build = config, build
+    def __init__(self, config: Config, design: Design, build: Callable[..., Any]) -> None:
+        self._config, self._design, self._build = config, design, build
+        self._has_paths = False
         self._built: dict[Hashable, Built] = {}
 
-    def groups(self, trials: list[Trial], referenced: Collection[str]) -> list[Group]:
+    def groups(self, trials: list[Trial]) -> list[Group]:
         """Check the trials' parameters and bindings, and give every trial its id."""
         config, names = self._config, list(trials[0].params)
         named, arguments = _arguments(config, self._build, names)
-        if not self._built and any(param.paths for param in trials[0].params.values()):
+        if not self._has_paths and any(p.paths for t in trials for p in t.params.values()):
+            self._has_paths = True
             CACHE.clear()  # A kernel may have read such a file, since edited, as it was traced.
         takes_seed = "seed" in named and "seed" not in names
         alike: dict[Hashable, list[Trial]] = defaultdict(list)
@@ -101,20 +101,21 @@ class Grouper:
                 self._built[key] = self._make(
                     values | {"seed": same[0].seed} if takes_seed else values
                 )
-            groups += _by_shape(config, self._built[key], same, named)
+            groups += _by_shape(config, self._built[key], same, named, self._design.floats)
         for group in groups:
             _identify(config, group)
 
         programs = [built.program for built in self._built.values() if built.program]
-        if not programs:
-            search = config.settings.sweep.search
-            if search and any(param_key(name)[0] in arguments for name in search.space):
-                return groups  # The arguments of a later round may build.
-            problem = f"cannot build {config.settings.experiment}: {groups[0].built.error}"
-            raise config.place("experiment").error(problem)
+        if not programs and any(axis.key[0] in arguments for axis, _ in self._design.searched):
+            return groups  # The arguments of a later round may build.
+        self.check_built()
         declared = {item.name for program in programs for item in program.definition.inputs}
         for name in names:
-            if name not in declared and name not in arguments and name not in referenced:
+            if (
+                name not in declared
+                and name not in arguments
+                and name not in self._design.referenced
+            ):
                 fix = suggest(name, [*named, *sorted(declared)], "parameters")
                 raise config.place_of_param(name).error(
                     f"unknown parameter {name!r}: it is neither an argument of the experiment's "
@@ -125,6 +126,12 @@ class Grouper:
             _check_bindings(config, group)
             _retype_integers(group)
         return groups
+
+    def check_built(self) -> None:
+        if not any(built.program for built in self._built.values()):
+            config, error = self._config, next(iter(self._built.values())).error
+            problem = f"cannot build {config.settings.experiment}: {error}"
+            raise config.place("experiment").error(problem)
 
     def _make(self, arguments: dict[str, Any]) -> Built:
         try:
@@ -168,8 +175,8 @@ def _identify(config: Config, group: Group) -> None:
     """An integer counts with its dtype, which the other values of its axis may have changed."""
     first = group.members[0]
     names = sorted(first.trial.params)
-    types = {name: describe(x) for name, x in first.inputs.items() if isinstance(x, np.ndarray)}
-    stem = ascii((group.built.code, str(config.settings.precision), names, sorted(types.items())))
+    types = [describe(x) for x in jax.tree.leaves(first.inputs) if isinstance(x, np.ndarray)]
+    stem = ascii((group.built.code, str(config.settings.precision), names, types))
     for trial, _ in group.members:
         content = " ".join([stem, str(trial.seed), *(trial.params[name].digest for name in names)])
         trial.id = hashlib.blake2b(content.encode(), digest_size=10).hexdigest()
@@ -185,10 +192,12 @@ def _check_objective(config: Config, program: Program) -> None:
 
 
 def _by_shape(
-    config: Config, built: Built, trials: list[Trial], named: list[str]
+    config: Config, built: Built, trials: list[Trial], named: list[str], floats: Keys
 ) -> Iterable[Group]:
     columns = {
-        declared.name: _conformed(config, declared, [t.params[declared.name] for t in trials])
+        declared.name: conformed(
+            config, declared, [t.params[declared.name] for t in trials], floats
+        )
         for declared in (built.program.definition.inputs if built.program else ())
         # An argument of build() is an input as well only if the input has no other value.
         if declared.name in trials[0].params
@@ -203,46 +212,6 @@ def _by_shape(
     return groups.values()
 
 
-def _conformed(config: Config, declared: Input, params: list[Param]) -> dict[str, tuple[Any, int]]:
-    """By digest, each value as the input declares it, and a number for its kind of shape."""
-    values = {param.digest: _as_arrays(param.value) for param in params}
-    found = {getattr(v, "dtype", np.dtype(type(v))).kind for v in values.values()}
-    if found in ({"i"}, {"i", "f"}) and _wants_floats(declared, found):
-        values = {digest: value * 1.0 for digest, value in values.items()}  # As in [1, 0.5].
-    kinds: dict[Hashable, int] = {}
-    try:
-        if not declared.host and {type(value) for value in values.values()} == {float}:
-            # The usual axis, and it may be long. One value stands for all.
-            dtype = conform(declared, next(iter(values.values())), {}).dtype
-            with np.errstate(over="ignore"):
-                column = np.array(list(values.values())).astype(dtype)
-            return {digest: (column[row, ...], 0) for row, digest in enumerate(values)}
-        values = {digest: conform(declared, value, {}) for digest, value in values.items()}
-    except ExecutionError as error:
-        raise _located(config, error, declared.name) from error
-    conformed = {}
-    for digest, value in values.items():
-        data, skeleton = split(value)
-        kind = skeleton, tuple((np.shape(leaf), np.result_type(leaf)) for leaf in data)
-        conformed[digest] = value, kinds.setdefault(kind, len(kinds))
-    return conformed
-
-
-def _wants_floats(declared: Input, kinds: set[str]) -> bool:
-    return not declared.host and ("f" in kinds or isinstance(declared.default, float))
-
-
-def _as_arrays(value: Any) -> Any:
-    """`value` with its rectangular lists of numbers as arrays."""
-    if isinstance(value, dict):
-        return {key: _as_arrays(item) for key, item in value.items()}
-    if not isinstance(value, list):
-        return value
-    items = [_as_arrays(item) for item in value]
-    numeric = all(is_number(item) or isinstance(item, np.ndarray) for item in items)
-    return np.array(items) if numeric and len({np.shape(item) for item in items}) <= 1 else items
-
-
 def _check_bindings(config: Config, group: Group) -> None:
     if (program := group.built.program) is None:
         return
@@ -250,7 +219,7 @@ def _check_bindings(config: Config, group: Group) -> None:
         program.check(group.members[0].inputs)
     except ExecutionError as error:
         names = {item.id: item.name for item in program.definition.inputs}
-        raise _located(config, error, names.get(error.node or "", error.node or "")) from error
+        raise located(config, error, names.get(error.node or "", error.node or "")) from error
 
 
 def _retype_integers(group: Group) -> None:
@@ -263,13 +232,3 @@ def _retype_integers(group: Group) -> None:
         retyped: dict[int, Any] = {}
         for _, inputs in members:
             inputs[name] = retyped.setdefault(int(inputs[name]), kind(inputs[name]))
-
-
-def _located(config: Config, error: ExecutionError, name: str) -> Exception:
-    problem, _, fix = str(error).partition("\n  ")
-    if isinstance(error, MissingInput):
-        fix = f"Add {name}: ... under params, or pass {name}=... on the command line."
-    fix = fix.replace("use jax.vmap(program)", "use sweep.grid")
-    located = config.place_of_param(name).error(f"{type(error).__name__}: {problem}", fix)
-    located.node = error.node
-    return located

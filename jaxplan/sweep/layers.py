@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import string
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,8 @@ AXES = (
 )
 """The sections whose keys name parameters, with dots."""
 _RIVALS = ({"minimize", "maximize"}, {"file", "path"})
-_GLUED_KEY = re.compile(r""""(\\.|[^"\\])*+"|'[^']*+'|[{,]\s*+(?P<key>\w[\w.-]*+):(?=\S)""")
-"""A key as Hydra takes it, in `{rate:0.5}`; or quoted text, which is left as it is."""
+_TOKEN = re.compile(r""""(?:\\.|[^"\\])*+"|'[^']*+'|[][{}:,]""")
+"""Quoted text, or a mark outside it."""
 _MISSPELT = 0.75
 """How like a known key a new one has to be, to be taken for a mistake."""
 
@@ -149,7 +150,9 @@ def _check_spelling(data: Data, key: tuple[str, ...], place: Place) -> None:
     for depth, name in enumerate(key[1:], 1):
         known = {*_at(data, ("params", *key[:depth]))}
         known |= {axis[depth] for axis in swept if axis[:depth] == key[:depth] and axis[depth:]}
-        if name not in known and difflib.get_close_matches(name, known, cutoff=_MISSPELT):
+        stems = {key.rstrip(string.digits) for key in known}  # As beta2 goes beside beta1.
+        is_new = name.rstrip(string.digits) not in stems
+        if is_new and difflib.get_close_matches(name, known, cutoff=_MISSPELT):
             raise place.error(
                 f"{'.'.join(key[:depth])!r} has no key {name!r}.",
                 f"{suggest(name, known, 'keys')} To add a key, start the override with +.",
@@ -177,9 +180,27 @@ def read_values(text: str, place: Place) -> list[Any]:
         if all(items):
             return [scalar(item, place) for item in items]
         raise place.error("a value is missing beside a comma.", "Write key=1,2,3.")
-    if "{" in text:
-        text = _GLUED_KEY.sub(lambda found: found[0] + " " * bool(found["key"]), text)
-    values, _ = parse(f"[{text}]", lambda line: place)
+    values, _ = parse(f"[{_spaced(text)}]", lambda line: place)
     if not isinstance(values, list):
         raise place.error("its brackets do not match.")
     return values
+
+
+def _spaced(text: str) -> str:
+    """Hydra takes `{rate:0.5}`, but YAML needs a space after a key's colon."""
+    inside = ["["]  # For each open bracket, the mark. In a mapping's value, its colon.
+
+    def space(token: re.Match[str]) -> str:
+        mark = token[0]
+        if mark in ("[", "{"):
+            inside.append(mark)
+        elif mark in ("]", "}") and len(inside) > 1:
+            inside.pop()
+        elif (inside[-1], mark) == (":", ","):
+            inside[-1] = "{"
+        elif (inside[-1], mark) == ("{", ":"):
+            inside[-1] = ":"
+            return ": "
+        return mark
+
+    return _TOKEN.sub(space, text)

@@ -22,9 +22,9 @@ class Param:
     """As in the config, in plain Python values."""
     value: Any
     digest: str
-    """Of the value, with files counted by their content and not by their names."""
-    paths: tuple[Path, ...]
-    """Those in the value. What is built from them may depend on their names."""
+    """Of the value. A file counts by its content, and a `path:` by its last name too."""
+    paths: tuple[tuple[Path, str], ...]
+    """Those in the value, with their digests. What is built may depend on their folders."""
 
 
 class Loader:
@@ -32,7 +32,7 @@ class Loader:
 
     def __init__(self) -> None:
         self._files: dict[Any, tuple[Any, str]] = {}
-        self._paths: list[Path] = []
+        self._paths: list[tuple[Path, str]] = []
 
     def param(self, written: Any, place: Place) -> Param:
         self._paths.clear()
@@ -49,7 +49,7 @@ class Loader:
             return plain(written), written
         if "file" in written or written.keys() == {"path"}:
             value, digest = self._file(written, place)
-            self._paths += [value] if isinstance(value, Path) else []
+            self._paths += [(value, digest)] if isinstance(value, Path) else []
             return value, ("file", digest)
         items = {key: self._load(item, place) for key, item in written.items()}
         content = {key: items[key][1] for key in sorted(items)}
@@ -67,7 +67,7 @@ class Loader:
                     value = _read(path, *_options(spec, place))
                     self._files[key] = value, fingerprint(value)
                 else:
-                    self._files[key] = path, _digest(path)
+                    self._files[key] = path, fingerprint(path.name, _digest(path))
             except ConfigError:
                 raise
             except Exception as error:  # Each format's reader has its own ways to fail.

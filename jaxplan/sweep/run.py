@@ -72,6 +72,7 @@ def run_sweep(
         driver = _Driver(config, design, folder, progress, ray, only, resources)
         if config.settings.sweep.search:
             search(config, design, driver.scores)
+            driver.grouper.check_built()
         else:
             driver.run(design.all_trials())
         return Results(driver.store)
@@ -107,7 +108,7 @@ class _Driver:
         self._number, self._only = only or (0, "")
         self._design, self._total, self._done = design, design.count, 0
         self._source = locate(config)
-        self._grouper = Grouper(config, resources.enter_context(imported(self._source)))
+        self.grouper = Grouper(config, design, resources.enter_context(imported(self._source)))
         if jax.enable_x64.get_global() and "precision" not in config.settings.model_fields_set:
             logging.getLogger("jaxplan").warning(
                 "JAX is set to 64 bits, but trials take their precision from the config, where "
@@ -117,7 +118,7 @@ class _Driver:
         self._pruner = Pruner(config) if config.settings.sweep.prune else None
 
     def run(self, trials: list[Trial]) -> None:
-        groups = self._grouper.groups(trials, self._design.referenced)
+        groups = self.grouper.groups(trials)
         if self._pruner:
             self._pruner.admit(groups)
         dispatcher = self._dispatcher = self._dispatcher or self._open(groups)

@@ -18,6 +18,7 @@ from jaxplan.sweep.text import read_text
 
 _SEPARATORS = "\t;,| "
 _COMMENT = re.compile(r'\s*"?(#|//|%|```)+')
+_MISSING = re.compile(r"#?(nan?|n/a|null|none)|#[A-Z/0]+[!?]", re.IGNORECASE)
 _SAMPLE = 1000
 """The header is looked for in this many rows."""
 
@@ -33,6 +34,7 @@ class _Layout(NamedTuple):
     names: list[str]
     first_line: int
     """No row above this line is data."""
+    has_header: bool = True
 
 
 def fold(name: str) -> str:
@@ -67,7 +69,7 @@ def read_table(
         positions = find_columns(names, columns, f"{path}:{max(layout.first_line - 1, 1)}")
     cells: list[str] = []
     numbered: list[int] = []
-    header = None if all(map(is_number, names)) else names  # Joined files repeat it.
+    header = names if layout.has_header else None  # Joined files repeat it.
     for row in _rows(path, lines, layout.separator):
         if row.line < layout.first_line or row.is_comment or row.cells == header:
             continue
@@ -147,21 +149,25 @@ def _rows(path: Path, lines: list[str], separator: str) -> Iterator[_Row]:
             if index == len(lines) > start and cells[-1].endswith("\n"):
                 raise ConfigError(f"{path}:{start}: a quote is never closed.", "Close the quote.")
         cells = [cell.strip() for cell in cells]
-        if not comment and "#" in lines[index - 1]:
-            cells = _before_comment(cells)
+        if not comment and "#" in re.sub(r'"[^"]*"', "", lines[index - 1]):
+            cells = _before_comment(cells, separator)
         while cells and not cells[-1]:
             cells.pop()
         if cells:
             yield _Row(start, cells, comment is not None)
 
 
-def _before_comment(cells: list[str]) -> list[str]:
+def _before_comment(cells: list[str], separator: str) -> list[str]:
     """A comment may follow a number, and runs to the end of the row, separators and all."""
     for i, cell in enumerate(cells):
         head, *rest = re.split(r"\s+#", cell, maxsplit=1)
         if rest and is_number(head):
             return [*cells[:i], head]
-        if i and re.match(r"#(\s|$)", cell) and is_number(cells[i - 1]):
+        if (
+            i
+            and cell.startswith("#" if separator == " " and not _MISSING.fullmatch(cell) else "# ")
+            and is_number(cells[i - 1])
+        ):
             return cells[:i]
     return cells
 
@@ -180,7 +186,12 @@ def _named_layout(path: Path, lines: list[str], columns: Sequence[str]) -> _Layo
     wanted = set(map(fold, columns))
     best, best_rank = None, (0, False, False, 0)
     for separator, rows in _samples(path, lines):
+        numeric = [row for row in rows if all(map(is_number, row.cells))]
+        widths = {len(row.cells): row.line for row in reversed(numeric)}
+        later = {row.line for row in numeric}.difference(widths.values())
         for row, below in itertools.zip_longest(rows, rows[1:]):
+            if row.line in later:  # Names may be numbers, but only in the first such row.
+                continue
             names = list(row.cells)
             if row.is_comment and fold(names[0]) not in wanted:
                 names[0] = _COMMENT.sub("", names[0], count=1).strip()
@@ -198,20 +209,24 @@ def _guessed_layout(path: Path, lines: list[str]) -> _Layout:
     best, best_rank = None, (0, 0, False, 0)
     for separator, sample in _samples(path, lines):
         rows = [row for row in sample if not row.is_comment]
-        data = [row for row in rows if any(map(is_number, row.cells))]
-        if not data:
+        data = [row for row in rows if _is_data(row)]
+        if not any(is_number(cell) for row in data for cell in row.cells):
             continue
         [(width, _)] = Counter(len(row.cells) for row in reversed(data)).most_common(1)
         clean = [row for row in data if all(map(is_number, filter(None, row.cells)))]
         # Of the rows of text above the numbers, the fullest is the header, and not a title.
         top = (clean or data)[0].line
-        text = [row for row in rows if row.line < top and not any(map(is_number, row.cells))]
+        text = [row for row in rows if row.line < top and not _is_data(row)]
         wide = [row for row in text if len(row.cells) >= width]
         header = sorted(wide, key=lambda row: sum(map(bool, row.cells)))[-1:]
         names = header[0].cells if header else [str(i + 1) for i in range(width)]
         start = header[0].line + 1 if header else data[0].line
         if (rank := (len(clean), len(data), bool(header), width)) > best_rank:
-            best, best_rank = _Layout(separator, names, start), rank
+            best, best_rank = _Layout(separator, names, start, bool(header)), rank
     if best is None:
         raise ConfigError(f"{path}: there is no table of numbers in it.", "Check the file.")
     return best
+
+
+def _is_data(row: _Row) -> bool:
+    return any(map(is_number, row.cells)) or all(map(_MISSING.fullmatch, row.cells))

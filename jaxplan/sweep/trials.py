@@ -50,6 +50,10 @@ class Design:
         """Parameters that others refer to. They need no other use."""
         self.searched = searched(config)
         self._typical = [(axis, axis.values()[0]) for axis, _ in self.searched]
+        axes = [(axis, values) for own in self._axes.values() for _, axis, values in own]
+        axes += [(axis, axis.values()) for axis, _ in self.searched]
+        self.floats = {axis.key for axis, values in axes if {int, float} <= set(map(type, values))}
+        """The keys of the axes that mix integers with floats, as in `[1, 0.5]`."""
         for number, (axis, _) in enumerate(self.searched):
             for value in axis.values():  # A bad file is found now, and not in a late round.
                 others = self._typical[:number] + self._typical[number + 1 :]

@@ -176,12 +176,30 @@ def step(): return (yield jp.Effect(sensor.read, 1))
 
 
 def test_an_effect_on_another_table_is_another_effect(tmp_path):
-    tables = [pd.DataFrame({"k": [k]}) for k in (2, 1, 1)]
+    days = pd.date_range("2020", periods=2)
+    first, other = (pd.DataFrame({"k": [k, 0], "name": ["a", "b"]}, days) for k in (1, 2))
+    tables = [other, first, first]
 
     def step():
-        return (yield jp.Effect(len, tables.pop()))
+        return (yield jp.Effect(lambda table: int(table.loc["2020-01-01", "k"]), tables.pop()))
 
     program = jp.compile(graph_of(lambda g: g.step(step)))
     assert program.run({}, tmp_path, "a").outputs == program.run({}, tmp_path, "a").outputs
     with pytest.raises(jp.ReplayError):
         program.run({}, tmp_path, "a")
+
+
+def test_a_cached_kernel_that_keeps_state_does_not_make_a_rebuilt_graph_another_run(tmp_path):
+    memo, sent = {}, []
+
+    def build(g, x):
+        def step(x):
+            yield jp.Effect(sent.append, float(x))
+            return (yield jp.Suspend("ok?"))
+
+        scale = jp.kernel(host=True, cache=True)(lambda x: x * memo.setdefault("k", 3))
+        return g.step(step, g.call(scale, x))
+
+    [question] = jp.compile(graph_of(build, x=1.0)).run({}, tmp_path).pending
+    run = jp.compile(graph_of(build, x=1.0)).run({}, tmp_path, answers={question.id: 5})
+    assert (run.outputs, sent) == ({"y": 5}, [3])

@@ -258,6 +258,8 @@ def test_any_override_gives_trials_or_a_config_error(trials, tmp_path, monkeypat
 def test_an_override_may_write_a_mapping_without_spaces_as_in_hydra(trials):
     [(params, _)] = trials("", "b={lr:3e-4,name:'{a:1,b:2}',sizes:[1,2],in:{x:y}}")
     assert params["b"] == {"lr": 3e-4, "name": "{a:1,b:2}", "sizes": [1, 2], "in": {"x": "y"}}
+    [(params, _)] = trials("", "b={on:[cuda:0,cuda:1], at: s3://x, to:s3://y}")
+    assert params["b"] == {"on": ["cuda:0", "cuda:1"], "at": "s3://x", "to": "s3://y"}
     with pytest.raises(jp.ConfigError, match="space after the colon"):
         trials("params: {a: {k:1}}")
 
@@ -269,3 +271,7 @@ def test_a_misspelt_key_within_a_parameter_is_refused_unless_added_on_purpose(tr
     assert trials(text, "+opt.lrr=2", "opt.decay=3") == [
         ({"opt": {"lr": 1, "lrr": 2, "decay": 3}}, 0)
     ]
+
+
+def test_a_key_that_differs_by_its_number_is_no_misspelling(trials):
+    assert trials("params: {a: {beta1: 1}}", "a.beta2=2") == [({"a": {"beta1": 1, "beta2": 2}}, 0)]

@@ -70,11 +70,16 @@ from jaxplan.core.fingerprint import fingerprint
 class Settings(pydantic.BaseModel):
     rate: float = 2.0
 
-print(fingerprint(Settings()), fingerprint(Settings(rate=3.0)))
+before = Settings
+
+class Settings(pydantic.BaseModel):
+    rate: float = 4.0
+
+print(*map(fingerprint, (before(), before(rate=3.0), before, Settings)))
 """
     first, second = (subprocess.check_output([sys.executable, "-c", script]) for _ in range(2))
     assert first == second
-    assert len(set(first.split())) == 2
+    assert len(set(first.split())) == 4
 
 
 def test_a_refused_objective_does_not_become_the_latest_run(project):
@@ -85,3 +90,45 @@ def test_a_refused_objective_does_not_become_the_latest_run(project):
     with pytest.raises(jp.ConfigError, match="one real number"):
         run("sweep.objective.minimize=y")
     assert jp.load("out").best().id == best
+
+
+@pytest.mark.parametrize(
+    "sweep",
+    [
+        "grid: {o.k: [65536, 0.5]}",
+        "zip: {m: [a, b], o.k: [65536, 0.5]}",
+        "search: {samples: 6, batch: 1, space: {o.k: {choice: [65536, 0.5]}}}",
+    ],
+)
+def test_an_axis_with_a_float_gives_floats_to_every_group_and_round(project, sweep):
+    experiment = f"""{HEAD}
+def build(m=None):
+    g = jp.Graph()
+    g.output(y=g.input("o")["k"] ** 2)
+    return g
+"""
+    run = project(experiment, f"sweep:\n  objective: {{minimize: y}}\n  {sweep}")
+    assert set(outputs(run())) == {0.25, 2**32}
+
+
+def test_a_path_as_an_input_counts_by_name_and_is_read_once_for_all_that_share_it(
+    project, tmp_path
+):
+    experiment = f"""{HEAD}
+@jp.kernel(host=True, cache=True)
+def read(file):
+    with open("reads", "a") as log:
+        log.write(".")
+    return float(file.stem) * float(file.read_text())
+
+def build():
+    g = jp.Graph()
+    settings = g.input("settings")
+    g.output(y=g.call(read, settings["data"]) + settings["shift"])
+    return g
+"""
+    for name in "3.dat", "4.dat":
+        (tmp_path / name).write_text("2")
+    run = project(experiment, "params: {settings: {data: {path: '*.dat'}}}")
+    assert sorted(outputs(run("settings.shift=0,10", "sweep.lanes=1"))) == [6, 8, 16, 18]
+    assert (tmp_path / "reads").read_text() == ".."

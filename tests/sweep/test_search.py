@@ -82,3 +82,5 @@ def build(kind):
 """
     found = {(trial.params["kind"], trial.status) for trial in project(experiment, config)()}
     assert found == {("good", "completed"), ("bad", "failed")}
+    with pytest.raises(jp.ConfigError, match="cannot build"):
+        project(experiment.replace("good", "other"), config)()

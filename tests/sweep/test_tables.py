@@ -122,3 +122,21 @@ def test_a_table_without_a_header_keeps_every_row(tmp_path, rows):
 def test_a_comment_after_a_row_may_hold_separators(tmp_path, separator, columns):
     text = "t|y\n0|10\n1|20 # odd, check; 5\t6\n2|30\n".replace("|", separator)
     assert read(tmp_path, text, columns) == [[0, 10], [1, 20], [2, 30]]
+
+
+@pytest.mark.parametrize("text", ["t,y\nnan,nan\n0,1\n1,2", "y\nNaN\nNA\n1\n2", "nan;nan\n0;1"])
+def test_missing_values_at_the_top_are_not_taken_for_a_header(tmp_path, text):
+    with pytest.raises(jp.ConfigError, match="not a number"):
+        read(tmp_path, text, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "expected"),
+    [
+        ("0;5\n1;7\n2;4", ["2"], [[5], [7], [4]]),
+        ("400;500\n1;2\n400;500\n3;4", ["500"], [[2], [4]]),
+        ('t,label,y\n1,"# 1",3\n2,#,4\n3,"1 #2",5', ["y"], [[3], [4], [5]]),
+    ],
+)
+def test_numbers_may_name_columns_and_text_may_hold_a_hash(tmp_path, text, columns, expected):
+    assert read(tmp_path, text, columns) == expected

@@ -50,6 +50,11 @@ _NOTES = frozenset(
     __file__ __cached__ __path__ __spec__ __loader__ __package__ __builtins__ __warningregistry__
     _abc_impl _jit_info""".split()  # noqa: SIM905
 )
+# What pydantic derives from a model's fields and methods. It holds addresses.
+_COMPILED = frozenset(
+    f"__pydantic_{name}__"
+    for name in ("core_schema", "validator", "serializer", "parent_namespace", "setattr_handlers")
+)
 
 
 def atom(obj: Any) -> bytes | None:
@@ -205,7 +210,7 @@ class Reader:
             name: member
             for name, member in vars(cls).items()
             if type(member).__name__ not in ("member_descriptor", "_tuplegetter")
-            and not name.startswith("__pydantic_")  # Derived from the rest, and full of addresses.
+            and name not in _COMPILED
         }
         # The name counts: two empty classes differ to `isinstance`.
         parts = (cls.__name__, type(cls), cls.__bases__, self._attributes(members, captures=True))
