@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from tests.support import assert_close, by_lane, difference
+from tests.support import assert_close, by_lane, difference, program_and_oracle
 from tests.support.shell import through_host
 
 
@@ -69,3 +69,26 @@ def test_an_array_in_the_other_byte_order(host):
     inputs = {"rows": np.arange(6).reshape(3, 2).astype(swapped)}
     assert jp.compile(g)(**inputs)["y"].tolist() == [7, 10]
     assert jp.Executor().execute(g, inputs)["y"].tolist() == [7, 10]
+
+
+def test_a_weakly_typed_array_survives_json():
+    g = jp.Graph()
+    g.output(y=g.input("x") + jnp.full(3, 1.0))
+    found = jp.compile(jp.Graph.from_json(g.to_json()))(x=jnp.ones(3, jnp.bfloat16))["y"]
+    assert (found.dtype, found.tolist()) == (jnp.bfloat16, [2, 2, 2])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda g, x: g.loop(lambda c, row: c * row, x, over=jnp.full(3, 0.5)).carry,
+        lambda g, x: g.stream(jnp.full(5, 0.5), [jp.FixedState(jnp.multiply, x[0])], 2).output,
+        lambda g, x: g.loop(lambda c, row: (c + row) * np.float32(1), 0.0, over=x).carry,
+    ],
+    ids=["weak rows", "weak chunks", "a Python number that the body makes float32"],
+)
+def test_weak_and_narrow_types_meet_as_in_the_reference(build):
+    run, oracle = program_and_oracle(build, "x")
+    x = jnp.ones(300, jnp.bfloat16)
+    found, expected = run(x), oracle(x)
+    assert (found.dtype, found.tolist()) == (expected.dtype, expected.tolist())

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core.primitives import convert_element_type_p
 
 
 def is_array(leaf: object) -> bool:
@@ -79,6 +80,11 @@ def to_jax(leaf: Any) -> jax.Array:
                 f"an integer does not fit in {limits.dtype}; enable 64-bit precision"
             )
     return jnp.array(native(leaf))  # A copy: on CPU, `asarray` may alias a buffer that is refilled.
+
+
+def weaken(value: Any) -> Any:
+    """`value` typed as a Python number is, so that it takes the precision of what it meets."""
+    return convert_element_type_p.bind(value, new_dtype=value.dtype, weak_type=True, sharding=None)
 
 
 def normalise(tree: Any) -> Any:

@@ -6,12 +6,11 @@ from weakref import WeakSet
 
 import jax
 
-from jaxplan.core.values import normalise, split
+from jaxplan.core.values import normalise, split, weaken
 from jaxplan.graph.nodes import Remote
 from jaxplan.graph.walk import all_nodes, free_uses
 from jaxplan.shell.place import Place
 from jaxplan.store.codec import Unstorable
-from jaxplan.xla.unify import weaken
 
 _LOCAL = "remote nodes run locally: no Ray cluster is connected. Call ray.init(address) first."
 _told: WeakSet[Any] = WeakSet()

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplan.core.values import weaken
 from jaxplan.store.failures import damaged, reporting
-from jaxplan.xla.unify import weaken
 
 INLINE_BYTES = 1 << 14
 

@@ -45,10 +45,11 @@ class Arms:
     def out_types(self) -> Arrays:
         return self.functions[0].out_types
 
-    def _differentiate(self, transform: Any, in_types: Arrays) -> "Arms":
+    def _differentiate(self, transform: Any, in_types: Arrays, values: int = 0) -> "Arms":
+        """The results of each transformed arm are derivatives, after the first `values`."""
         derived = list(map(transform, self.functions))
         if self.missing is not None:
-            derived[self.missing] = _spoilt(derived[self.missing])
+            derived[self.missing] = _spoilt(derived[self.missing], values)
         return Arms(tuple(Staged(fn, in_types) for fn in derived), self.missing)
 
     def perturbed(self, operands: Mask) -> Mask:
@@ -75,7 +76,7 @@ class Arms:
             return (*outs, *or_zeros(select(found, perturbed), select(outs, perturbed)))
 
         types = (*self.in_types, *select(self.in_types, given))
-        return self._differentiate(lambda arm: functools.partial(push, arm), types)
+        return self._differentiate(lambda arm: functools.partial(push, arm), types, len(perturbed))
 
     @memoised
     def pulled(self, wrt: Mask, given: Mask) -> "Arms":
@@ -104,8 +105,8 @@ class Arms:
         return Arms((*self.functions, idle), self.missing)
 
 
-def _spoilt(fn: Flat) -> Flat:
-    """`fn` with NaN for its floats, where a derivative would be a plausible zero.
+def _spoilt(fn: Flat, start: int) -> Flat:
+    """`fn` with NaN for its results from `start` on, where a derivative would be a plausible zero.
 
     They depend on its cotangents, or XLA would drop the check that those come through.
     """
@@ -113,6 +114,7 @@ def _spoilt(fn: Flat) -> Flat:
     def run(*args: Any) -> Arrays:
         used = jax.lax.stop_gradient([x.ravel()[:1].real.sum() for x in args if is_inexact(x)])
         nan = sum((x.astype(jnp.float32) for x in used), jnp.float32(jnp.nan))
-        return [x + nan.astype(x.dtype) if is_inexact(x) else x for x in fn(*args)]
+        outs = fn(*args)
+        return [*outs[:start], *(x + nan.astype(x.dtype) for x in outs[start:])]
 
     return run

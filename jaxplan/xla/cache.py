@@ -3,19 +3,17 @@
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxplan.core.fingerprint import fingerprint
 from jaxplan.core.values import Skeleton
 from jaxplan.xla.frame import Findings
 from jaxplan.xla.slices import fit
-from jaxplan.xla.staging import equations
 from jaxplan.xla.structure import Code
+from jaxplan.xla.unify import gives_way
 
 MAX_EXECUTABLES = 256
 MAX_REASONS = 1000
@@ -59,25 +57,19 @@ class Executable:
     unchanged: Callable[[], bool]
     """Whether its kernels still capture what they did. Its jaxpr may alias their NumPy arrays."""
     jaxpr: Any = None
+    _gives_way: dict[frozenset[str], bool] = field(default_factory=dict)
 
     def fits(self, ranges: Sequence[slice]) -> bool:
         return all(fit(ranges[i], size) == fixed for i, size, fixed in self.findings.slices)
 
     def ignores_weakness(self, dtypes: set[str]) -> bool:
-        """Whether a Python number would act here as a NumPy scalar of one of `dtypes` does.
-
-        It does unless it can meet another width, to which it would give way.
-        """
+        """Whether a Python number would act here as a NumPy scalar of one of `dtypes` does."""
         if not dtypes or self.jaxpr is None:
             return not dtypes
-        rivals = np.number if any(dtype.startswith("int") for dtype in dtypes) else np.inexact
-        defaults = set(map(jax.dtypes.canonicalize_dtype, (int, float, complex)))
-        return not any(jax.dtypes.issubdtype(dtype, rivals) for dtype in self._dtypes - defaults)
-
-    @cached_property
-    def _dtypes(self) -> set[Any]:
-        values = (v for eqn in equations(self.jaxpr) for v in (*eqn.invars, *eqn.outvars))
-        return {v.aval.dtype for v in values if hasattr(v.aval, "dtype")}
+        key = frozenset(dtypes)
+        if key not in self._gives_way:
+            self._gives_way[key] = gives_way(map(np.dtype, dtypes), self.jaxpr)
+        return not self._gives_way[key]
 
 
 class CacheInfo(NamedTuple):

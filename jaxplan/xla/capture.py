@@ -15,6 +15,7 @@ class Captured(NamedTuple):
     consts: list[Any]
     forwards: list[int | None]
     """For each output, the argument that it merely passes on, if any."""
+    jaxpr: Any
 
 
 def capture(body: Callable[..., Arrays], types: Arrays) -> Captured:
@@ -26,4 +27,4 @@ def capture(body: Callable[..., Arrays], types: Arrays) -> Captured:
         return jax.core.eval_jaxpr(jaxpr, args[:count], *args[count:])
 
     place = {id(v): i for i, v in enumerate(jaxpr.invars)}
-    return Captured(replay, list(closed.consts), [place.get(id(v)) for v in jaxpr.outvars])
+    return Captured(replay, list(closed.consts), [place.get(id(v)) for v in jaxpr.outvars], jaxpr)

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.keys import salt
-from jaxplan.core.values import is_number
+from jaxplan.core.values import is_number, weaken
 from jaxplan.graph import nodes
 from jaxplan.graph.template import Access, Leaf, Static, Traced, Use
 from jaxplan.graph.walk import all_nodes, rewrite
 from jaxplan.xla.slices import start_of
-from jaxplan.xla.unify import weaken
 
 LITERALS = ""
 """The value that a lifted body reads its literals from, as a list. No node can have this id."""

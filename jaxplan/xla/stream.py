@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxplan.core.values import Skeleton, describe, flatten, leaf_names, normalise, split
+from jaxplan.core.values import Skeleton, describe, flatten, leaf_names, normalise, split, weaken
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Node, Stream
 from jaxplan.graph.results import StreamResult
@@ -70,7 +70,7 @@ def _through(
 def _one_chunk(node: OneChunk, frame: Frame, states: list[Any], chunk: Any) -> StreamResult:
     leaves, treedef = flatten(states)
     pairs = zip(leaves, node.weak, strict=True)
-    before = treedef.unflatten([unify.weaken(x) if is_weak else x for x, is_weak in pairs])
+    before = treedef.unflatten([weaken(x) if is_weak else x for x, is_weak in pairs])
     stages = range(len(node.kinds))
     after, out = _through(node, frame, stages, before, chunk)
     types = [t for i in stages for t in state_types(node.stage(i), before[i], after[i])]
@@ -88,7 +88,7 @@ def _in_chunks(
     full, rest = divmod(len(data[0]), size)
 
     def trace(given: Arrays, size: int) -> Step:
-        chunk = [type_of(x, (size, *x.shape[1:])) for x in data]
+        chunk = [unify.leaf_type(x, (size, *x.shape[1:])) for x in data]
         return _trace(node, frame, stages, treedef, given, skeleton, chunk)
 
     step = trace([unify.leaf_type(leaf) for leaf in leaves], size)

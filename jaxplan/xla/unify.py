@@ -1,26 +1,28 @@
 """Giving one type to values that have to agree: a carry before and after, or a branch's arms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.extend.core.primitives import convert_element_type_p
 
-from jaxplan.core.values import is_array, is_number, static_key, to_jax
+from jaxplan.core.values import is_array, is_number, static_key, to_jax, weaken
+from jaxplan.xla.staging import equations
 
 
 class Disagreement(Exception):
     """Two leaves have no type in common."""
 
 
-def leaf_type(leaf: Any) -> Any:
-    """An array's type, or any other leaf itself."""
+def leaf_type(leaf: Any, shape: Sequence[int] | None = None) -> Any:
+    """An array's type, perhaps with another shape, or any other leaf itself."""
     if not is_array(leaf):
         return leaf
     aval = jax.typeof(leaf)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    shape = aval.shape if shape is None else tuple(shape)
+    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def is_type(leaf: Any) -> bool:
@@ -52,17 +54,24 @@ def _example(t: Any) -> Any:
     return t.dtype.type(0).item() if t.weak_type else t.dtype
 
 
+def gives_way(weak: Iterable[Any], jaxpr: Any) -> bool:
+    """Whether Python numbers of the dtypes `weak` may meet another width in `jaxpr`."""
+    if not (weak := list(weak)):
+        return False
+    has_integer = any(jax.dtypes.issubdtype(dtype, np.integer) for dtype in weak)
+    rivals = np.number if has_integer else np.inexact
+    values = (v for eqn in equations(jaxpr) for v in (*eqn.invars, *eqn.outvars))
+    found = {v.aval.dtype for v in values if hasattr(v.aval, "dtype")}
+    found -= set(map(jax.dtypes.canonicalize_dtype, (int, float, complex)))
+    return any(jax.dtypes.issubdtype(dtype, rivals) for dtype in found)
+
+
 def cast(value: Any, t: Any) -> Any:
     """`value` with the dtype and the weakness of `t`."""
     value = to_jax(value)
     if value.dtype != t.dtype or (jax.typeof(value).weak_type and not t.weak_type):
         value = lax.convert_element_type(value, t.dtype)
     return weaken(value) if t.weak_type and not jax.typeof(value).weak_type else value
-
-
-def weaken(value: Any) -> Any:
-    """`value` typed as a Python number is, so that it takes the precision of what it meets."""
-    return convert_element_type_p.bind(value, new_dtype=value.dtype, weak_type=True, sharding=None)
 
 
 def cast_all(values: Sequence[Any], types: Sequence[Any]) -> list[Any]:

@@ -195,3 +195,18 @@ def test_an_arm_that_iterates_never_sees_the_operand_of_another():
     matrices = jnp.ones((2, 3, 3)).at[1, 0, 0].set(jnp.inf)
     assert "stablehlo.case" in jax.jit(jax.vmap(run)).lower(matrices).as_text()
     assert_close(jax.vmap(run)(matrices), by_lane(oracle, matrices), rtol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.parametrize("passes", [0, 2])
+def test_a_jacobian_goes_through_a_branch_that_has_no_default(x64, mode, passes):
+    def build(g, i, x):
+        def pick(x):
+            return g.branch(i, ARMS, x)
+
+        return g.jacobian(lambda x: g.loop(pick, x, passes).carry if passes else pick(x), x, mode)
+
+    run, oracle = program_and_oracle(build, "i", "x")
+    choices, xs = np.array([1, 2, 0]), np.arange(6.0).reshape(3, 2)
+    assert_close(run(1, xs[1]), oracle(1, xs[1]))
+    assert_close(jax.vmap(run)(choices, xs), by_lane(oracle, choices, xs))

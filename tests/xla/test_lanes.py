@@ -110,3 +110,16 @@ def test_a_nan_stops_its_own_lane_at_the_same_pass_as_it_does_alone(shares_until
     f, rng = compiled(build, "fuse", "passes"), np.random.default_rng(0)
     fuses, passes = rng.uniform(0, 100, size=700), rng.integers(5, 90, size=700)
     assert_close(jax.vmap(f)(fuses, passes), by_lane(f, fuses, passes))
+
+
+@pytest.mark.parametrize(
+    "collective", [lambda x: jax.lax.pmean(x, "b"), lambda x: x + jax.lax.axis_index("b")]
+)
+def test_a_kernel_in_a_loop_may_use_the_axis_of_its_own_vmap_only(collective):
+    def looped(kernel):
+        return compiled(lambda g, x: g.loop(lambda x: g.call(kernel, x), x, 1).carry, "x")
+
+    own, xs = jax.vmap(collective, axis_name="b"), jnp.arange(4.0)
+    assert jax.vmap(looped(own), axis_name="b")(xs[None]).tolist() == [own(xs).tolist()]
+    with pytest.raises(jp.GraphError, match="vmap axis 'b'"):
+        jax.vmap(looped(collective), axis_name="b")(xs)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.errors import GraphError, JaxplanError
-from jaxplan.core.values import is_array
+from jaxplan.core.values import is_array, weaken
 from jaxplan.graph.codec.document import Part
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.names import import_name
@@ -243,7 +243,7 @@ def _read_array(kind: Part, dtype: Part, shape: Part, data: Part) -> Any:
     if kind.of(str) in ("numpy", "scalar"):
         return array if kind.data == "numpy" else array[()]
     if kind.data == "weak":
-        return jax.lax.full_like(array.dtype.type(0).item(), array, shape=array.shape)
+        return weaken(jnp.asarray(array))
     with jax.enable_x64(True):
         stored = jnp.asarray(array)
     return stored if kind.data == "jax" else jax.random.wrap_key_data(stored, impl=kind.data)

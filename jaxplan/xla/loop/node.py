@@ -68,7 +68,7 @@ def evaluate_loop(node: Loop, frame: Frame) -> LoopResult:
 
 
 def _trace(node: Loop, frame: Frame, init: Any, over: Any) -> Pass:
-    """Trace the body, again if it gives a Python number in `init` another dtype."""
+    """Trace the body, again if a Python number in `init` acts unlike the type that it is given."""
     leaves, treedef = flatten(init)
     rows, row_skeleton = split(over)
     types = [unify.leaf_type(leaf) for leaf in leaves]
@@ -91,10 +91,17 @@ def _trace(node: Loop, frame: Frame, init: Any, over: Any) -> Pass:
         return [t.dtype if unify.is_type(t) else "static" for t in types]
 
     while True:
-        row_types = [type_of(x, x.shape[1:]) for x in rows]
+        row_types = [unify.leaf_type(x, x.shape[1:]) for x in rows]
         traced = Pass(capture(body, (*filter(unify.is_type, types), *row_types, COUNT)), *found)
         if list(map(str, dtypes(traced.carry_types))) == list(map(str, dtypes(types))):
-            return traced
+            pairs = (
+                pair
+                for pair in zip(types, traced.carry_types, strict=True)
+                if unify.is_type(pair[0])
+            )
+            firmed = [old.dtype for old, new in pairs if old.weak_type and not new.weak_type]
+            if not unify.gives_way(firmed, traced.body.jaxpr):
+                return traced
         types = list(traced.carry_types)
 
 
