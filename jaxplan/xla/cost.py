@@ -51,6 +51,12 @@ class Cost:
     """The bytes of the largest value that a lane has to itself."""
     equations: int = 0
     """A measure of the time to compile it."""
+    products: float = 0.0
+    """The part of `own` in products with a shared matrix, which XLA may spread over cores."""
+    joined: int = 0
+    """The elements of the largest value that a lane pads or concatenates, which lanes slow."""
+    has_fft: bool = False
+    """Whether it has a transform, which is vectorised only across lanes."""
 
     @property
     def per_lane(self) -> float:
@@ -106,6 +112,8 @@ def _add_operation(cost: Cost, eqn: Any, owns: Mask, repeats: int) -> None:
         (aval.size for aval in (*results, *operands[: name.startswith("reduce")])), default=1
     )
     cost.largest = max([cost.largest, *map(size_in_bytes, results)])
+    cost.joined = max(cost.joined, size * (name in ("concatenate", "pad")))
+    cost.has_fft |= name == "fft"
     if name in ("dot_general", "conv_general_dilated"):
         multiply_adds = size * _contracted(eqn)
         shared = sum(aval.size for aval, own in zip(operands, owns, strict=True) if not own)
@@ -113,6 +121,7 @@ def _add_operation(cost: Cost, eqn: Any, owns: Mask, repeats: int) -> None:
             cost.matrices += repeats * multiply_adds * _MATRIX_READ
         else:
             cost.own += repeats * multiply_adds * _MULTIPLY_ADD
+            cost.products += repeats * multiply_adds * _MULTIPLY_ADD * (shared > 0)
         cost.shared += repeats * LAUNCH
     elif name in _LIBRARY_CALLS:
         cost.own += repeats * (20 + 2 * max(aval.size for aval in operands))

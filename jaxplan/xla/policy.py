@@ -15,7 +15,8 @@ COPY_BYTES = 16 << 20
 
 _CPU_SLOTS, _CPU_BYTES = 512, 4 << 20
 _ACCELERATOR_SLOTS, _ACCELERATOR_BYTES = 16_384, 256 << 20
-_CPU_BLOCK, _BULK = 128, 512
+_CPU_BLOCK, _BULK, _FFT_SLOTS = 128, 512, 16
+_OPENING_BYTES, _OPENING_JOINED = 16 << 20, 64
 _NARROWEST = 8
 """Fewer lanes than this run faster one by one."""
 _TINY = 4.0
@@ -70,16 +71,20 @@ def _best_width(cost: Cost) -> int:
         width = _CPU_SLOTS if cost.per_lane > _HEAVY else 64
     else:
         width = 2 ** int(math.log2(1 + 4 * (cost.shared + 3 * LAUNCH) / cost.per_lane))
-    width = min(width, _CPU_SLOTS, _CPU_BYTES // cost.largest)
+    width = min(max(width, _FFT_SLOTS * cost.has_fft), _CPU_SLOTS, _CPU_BYTES // cost.largest)
     return width if width >= _NARROWEST else 1
 
 
-def opens_in_step(step: Staged, laned: Mask, done_differs: bool) -> bool:
+def opens_in_step(step: Staged, laned: Mask, size: int, done_differs: bool) -> bool:
     """Whether all lanes should run in step until the first finishes."""
     cost = cost_of(step, laned)
     # Copies of a body multiply with those of the loops in it.
     is_cheap = cost.equations < _SLOW_TO_COMPILE and not step.uses(*LOOPS)
-    return _best_width(cost) > 1 and (is_cheap or not done_differs)
+    # A large lane is cheap by itself, but XLA spreads larger kernels over cores. That is worth a
+    # try where all the lanes end together, or where it is sure to happen.
+    may_spread = cost.joined < _OPENING_JOINED and size * cost.largest <= _OPENING_BYTES
+    may_spread &= not done_differs or cost.products > cost.per_lane / 4
+    return (_best_width(cost) > 1 or may_spread) and (is_cheap or not done_differs)
 
 
 def first_round(step: Staged, laned: Mask, size: int) -> Stage | None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from tests.support import assert_close, by_lane, compiled, difference
+from tests.support import assert_close, by_lane, compiled, difference, program_and_oracle
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -123,3 +123,26 @@ def test_a_kernel_in_a_loop_may_use_the_axis_of_its_own_vmap_only(collective):
     assert jax.vmap(looped(own), axis_name="b")(xs[None]).tolist() == [own(xs).tolist()]
     with pytest.raises(jp.GraphError, match="vmap axis 'b'"):
         jax.vmap(looped(collective), axis_name="b")(xs)
+
+
+WEIGHTS = np.random.default_rng(0).normal(size=(32, 32)) / 6
+LARGE_BODIES = {
+    "a transform": lambda x: jnp.fft.irfft(0.9 * jnp.fft.rfft(x)),
+    "a product with shared weights": lambda x: jnp.tanh(x @ WEIGHTS),
+    "a reduction": lambda x: jnp.sin(x - x.mean(0)),
+}
+
+
+@pytest.mark.parametrize("body", LARGE_BODIES)
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_large_lanes_agree_with_the_reference_however_they_are_laid_out(x64, body, is_ragged):
+    def build(g, x):
+        def step(carry):
+            time = carry[0] + (x[0, 0] if is_ragged else 0.3)
+            return jp.Next((time, g.call(LARGE_BODIES[body], carry[1])), until=time > 1)
+
+        return g.loop(step, (0.0, x), 20).carry
+
+    run, oracle = program_and_oracle(build, "x")
+    xs = np.random.default_rng(1).uniform(0.1, 0.6, (18, 16, 32))
+    assert_close(jax.vmap(run)(xs), by_lane(oracle, xs))

@@ -182,3 +182,15 @@ def test_a_key_can_be_carried_and_recorded_on_lanes_and_in_reverse_mode():
     xs = np.float32([0.05, 10, 100])
     assert_close(jax.vmap(run)(xs), by_lane(oracle, xs), rtol=1e-6)
     assert_close(jax.vmap(jax.grad(run))(xs), by_lane(jax.grad(oracle), xs), rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [3, 100, 131, 20_001])
+def test_a_nan_anywhere_in_a_carry_stops_its_loop_and_infinities_do_not(size):
+    def build(g, x):
+        loop = g.loop(lambda c: jp.Next((c[0] + 1, c[1] * 1.0), until=c[0] > 38), (0, x), 99)
+        return loop.iterations, loop.status
+
+    run, sound = compiled(build, "x"), np.resize(np.float32([np.inf, -np.inf, 1e30]), size)
+    assert run(sound) == (40, jp.Status.DONE)
+    for place in 0, size // 2, size - 1:
+        assert run(jnp.asarray(sound).at[place].set(np.nan)) == (16, jp.Status.NAN)

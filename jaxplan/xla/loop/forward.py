@@ -18,6 +18,7 @@ from jaxplan.xla.staging import Arrays, select, zeros
 
 _FEW = 4
 """Elements of a leaf that are quicker to check for NaN one by one."""
+_PARTS, _MANY = 16, 16_384
 
 
 class State(NamedTuple):
@@ -55,9 +56,20 @@ def has_nan(leaves: Arrays, lanes: int = 0) -> Any:
             )
             continue
         # Faster than `isnan(leaf).any()`. A `max` can drop a NaN, and inf - inf would make one.
-        size = abs(leaf.real) + abs(leaf.imag) if jnp.iscomplexobj(leaf) else abs(leaf)
-        found = found | jnp.isnan(size.sum(range(lanes, leaf.ndim)))
+        x = abs(leaf.real) + abs(leaf.imag) if jnp.iscomplexobj(leaf) else leaf
+        found = found | jnp.isnan(abs(x).sum(range(lanes, x.ndim)) if lanes else _norm(x.ravel()))
     return found
+
+
+def _norm(x: Any) -> Any:
+    """A sum of magnitudes. XLA vectorises a product, or the adding of parts, but not a long sum."""
+    length = len(x) // _PARTS
+    if length < _PARTS // 2:
+        return abs(x).sum()
+    if len(x) >= _MANY:
+        return x @ x
+    parts = [abs(x[i * length : (i + 1) * length]) for i in range(_PARTS)]
+    return sum(parts[1:], parts[0]).sum() + abs(x[_PARTS * length :]).sum()
 
 
 def is_check_due(passes: Any) -> Any:

@@ -67,7 +67,7 @@ def run_lanes(it: Iteration, flat: Arrays, laned: Mask) -> list[Any]:
     size = len(select(flat, laned)[0])
     runner = _Runner(it, it.split(flat), it.split(laned), size)
     flow, done_differs = it.batched(laned)
-    opens = size > 1 and policy.opens_in_step(it.step, flow.operands, done_differs)
+    opens = size > 1 and policy.opens_in_step(it.step, flow.operands, size, done_differs)
     if opens:
         results, passes, done = run_opening(it, flat, laned, size)
         carry, history = it.groups(results)
