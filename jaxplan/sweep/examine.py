@@ -29,8 +29,7 @@ def examples(config: Config, first_only: bool = False) -> Iterator[list[Example]
         found = []
         for built, [(trial, inputs), *_] in Grouper(config, design, build).groups(trials):
             if built.program is None:
-                problem = f"cannot build {config.settings.experiment}: {built.error}"
-                raise config.place("experiment").error(problem)
+                raise built.refusal(config)
             params = {name: param.written for name, param in trial.params.items()}
             found.append(Example(built.program, inputs | {"seed": trial.seed}, params))
         yield found

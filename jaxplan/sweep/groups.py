@@ -52,6 +52,10 @@ class Built:
     code: str = "unbuilt"
     error: str | None = None
 
+    def refusal(self, config: Config) -> Exception:
+        problem = f"cannot build {config.settings.experiment}: {self.error}"
+        return config.place("experiment").error(problem)
+
 
 class Group(NamedTuple):
     """Trials whose inputs agree in structure, shape and dtype."""
@@ -129,9 +133,7 @@ class Grouper:
 
     def check_built(self) -> None:
         if not any(built.program for built in self._built.values()):
-            config, error = self._config, next(iter(self._built.values())).error
-            problem = f"cannot build {config.settings.experiment}: {error}"
-            raise config.place("experiment").error(problem)
+            raise next(iter(self._built.values())).refusal(self._config)
 
     def _make(self, arguments: dict[str, Any]) -> Built:
         try:

@@ -150,7 +150,7 @@ def _check_spelling(data: Data, key: tuple[str, ...], place: Place) -> None:
     for depth, name in enumerate(key[1:], 1):
         known = {*_at(data, ("params", *key[:depth]))}
         known |= {axis[depth] for axis in swept if axis[:depth] == key[:depth] and axis[depth:]}
-        stems = {key.rstrip(string.digits) for key in known}  # As beta2 goes beside beta1.
+        stems = {each.rstrip(string.digits) for each in known}  # As beta2 goes beside beta1.
         is_new = name.rstrip(string.digits) not in stems
         if is_new and difflib.get_close_matches(name, known, cutoff=_MISSPELT):
             raise place.error(

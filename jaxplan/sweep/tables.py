@@ -149,7 +149,8 @@ def _rows(path: Path, lines: list[str], separator: str) -> Iterator[_Row]:
             if index == len(lines) > start and cells[-1].endswith("\n"):
                 raise ConfigError(f"{path}:{start}: a quote is never closed.", "Close the quote.")
         cells = [cell.strip() for cell in cells]
-        if not comment and "#" in re.sub(r'"[^"]*"', "", lines[index - 1]):
+        line = lines[index - 1]
+        if not comment and "#" in line and "#" in re.sub(r'"[^"]*"', "", line):
             cells = _before_comment(cells, separator)
         while cells and not cells[-1]:
             cells.pop()

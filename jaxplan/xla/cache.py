@@ -3,7 +3,8 @@
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxplan.core.values import Skeleton
 from jaxplan.xla.frame import Findings
 from jaxplan.xla.slices import fit
 from jaxplan.xla.structure import Code
-from jaxplan.xla.unify import gives_way
+from jaxplan.xla.unify import dtypes_in, gives_way
 
 MAX_EXECUTABLES = 256
 MAX_REASONS = 1000
@@ -57,7 +58,6 @@ class Executable:
     unchanged: Callable[[], bool]
     """Whether its kernels still capture what they did. Its jaxpr may alias their NumPy arrays."""
     jaxpr: Any = None
-    _gives_way: dict[frozenset[str], bool] = field(default_factory=dict)
 
     def fits(self, ranges: Sequence[slice]) -> bool:
         return all(fit(ranges[i], size) == fixed for i, size, fixed in self.findings.slices)
@@ -66,10 +66,11 @@ class Executable:
         """Whether a Python number would act here as a NumPy scalar of one of `dtypes` does."""
         if not dtypes or self.jaxpr is None:
             return not dtypes
-        key = frozenset(dtypes)
-        if key not in self._gives_way:
-            self._gives_way[key] = gives_way(map(np.dtype, dtypes), self.jaxpr)
-        return not self._gives_way[key]
+        return not gives_way(map(np.dtype, dtypes), self._dtypes)
+
+    @cached_property
+    def _dtypes(self) -> set[Any]:
+        return dtypes_in(self.jaxpr)
 
 
 class CacheInfo(NamedTuple):

@@ -8,7 +8,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxplan.core.errors import GraphError
-from jaxplan.xla.staging import Arrays, Staged, aval_of, lanes_first
+from jaxplan.xla.staging import Arrays, aval_of, lanes_first
 
 Jvp = Callable[..., tuple[Arrays, Arrays]]
 
@@ -40,7 +40,7 @@ def define(
     mlir.register_lowering(primitive, lower or mlir.lower_fun(expand, multiple_results=True))
 
     def batch_rule(axis: Any, args: Arrays, dims: Any, **params: Any) -> Any:
-        if _uses_axis(params, axis.name):
+        if any(getattr(effect, "name", None) == axis.name for effect in _effects(params)):
             raise GraphError(
                 f"a kernel in a loop or an arm uses the vmap axis {axis.name!r}, but lanes there "
                 "do not run in step.",
@@ -72,16 +72,10 @@ def _declare(name: str, out_types: Callable[..., Arrays]) -> Primitive:
     return primitive
 
 
-def _functions(params: dict[str, Any]) -> list[Staged]:
-    return [fn for param in params.values() for fn in getattr(param, "functions", ())]
-
-
 def _effects(params: dict[str, Any]) -> frozenset[Any]:
-    return frozenset().union(*(fn.effects for fn in _functions(params)))
-
-
-def _uses_axis(params: dict[str, Any], name: Any) -> bool:
-    return any(getattr(effect, "name", None) == name for effect in _effects(params))
+    """Those of the functions that a primitive's parameters hold."""
+    held = (fn for param in params.values() for fn in getattr(param, "functions", ()))
+    return frozenset().union(*(fn.effects for fn in held))
 
 
 def _set_jvp(primitive: Primitive, jvp: Jvp) -> None:

@@ -54,16 +54,17 @@ def _example(t: Any) -> Any:
     return t.dtype.type(0).item() if t.weak_type else t.dtype
 
 
-def gives_way(weak: Iterable[Any], jaxpr: Any) -> bool:
-    """Whether Python numbers of the dtypes `weak` may meet another width in `jaxpr`."""
-    if not (weak := list(weak)):
-        return False
+def dtypes_in(jaxpr: Any) -> set[Any]:
+    values = (v for eqn in equations(jaxpr) for v in (*eqn.invars, *eqn.outvars))
+    return {v.aval.dtype for v in values if hasattr(v.aval, "dtype")}
+
+
+def gives_way(weak: Iterable[Any], around: set[Any]) -> bool:
+    """Whether Python numbers of the dtypes `weak` have another width among the dtypes `around`."""
     has_integer = any(jax.dtypes.issubdtype(dtype, np.integer) for dtype in weak)
     rivals = np.number if has_integer else np.inexact
-    values = (v for eqn in equations(jaxpr) for v in (*eqn.invars, *eqn.outvars))
-    found = {v.aval.dtype for v in values if hasattr(v.aval, "dtype")}
-    found -= set(map(jax.dtypes.canonicalize_dtype, (int, float, complex)))
-    return any(jax.dtypes.issubdtype(dtype, rivals) for dtype in found)
+    defaults = set(map(jax.dtypes.canonicalize_dtype, (int, float, complex)))
+    return any(jax.dtypes.issubdtype(dtype, rivals) for dtype in around - defaults)
 
 
 def cast(value: Any, t: Any) -> Any:

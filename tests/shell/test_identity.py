@@ -127,7 +127,7 @@ def calling(kernel):
     return jp.compile(graph_of(lambda g, x: g.call(kernel, x), x=1.0))
 
 
-def test_without_a_run_id_a_captured_module_or_a_cached_kernels_settings_make_another_run(tmp_path):
+def test_with_no_run_id_a_captured_module_or_a_cached_kernels_settings_change_the_result(tmp_path):
     def with_model(k):
         slope = eqx.nn.PReLU(k)
         return calling(jp.kernel(host=True)(lambda x: slope(-x)))

@@ -42,18 +42,16 @@ _ABSENT, _DATA = Content("absent"), Content("data")
 _JIT = type(jax.jit(abs))
 _is_plain_tree = re.compile(r"PyTreeDef(?:[*,:()\[\]{} ]|None|'\w*')*+").fullmatch
 _HEAP_TYPE = 1 << 9
-# Names, places, documentation and caches. `update_wrapper` copies `_jit_info` onto wrappers.
+# Names, places, documentation and caches. `update_wrapper` copies `_jit_info` onto wrappers, and
+# pydantic derives these from a model's fields and methods, with addresses in them.
 _NOTES = frozenset(
     """__module__ __name__ __qualname__ __doc__ __annotations__ __annotate__ __annotate_func__
     __annotations_cache__ __type_params__ __firstlineno__ __static_attributes__ __dict__ __weakref__
     __slotnames__ __orig_bases__ __orig_class__ __parameters__ __dataclass_params__ __signature__
     __file__ __cached__ __path__ __spec__ __loader__ __package__ __builtins__ __warningregistry__
+    __pydantic_core_schema__ __pydantic_validator__ __pydantic_serializer__
+    __pydantic_parent_namespace__ __pydantic_setattr_handlers__
     _abc_impl _jit_info""".split()  # noqa: SIM905
-)
-# What pydantic derives from a model's fields and methods. It holds addresses.
-_COMPILED = frozenset(
-    f"__pydantic_{name}__"
-    for name in ("core_schema", "validator", "serializer", "parent_namespace", "setattr_handlers")
 )
 
 
@@ -210,7 +208,6 @@ class Reader:
             name: member
             for name, member in vars(cls).items()
             if type(member).__name__ not in ("member_descriptor", "_tuplegetter")
-            and name not in _COMPILED
         }
         # The name counts: two empty classes differ to `isinstance`.
         parts = (cls.__name__, type(cls), cls.__bases__, self._attributes(members, captures=True))

@@ -18,7 +18,9 @@ from jaxplan.xla.staging import Arrays, select, zeros
 
 _FEW = 4
 """Elements of a leaf that are quicker to check for NaN one by one."""
-_PARTS, _MANY = 16, 16_384
+_PARTS = 16
+_MANY = 16_384
+"""Elements, from which a product is quicker than adding `_PARTS` parts."""
 
 
 class State(NamedTuple):

@@ -87,22 +87,21 @@ def _trace(node: Loop, frame: Frame, init: Any, over: Any) -> Pass:
         carry = unify.cast_all(jax.tree.leaves(after), common)
         return (*carry, *data, *jax.tree.leaves(report), until if node.has_until else False)
 
-    def dtypes(types: Arrays) -> Arrays:
-        return [t.dtype if unify.is_type(t) else "static" for t in types]
-
+    row_types = [unify.leaf_type(x, x.shape[1:]) for x in rows]
     while True:
-        row_types = [unify.leaf_type(x, x.shape[1:]) for x in rows]
         traced = Pass(capture(body, (*filter(unify.is_type, types), *row_types, COUNT)), *found)
-        if list(map(str, dtypes(traced.carry_types))) == list(map(str, dtypes(types))):
-            pairs = (
-                pair
-                for pair in zip(types, traced.carry_types, strict=True)
-                if unify.is_type(pair[0])
-            )
-            firmed = [old.dtype for old, new in pairs if old.weak_type and not new.weak_type]
-            if not unify.gives_way(firmed, traced.body.jaxpr):
-                return traced
+        if _is_settled(types, traced):
+            return traced
         types = list(traced.carry_types)
+
+
+def _is_settled(given: Arrays, traced: Pass) -> bool:
+    """Whether a body traced on the types `given` acts as it would on those that it gives."""
+    pairs = [pair for pair in zip(given, traced.carry_types, strict=True) if unify.is_type(pair[1])]
+    if not all(unify.is_type(old) and old.dtype == new.dtype for old, new in pairs):
+        return False
+    firmed = [old.dtype for old, new in pairs if old.weak_type and not new.weak_type]
+    return not (firmed and unify.gives_way(firmed, unify.dtypes_in(traced.body.jaxpr)))
 
 
 def _common_types(node: Loop, before: Any, after: Any) -> Arrays:
