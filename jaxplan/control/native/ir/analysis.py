@@ -1,0 +1,123 @@
+"""What a finished function needs: which values are used, which differ between slots, and memory."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+from jaxplan.control.native.ir.flow import Routine
+from jaxplan.control.native.ir.memory import Memory
+from jaxplan.control.native.ir.values import Scope, Value
+
+BLOCKS = ("loop", "if")
+CALLS = ("call", "rare_call")
+ALIGNMENT = 64
+_ACROSS_SLOTS = ("any", "bits", "first")
+
+
+def statements(scope: Scope) -> Iterator[Value]:
+    """Those of a scope and of the scopes in it, in order."""
+    for value in scope.body:
+        yield value
+        if value.op in BLOCKS:
+            yield from statements(value.attr.scope)
+
+
+def used(scope: Scope, results: Iterable[Value] = ()) -> set[Value]:
+    """The statements that `results` and the kernel's outputs depend on."""
+    everything = list(statements(scope))
+    waiting = [*results, *(s for s in everything if s.op == "store" and s.attr.kind == "output")]
+    found: set[Value] = set()
+    read: set[Memory] = set()
+    while waiting:
+        if (value := waiting.pop()) in found:
+            continue
+        found.add(value)
+        waiting += value.args
+        if value.scope.owner is not None:
+            waiting.append(value.scope.owner)
+        if value.op == "loop":
+            waiting += [s for s in value.attr.scope.body if s.op == "leave"]
+        elif value.op == "load" and value.attr not in read:
+            read.add(value.attr)
+            waiting += value.attr.stores
+    return found | {s for s in everything if s.op == "allocate" and s.attr in read}
+
+
+def varying(scope: Scope, live: set[Value], given: Sequence[Value] = ()) -> set[Value | Memory]:
+    """The values and variables that may differ between slots, if those `given` do."""
+    found: set[Value | Memory] = set(given)
+    rest = [s for s in statements(scope) if s in live and s.op not in _ACROSS_SLOTS]
+    while True:
+        before = len(found)
+        for value in rest:
+            if value.op == "ramp" or not found.isdisjoint(value.args):
+                found.add(value)
+                if value.op == "store" and value.attr.kind == "variable":
+                    found.add(value.attr)
+            elif value.op in ("load", "store"):
+                is_one_slot = len(value.args) in (2, 4)
+                if value.attr in found or (value.attr.kind == "private" and not is_one_slot):
+                    found.add(value)
+        if len(found) == before:
+            return found
+        rest = [s for s in rest if s not in found]
+
+
+def work(scope: Scope, live: set[Value], vectors: set[Value | Memory] | None = None) -> int:
+    """The operations in one run of `scope`, or only those in `vectors`.
+
+    A loop whose length depends on data counts as one pass.
+    """
+    total = 0
+    for value in scope.body:
+        if value not in live or (value.op in ("load", "store") and value.attr.kind == "variable"):
+            continue
+        if value.op in BLOCKS:
+            total += value.attr.trips * work(value.attr.scope, live, vectors)
+        elif vectors is None or value in vectors:
+            total += _length(value.attr) if value.op == "call" else 1
+    return total
+
+
+@functools.cache
+def _length(routine: Routine) -> int:
+    return work(routine.scope, used(routine.scope, routine.results))
+
+
+def lay_out(scope: Scope, live: set[Value], slots: int) -> tuple[dict[Memory, int], int]:
+    """Where each scratch array starts, and the bytes of all. A dead array's place is reused."""
+    offsets: dict[Memory, int] = {}
+    taken: dict[Memory, tuple[int, int]] = {}
+    total = 0
+
+    def touched(value: Value) -> Iterator[Memory]:
+        inner = statements(value.attr.scope) if value.op in BLOCKS else [value]
+        return (s.attr for s in inner if s.op in ("load", "store") and s in live)
+
+    def place(memory: Memory) -> None:
+        nonlocal total
+        size = memory.size * memory.dtype.itemsize * (slots if memory.kind == "private" else 1)
+        size, start = -(-size // ALIGNMENT) * ALIGNMENT, 0
+        for first, end in sorted(taken.values()):
+            if start + size <= first:
+                break
+            start = end
+        offsets[memory], taken[memory] = start, (start, start + size)
+        total = max(total, start + size)
+
+    def visit(scope: Scope) -> None:
+        body = [value for value in scope.body if value in live]
+        own = {value.attr for value in body if value.op == "allocate"}
+        last = {m: value for value in body if own for m in touched(value) if m in own}
+        endings: dict[Value, list[Memory]] = {}
+        for memory, value in last.items():
+            endings.setdefault(value, []).append(memory)
+        for value in body:
+            if value.op == "allocate":
+                place(value.attr)
+            elif value.op in BLOCKS:
+                visit(value.attr.scope)
+            for memory in endings.get(value, ()):
+                del taken[memory]
+
+    visit(scope)
+    return offsets, total

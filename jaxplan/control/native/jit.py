@@ -1,0 +1,136 @@
+"""From LLVM's text to machine code or PTX, and machine code into this process.
+
+llvmlite is imported on first use, so a program with no kernel does not wait for it.
+"""
+
+import functools
+import hashlib
+import itertools
+import os
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxplan.control.native.ir.values import Unfusable
+
+_lock = threading.RLock()
+"""LLVM's target machines and its linker serve one thread at a time."""
+_libraries: list[Any] = []
+"""XLA never forgets a handler, so what has been loaded stays."""
+_numbers = itertools.count()
+
+
+class Machine(NamedTuple):
+    """A processor, as LLVM names it."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+@functools.cache
+def host() -> Machine:
+    llvm = _llvm()
+    features = llvm.get_host_cpu_features().flatten()
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@functools.cache
+def _target(machine: Machine) -> Any:
+    try:
+        target = _llvm().Target.from_triple(machine.triple)
+    except RuntimeError:
+        raise Unfusable(f"this llvmlite cannot compile for {machine.triple}") from None
+    options = {} if _is_gpu(machine) else {"reloc": "pic", "codemodel": "small"}
+    return target.create_target_machine(machine.cpu, machine.features, opt=2, **options)
+
+
+def _is_gpu(machine: Machine) -> bool:
+    return machine.triple.startswith("nvptx")
+
+
+def digest(text: str, machine: Machine) -> str:
+    """A name for what `text` compiles to."""
+    content = "\n".join([text, *machine, str(_llvm().llvm_version_info)])
+    return hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
+
+
+def compiled(text: str, machine: Machine) -> bytes:
+    """An object file, or PTX for a GPU. It is kept beside JAX's persistent cache, if one is on."""
+    file = _cache_file(digest(text, machine))
+    if file:
+        with suppress(OSError):
+            saved = file.read_bytes()
+            # A damaged file would be run as code, so each starts with a hash of the rest.
+            if saved[:32] == hashlib.sha256(saved[32:]).digest():
+                return saved[32:]
+    code = _compile(text, machine)
+    if file:
+        with suppress(OSError):
+            file.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as temporary:
+                temporary.write(hashlib.sha256(code).digest() + code)
+            os.replace(temporary.name, file)
+    return code
+
+
+def _cache_file(name: str) -> Path | None:
+    settings = jax.config.values
+    folder = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    return Path(folder, "jaxplan-kernels", name) if folder and "://" not in str(folder) else None
+
+
+def _compile(text: str, machine: Machine) -> bytes:
+    llvm = _llvm()
+    with _lock:
+        target = _target(machine)
+        header = f'target datalayout = "{target.target_data}"\ntarget triple = "{machine.triple}"\n'
+        # A context of its own, or LLVM would keep every kernel's types and constants for ever.
+        with (
+            llvm.create_context() as context,
+            llvm.parse_assembly(header + text, context) as module,
+        ):
+            module.verify()
+            # The builder has done most of what LLVM's optimiser would, in far less time.
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, llvm.create_pass_builder(target, llvm.PipelineTuningOptions(2)))
+            if _is_gpu(machine):
+                return target.emit_assembly(module).encode()
+            return target.emit_object(module)
+
+
+@functools.cache
+def _linker() -> Any:
+    return _llvm().create_lljit_compiler(_target(host()))
+
+
+def load(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> list[int]:
+    """Link an object file into this process, and give the addresses of its `exports`."""
+    with _lock:
+        builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        _libraries.append(library := builder.link(_linker(), f"library{next(_numbers)}"))
+        return [library[name] for name in exports]
