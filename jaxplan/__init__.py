@@ -42,7 +42,7 @@ _EXPORTS = {
         "ThreadExecutor",
         "effect_id",
     ),
-    "xla.cache": ("cache_info",),
+    "lowering.cache": ("cache_info",),
     "core.status": ("Status",),
     "graph.builder": ("Graph",),
     "graph.kernels": ("KernelRegistry", "kernel"),
@@ -77,6 +77,7 @@ if TYPE_CHECKING:
     from jaxplan.graph.stages import Barrier as Barrier
     from jaxplan.graph.stages import Evolving as Evolving
     from jaxplan.graph.stages import FixedState as FixedState
+    from jaxplan.lowering.cache import cache_info as cache_info
     from jaxplan.program import Program as Program
     from jaxplan.program import compile as compile
     from jaxplan.reference import Executor as Executor
@@ -93,7 +94,6 @@ if TYPE_CHECKING:
     from jaxplan.shell import effect_id as effect_id
     from jaxplan.sweep.results import load as load
     from jaxplan.sweep.run import run_config as run_config
-    from jaxplan.xla.cache import cache_info as cache_info
 else:
 
     def __getattr__(name: str) -> Any:

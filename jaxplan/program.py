@@ -14,6 +14,8 @@ from jaxplan.graph import nodes
 from jaxplan.graph.bindings import Bindings, Bound
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.kernels import KernelRegistry
+from jaxplan.lowering.region import Arguments, Prepared
+from jaxplan.lowering.shortcuts import MAX_SHORTCUTS, Shortcut
 from jaxplan.plan import ExecutionPlan
 from jaxplan.shell import ChildExecutor
 from jaxplan.shell import run as shell
@@ -21,8 +23,6 @@ from jaxplan.shell.place import Event
 from jaxplan.shell.script import Script
 from jaxplan.shell.stream_output import stream
 from jaxplan.store import Store
-from jaxplan.xla.region import Arguments, Prepared
-from jaxplan.xla.shortcuts import MAX_SHORTCUTS, Shortcut
 
 
 def compile(graph: Graph, registry: KernelRegistry | None = None) -> "Program":

@@ -71,15 +71,6 @@ def cap_reached(node: str, passes: int, place: str = "") -> LoopError:
     )
 
 
-def needs_cap(node: str) -> GraphError:
-    return GraphError(
-        f"reverse mode through loop {node!r} needs a bound on its passes, but it has none.",
-        "Pass max_iterations= (a large cap costs little), or use forward mode or "
-        'gradient="implicit".',
-        node,
-    )
-
-
 def check_selector(node: Branch, selector: Any) -> None:
     if isinstance(selector, str):
         return

@@ -9,9 +9,9 @@ import jax
 from jaxplan.core.errors import InputShapeMismatch, InvalidBindingNode
 from jaxplan.core.fingerprint import fingerprint
 from jaxplan.core.values import describe, is_array, leaf_names, split, static_key
+from jaxplan.lowering.lifted import is_scalar, is_wide, scalar_dtype
 from jaxplan.relative.bindings import GraphBindings
 from jaxplan.relative.form import RelativeGraph, Tensor
-from jaxplan.xla.lifted import is_scalar, is_wide, scalar_dtype
 
 _FIX = "Pass both results of jp.relativize, or the bindings of a graph with the same key."
 

@@ -16,10 +16,10 @@ from jaxplan.graph.codec.values import Writer, read_template
 from jaxplan.graph.nodes import Body, Index, Input, Key, Node
 from jaxplan.graph.template import Leaf, Static, Template, Traced, Use
 from jaxplan.graph.walk import all_nodes, rewrite
-from jaxplan.xla.cache import Executable, Signature
-from jaxplan.xla.lifted import LITERALS, Lifted
-from jaxplan.xla.region import Region
-from jaxplan.xla.structure import Structure
+from jaxplan.lowering.cache import Executable, Signature
+from jaxplan.lowering.lifted import LITERALS, Lifted
+from jaxplan.lowering.region import Region
+from jaxplan.lowering.structure import Structure
 
 
 class Tensor(NamedTuple):

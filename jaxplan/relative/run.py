@@ -10,12 +10,12 @@ from jaxplan.core.values import is_number, split
 from jaxplan.graph.bindings import Bindings, bind
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Definition, Input, Marker
+from jaxplan.lowering import unify
+from jaxplan.lowering.lifted import pack
+from jaxplan.lowering.region import MAX_REMEMBERED, Arguments, Prepared, Region
 from jaxplan.relative.bindings import GraphBindings
 from jaxplan.relative.checks import check_bindings, check_values
 from jaxplan.relative.form import RelativeGraph, Tensor, filled
-from jaxplan.xla import unify
-from jaxplan.xla.lifted import pack
-from jaxplan.xla.region import MAX_REMEMBERED, Arguments, Prepared, Region
 
 
 def run_relative(

@@ -16,10 +16,10 @@ from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.nodes import Body, Call, Input
 from jaxplan.graph.ref import Ref
 from jaxplan.graph.walk import all_nodes, free_uses
+from jaxplan.lowering.cache import relative_dims
+from jaxplan.lowering.lifted import Lifted, is_scalar, scalar_dtype
 from jaxplan.relative.bindings import GraphBindings
 from jaxplan.relative.form import RelativeGraph, Tensor, filled, key_of
-from jaxplan.xla.cache import relative_dims
-from jaxplan.xla.lifted import Lifted, is_scalar, scalar_dtype
 
 
 def relativize(

@@ -6,11 +6,11 @@ from jaxplan.core.errors import BranchError, LoopError
 from jaxplan.core.values import normalise
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Branch, Map
+from jaxplan.lowering.region import describe_place
 from jaxplan.shell.batch import ChildBatch, check_size
 from jaxplan.shell.effects import Failure
 from jaxplan.shell.place import Place
 from jaxplan.shell.rows import rows_of, stack
-from jaxplan.xla.region import describe_place
 
 
 def run_branch(node: Branch, place: Place) -> Any:

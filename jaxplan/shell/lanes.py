@@ -12,15 +12,15 @@ from jaxplan.core.errors import JaxplanError
 from jaxplan.core.host import is_key
 from jaxplan.core.values import split
 from jaxplan.graph.nodes import Definition
+from jaxplan.lowering.pieces import Pieces
+from jaxplan.lowering.region import Region
+from jaxplan.lowering.segment import SavedLoop
 from jaxplan.shell.place import escaped
 from jaxplan.shell.script import Script
 from jaxplan.shell.segments import Segments, saved_loops_in
 from jaxplan.shell.threads import Scope
 from jaxplan.store import Store
 from jaxplan.store.checkpoints import Checkpoints, Records
-from jaxplan.xla.loop.segment import SavedLoop
-from jaxplan.xla.pieces import Pieces
-from jaxplan.xla.region import Region
 
 
 def saved_loops(definition: Definition) -> tuple[list[str], dict[str, str]]:

@@ -19,12 +19,12 @@ from jaxplan.core.values import (
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.results import LoopResult
+from jaxplan.lowering import unify
+from jaxplan.lowering.region import describe_place
 from jaxplan.shell.place import Place
 from jaxplan.shell.rows import rows_of, stack
 from jaxplan.shell.segments import column_names, misfit
 from jaxplan.store.checkpoints import Records, joined
-from jaxplan.xla import unify
-from jaxplan.xla.region import describe_place
 
 
 def run_loop(node: Loop, place: Place) -> LoopResult:

@@ -19,13 +19,13 @@ from jaxplan.graph.bindings import Bound
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.nodes import Body
+from jaxplan.lowering.report import Fault
 from jaxplan.relative import GraphBindings, RelativeGraph, prepare
 from jaxplan.shell.place import Event
 from jaxplan.shell.remote_pickle import pack, unpack
 from jaxplan.shell.run import entered
 from jaxplan.shell.script import Script
 from jaxplan.shell.threads import DRAIN_SECONDS, start
-from jaxplan.xla.report import Fault
 
 GRAPHS_KEPT = 64
 

@@ -16,11 +16,11 @@ from jaxplan.graph.builder import Graph, definition
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.template import Leaf, Static
 from jaxplan.graph.walk import all_nodes, rewrite
+from jaxplan.lowering.region import MAX_REMEMBERED, Region
 from jaxplan.shell.digest import by_code, by_content, digest
 from jaxplan.shell.kernel_digests import KernelDigests
 from jaxplan.shell.schedule import Schedule, Scheduler
 from jaxplan.shell.stretch import Stretch
-from jaxplan.xla.region import MAX_REMEMBERED, Region
 
 
 class Script:

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.errors import ReplayError
 from jaxplan.core.values import Skeleton, describe
 from jaxplan.graph import nodes
+from jaxplan.lowering.segment import SavedLoop
 from jaxplan.store.checkpoints import Checkpoints, Records, Saved, joined, save_all
-from jaxplan.xla.loop.segment import SavedLoop
-from jaxplan.xla.staging import Arrays
 
 
 def saved_loops_in(members: Iterable[nodes.Node]) -> tuple[list[str], dict[str, str]]:

@@ -10,9 +10,9 @@ import numpy as np
 from jaxplan.core.host import is_key
 from jaxplan.core.keys import root_key
 from jaxplan.core.values import is_array, is_number, split
+from jaxplan.lowering.batch import Lanes
 from jaxplan.shell.place import Place
 from jaxplan.shell.script import Script
-from jaxplan.xla.batch import Lanes
 
 Inputs = Sequence[Mapping[str, Any]]
 

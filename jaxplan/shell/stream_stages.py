@@ -14,11 +14,11 @@ from jaxplan.core.values import flatten, is_array, normalise
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Stream
 from jaxplan.graph.template import Access, Template, Use
+from jaxplan.lowering import unify
+from jaxplan.lowering.region import Arguments, Prepared
+from jaxplan.lowering.stream import OneChunk, state_types
 from jaxplan.shell.place import Place
 from jaxplan.shell.stretch import Stretch
-from jaxplan.xla import unify
-from jaxplan.xla.region import Arguments, Prepared
-from jaxplan.xla.stream import OneChunk, state_types
 
 _GIVEN = "(chunk and states)"
 _stretches: WeakKeyDictionary[Stream, dict[Any, Stretch]] = WeakKeyDictionary()

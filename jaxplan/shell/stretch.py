@@ -9,12 +9,12 @@ import numpy as np
 from jaxplan.graph import nodes
 from jaxplan.graph.template import Leaf, Template, Use
 from jaxplan.graph.walk import free_uses, rewrite
+from jaxplan.lowering.cache import Executable
+from jaxplan.lowering.pieces import Pieces
+from jaxplan.lowering.region import Arguments, Prepared, Region
+from jaxplan.lowering.report import Fault, Report
 from jaxplan.shell.place import Place
 from jaxplan.shell.segments import Segments, saved_loops_in
-from jaxplan.xla.cache import Executable
-from jaxplan.xla.pieces import Pieces
-from jaxplan.xla.region import Arguments, Prepared, Region
-from jaxplan.xla.report import Fault, Report
 
 _pieces: WeakKeyDictionary[Executable, Pieces] = WeakKeyDictionary()
 

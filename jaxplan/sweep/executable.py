@@ -11,8 +11,8 @@ from jaxplan.core.errors import JaxplanError
 from jaxplan.core.values import is_array, split
 from jaxplan.graph import nodes
 from jaxplan.graph.bindings import conform
+from jaxplan.lowering.batch import Lanes
 from jaxplan.program import Program
-from jaxplan.xla.batch import Lanes
 
 
 class BatchResult(NamedTuple):

@@ -16,13 +16,13 @@ from jaxplan.core.fingerprint import Hasher
 from jaxplan.core.values import describe
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Marker
+from jaxplan.lowering.cache import CACHE
 from jaxplan.program import Program, compile
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import explain
 from jaxplan.sweep.inputs import Keys, conformed, located
 from jaxplan.sweep.shapes import integer_types
 from jaxplan.sweep.trials import Design, Trial
-from jaxplan.xla.cache import CACHE
 
 _JAX_SETTINGS = (
     "jax_default_prng_impl",

@@ -14,13 +14,15 @@ def elementwise(fn, *dtypes, width=8):
 
     Subnormals are kept, as on a GPU. Under XLA, a CPU flushes them to zero.
     """
-    with values.building(values.Builder()) as builder:
-        with flow.counting(0, Memory("input", np.int64, source=0).load(0), width) as start:
-            index = values.ramp(start)
-            found = fn(*(Memory("input", d, source=i).load(index) for i, d in enumerate(dtypes, 1)))
-            outs = found if isinstance(found, tuple) else (found,)
-            for i, out in enumerate(outs, 1 + len(dtypes)):
-                Memory("output", out.dtype, source=i).store(index, out)
+    with (
+        values.building(values.Builder()) as builder,
+        flow.counting(0, Memory("input", np.int64, source=0).load(0), width) as start,
+    ):
+        index = values.ramp(start)
+        found = fn(*(Memory("input", d, source=i).load(index) for i, d in enumerate(dtypes, 1)))
+        outs = found if isinstance(found, tuple) else (found,)
+        for i, out in enumerate(outs, 1 + len(dtypes)):
+            Memory("output", out.dtype, source=i).store(index, out)
     count = 1 + len(dtypes) + len(outs)
     header = f"define void @kernel({', '.join(f'ptr %a{i}' for i in range(count))}) nounwind {{"
     text, _ = llvm.Module(width, width).kernel(header, builder.root, analysis.used(builder.root))

@@ -104,7 +104,7 @@ class Module:
         if (routine, is_wide) not in self._globals:
             name = self._globals[routine, is_wide] = f"@{routine.name}.{len(self._globals)}"
             live = analysis.used(routine.scope, routine.results)
-            function = _Function(self, routine.scope, live, routine.params * is_wide, {})
+            function = _Function(self, routine.scope, live, routine.params if is_wide else (), {})
             results = self.results(routine, is_wide)
             params = ", ".join(f"{self.type(p.dtype, is_wide)} %{p.attr}" for p in routine.params)
             header = f"define internal fastcc {results} {name}({params}) noinline nounwind {{"

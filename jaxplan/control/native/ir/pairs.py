@@ -46,7 +46,7 @@ Element = Any
 """A `Value`, a `Complex` or a `Key`."""
 
 _KEY = "key<fry>"
-_PARTS = {
+_PARTS: dict[str, np.dtype] = {
     **{name: np.dtype(name) for name in ("bool", "float32", "float64")},
     **{
         (name := f"{sign}int{bits}"): np.dtype(name)

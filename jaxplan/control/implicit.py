@@ -1,0 +1,127 @@
+"""Differentiating a loop's fixed point instead of its passes.
+
+Where `x = f(x, p)`, the tangent solves `(I - df/dx) dx = (df/dp) dp`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jax.scipy.sparse.linalg import gmres
+
+from jaxplan.control.iteration import Iteration
+from jaxplan.control.loop import loop
+from jaxplan.control.tracing.forward_mode import with_rule
+from jaxplan.control.tracing.linear import LinearMap
+from jaxplan.control.tracing.staging import (
+    Arrays,
+    Mask,
+    or_zeros,
+    present,
+    push_forward,
+    scatter,
+    select,
+)
+
+DENSE_LIMIT = 128
+"""Up to this many unknowns, the Jacobian is built and factorised. Beyond, GMRES is used."""
+RESTART, MAX_RESTARTS = 20, 1000
+
+Operator = Callable[[jax.Array], jax.Array]
+
+
+def fixed_point(it: Iteration, operands: Arrays) -> list[Any]:
+    """`loop`, with the derivative of the fixed point that it finds."""
+
+    def push(operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        outs = solve(*operands)
+        point = (*operands[: it.n_consts], *outs[: it.n_carry], outs[-2] - 1)
+        return outs, [*_tangents(it, point, tangents), *[None] * (len(outs) - it.n_carry)]
+
+    solve = with_rule(lambda *operands: loop(it, operands), push)
+    return solve(*operands)
+
+
+def _tangents(it: Iteration, point: Arrays, given: Arrays) -> Arrays:
+    """The carry's tangents, at `point`: the arguments of a pass that starts at the fixed point."""
+    n, d_consts = it.n_carry, given[: it.n_consts]
+    if not any(present(d_consts)):
+        return [None] * n
+    perturbed = it.perturbed(present(given)).results[:n]
+    others = (False,) * (it.n_results + 1 - n)
+    wrt = (*[False] * it.n_consts, *perturbed, False)
+    # Only leaves that feed back are unknowns. A residual norm, say, has no derivative here.
+    unknown = tuple(it.split(it.step.reached(wrt, (*perturbed, *others))).carry)
+
+    def push(d_carry: Arrays) -> Arrays:
+        return push_forward(it.step, point, (*d_consts, *d_carry, None))[1][:n]
+
+    direct = push([None] * n)
+    if not any(unknown):
+        return direct
+    b, unravel = _ravel(or_zeros(select(direct, unknown), select(it.carry_types, unknown)))
+    (solution,) = _inverse(it, unknown)(point, [b], [b])
+    solved = unravel(solution)
+    return scatter(solved, unknown, push(scatter(solved, unknown)))
+
+
+def _ravel(leaves: Arrays) -> tuple[jax.Array, Callable[[jax.Array], Arrays]]:
+    """One real vector, since a map of complex numbers need not be holomorphic."""
+    flat, unravel = ravel_pytree([(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in leaves])
+    wide = flat.astype(jnp.promote_types(flat.dtype, jnp.float32))
+
+    def restore(vector: jax.Array) -> Arrays:
+        parts = unravel(vector.astype(flat.dtype))
+        return [lax.complex(*x) if isinstance(x, tuple) else x for x in parts]
+
+    return wide, restore
+
+
+def _inverse(it: Iteration, unknown: Mask) -> LinearMap:
+    """`(I - df/dx)^-1`, whose residuals are the arguments of a pass."""
+    free = (*[False] * it.n_consts, *unknown, False)
+
+    def update(point: Arrays) -> tuple[Operator, jax.Array]:
+        x, unravel = _ravel(select(point, free))
+
+        def f(x: jax.Array) -> jax.Array:
+            outs = it.step(*scatter(unravel(x), free, point))
+            return _ravel(select(outs[: it.n_carry], unknown))[0]
+
+        return f, x
+
+    def forward(point: Arrays, vector: Arrays) -> Arrays:
+        f, x = update(point)
+        return [_solve(lambda v: v - jax.jvp(f, (x,), (v,))[1], vector[0])]
+
+    def backward(point: Arrays, vector: Arrays) -> Arrays:
+        _, vjp = jax.vjp(*update(point))
+        return [_solve(lambda v: v - vjp(v)[0], vector[0])]
+
+    return LinearMap(forward, backward, it.functions)
+
+
+def _solve(operator: Operator, b: jax.Array) -> jax.Array:
+    """The solution of `operator(x) = b`, or NaN."""
+    eps = float(jnp.finfo(b.dtype).eps)
+    if b.size <= DENSE_LIMIT:
+        identity = jnp.eye(b.size, dtype=b.dtype)
+        matrix = jax.vmap(operator, out_axes=1)(identity)
+        # Rounding seldom leaves a singular matrix exactly so. This measure of its condition does
+        # not depend on the units of the unknowns.
+        fixed = lax.stop_gradient(matrix)
+        condition = jnp.sum(abs(jnp.linalg.inv(fixed)).T * (abs(identity - fixed) + identity))
+        return jnp.linalg.solve(matrix, b) * jnp.where(condition * eps < 0.02, 1, jnp.nan)
+
+    def checked(operator: Operator, b: jax.Array) -> jax.Array:
+        # GMRES takes a very small vector for zero, so it gets one of a plain size.
+        scale = jnp.abs(b).max()
+        unit = b / jnp.where(scale > 0, scale, 1)
+        x, _ = gmres(operator, unit, tol=eps**0.75, restart=RESTART, maxiter=MAX_RESTARTS)
+        is_solved = jnp.linalg.norm(operator(x) - unit) <= eps**0.5 * jnp.linalg.norm(unit)
+        return jnp.where(is_solved, x * scale, jnp.nan)
+
+    return lax.custom_linear_solve(operator, b, checked, checked)

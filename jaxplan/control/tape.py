@@ -1,0 +1,104 @@
+"""Where reverse mode keeps a loop's carries.
+
+The passes are cut into segments, and the segments are grouped into spans. A ring holds every carry
+of the latest segment, checkpoints hold the first carry of each segment of the latest span, and
+anchors hold the first carry of each span. A loop that ends within one segment is never recomputed,
+one that ends within a span is recomputed once, and a longer one twice.
+
+XLA fills a buffer with zeros before it is used. So the sizes follow the cost of a pass, and grow
+only as the cube root of the cap.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplan.control.iteration import FLAG, Iteration
+from jaxplan.control.lanes import lane_count
+from jaxplan.control.tracing.cost import cost_of, size_in_bytes
+from jaxplan.control.tracing.staging import Arrays, Mask, select, type_of, zeros
+from jaxplan.core.status import NAN_CHECK_EVERY
+
+_SLOTS = 128
+"""However large the carry, a level may have this many before another level is added."""
+_LARGE_LANE = 500.0
+"""Nanoseconds a pass. Smaller lanes come in such numbers that a tape for each would be waste."""
+
+
+class Tape(NamedTuple):
+    is_filled: Any
+    """False if the forward pass did not write it, because it ran on lanes."""
+    ring: Arrays
+    marks: list[Arrays]
+    """The checkpoints and then the anchors, as far as they are needed."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    kept: Mask
+    """The leaves of the carry that a pass reads."""
+    types: Arrays
+    reach: tuple[int, ...]
+    """The passes that the ring covers, and then each level of marks. The last is the cap."""
+
+    def offset(self, level: int, index: Any) -> Any:
+        """How far pass `index` is into the stretch that a level covers. The ring is level 0."""
+        is_top = level == len(self.reach) - 1
+        return index if is_top else lax.rem(index, np.int32(self.reach[level]))
+
+    def mark(self, level: int, index: Any) -> Any:
+        """The slot that a block starting at `index` writes. The last to do so is the one kept."""
+        offset = self.offset(level, index)
+        return lax.div(jnp.maximum(offset - 1, 0), np.int32(self.reach[level - 1])) + (offset > 0)
+
+    def tape_types(self) -> Tape:
+        def slots(count: int) -> Arrays:
+            return [type_of(t, (count, *t.shape)) for t in self.types]
+
+        marks = [slots(-(-reach // step) + 1) for step, reach in itertools.pairwise(self.reach)]
+        return Tape(FLAG, slots(self.reach[0]), marks)
+
+    def blank(self) -> Tape:
+        return jax.tree.map(zeros, self.tape_types())
+
+    def unflatten(self, flat: Arrays) -> Tape:
+        return jax.tree.unflatten(jax.tree.structure(self.tape_types()), flat)
+
+
+def _cheap_bytes(it: Iteration) -> int:
+    """The size of a tape that is cheap beside a few dozen passes, or that is sure to be used."""
+    if not it.stops:
+        return 16 << 20
+    cost = cost_of(it.step, (True,) * len(it.step.in_types))
+    return int(min(4 << 20, max(64 << 10, 1000 * cost.per_lane)))
+
+
+def layout_of(it: Iteration, ring_bytes: int | None = None) -> Layout:
+    assert it.limit is not None
+    kept = tuple(it.split(it.step.read((*[True] * it.n_results, False))).carry)
+    types = select(it.carry_types, kept)
+    affordable = (ring_bytes or _cheap_bytes(it)) // max(sum(map(size_in_bytes, types)), 1)
+    slots = max(affordable, min(math.isqrt(it.limit), _SLOTS), math.ceil(it.limit ** (1 / 3)))
+    segment = -(-slots // NAN_CHECK_EVERY) * NAN_CHECK_EVERY
+    span = segment * max(segment, _SLOTS)
+    return Layout(kept, types, (*[r for r in (segment, span) if r < it.limit], it.limit))
+
+
+def wants_tape(it: Iteration, laned: Mask | None) -> bool:
+    """Whether the forward passes should write a tape, to save the pullback from repeating them."""
+    if it.limit is None or laned is None:
+        return it.limit is not None
+    return it.stop_together(laned) and cost_of(it.step, it.apart(laned)).per_lane > _LARGE_LANE
+
+
+def tape_types(it: Iteration, operands: Arrays, laned: Mask | None) -> Arrays:
+    """The leaves of a loop's tape. Lanes, which then stop together, have one between them."""
+    if laned is not None:
+        it = it.in_lockstep(it.batched(laned)[0], lane_count(operands, laned))
+    return jax.tree.leaves(layout_of(it).tape_types())

@@ -1,0 +1,1 @@
+"""Flat functions as jaxprs, and what it takes to define a primitive with rules of its own."""

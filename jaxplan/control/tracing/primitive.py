@@ -1,0 +1,167 @@
+"""Defining a JAX primitive whose meaning is an ordinary traced function."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jaxplan.control.tracing.staging import Arrays, Mask, aval_of, lanes_first, scatter, select
+from jaxplan.core.errors import GraphError
+
+Jvp = Callable[..., tuple[Arrays, Arrays]]
+
+TWINS: dict[Primitive, Primitive] = {}
+"""For each primitive with a `joint_jvp`, one that has that as its JVP rule."""
+EXPANSIONS: dict[Primitive, Callable[..., Arrays]] = {}
+
+
+class Target(NamedTuple):
+    """What primitives are being expanded for."""
+
+    platform: str
+    """`"cpu"`, `"cuda"`, `"other"`, or `"kernel"` for a part of a native kernel's body."""
+    is_export: bool = False
+    used: Mask | None = None
+    """The results of this primitive that anything reads, if that is known."""
+
+
+_target: ContextVar[Target | None] = ContextVar("target", default=None)
+target = _target.get
+"""The `Target`, or None if a primitive is run at once, as it is under `jax.disable_jit`."""
+
+
+@contextmanager
+def expanding_for(target: Target | None) -> Iterator[None]:
+    token = _target.set(target)
+    try:
+        yield
+    finally:
+        _target.reset(token)
+
+
+def define(
+    name: str,
+    expand: Callable[..., Arrays],
+    out_types: Callable[..., Arrays],
+    batch: Callable[..., tuple[Arrays, Any]],
+    jvp: Jvp | None = None,
+    joint_jvp: Jvp | None = None,
+    impl: Callable[..., Arrays] | None = None,
+) -> Primitive:
+    """A primitive with many results. Every rule gets the primitive's parameters as keywords.
+
+    Args:
+        expand: `(*args) -> outs`, run when the primitive is lowered, after all transformations.
+            It may ask for the `target`.
+        out_types: `(*types) -> types`.
+        batch: `(args, mask, size) -> (outs, mask)`, with lanes on axis 0 where the masks say.
+        jvp: `(args, tangents) -> (outs, tangents)`, with None for a zero tangent.
+        joint_jvp: the same, for tangents that will not be transposed.
+        impl: what runs on concrete arrays, if it is not to be `expand`.
+    """
+    primitive = _declare(name, out_types)
+    EXPANSIONS[primitive] = expand
+    primitive.def_impl(lambda *args, used=None, **params: (impl or expand)(*args, **params))
+    for platform in ("cpu", "cuda", None):
+        rule = functools.partial(_lower, primitive, platform or "other")
+        mlir.register_lowering(primitive, rule, platform=platform)
+    pe.dce_rules[primitive] = _note_used
+
+    def batch_rule(axis: Any, args: Arrays, dims: Any, used: Any = None, **params: Any) -> Any:
+        if any(getattr(effect, "name", None) == axis.name for effect in _effects(params)):
+            raise GraphError(
+                f"a kernel in a loop or an arm uses the vmap axis {axis.name!r}, but lanes there "
+                "do not run in step.",
+                "Put the vmap inside the kernel, or the reduction outside the loop or branch.",
+            )
+        args, mask = lanes_first(args, dims)
+        if not any(mask):
+            outs = primitive.bind(*args, **params)
+            return outs, [None] * len(outs)
+        results, batched = batch(args, mask, axis.size, **params)
+        return list(results), [0 if b else None for b in batched]
+
+    batching.fancy_primitive_batchers[primitive] = batch_rule
+
+    if jvp is not None:
+        _set_jvp(primitive, jvp)
+    if joint_jvp is not None:
+        TWINS[primitive] = _declare(f"{name}_twin", out_types)
+        _set_jvp(TWINS[primitive], joint_jvp)
+    return primitive
+
+
+def _note_used(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """XLA cannot drop a kernel's unread results, so the primitive is told which those are.
+
+    The note holds for this equation alone. Every transformation leaves it behind.
+    """
+    eqn = rest[-1]  # Newer JAX puts the live operands before it.
+    if not (any(used) or eqn.effects):
+        return [False] * len(eqn.invars), None
+    return [True] * len(eqn.invars), eqn.replace(params={**eqn.params, "used": tuple(used)})
+
+
+def without_dead_code(closed: Any, used: Mask | None = None) -> tuple[Any, Arrays]:
+    """A closed jaxpr as a jaxpr of all its operands that gives the `used` results, and consts."""
+    jaxpr, consts = closed.jaxpr, closed.consts
+    wanted = [True] * len(jaxpr.outvars) if used is None else list(used)
+    jaxpr, kept, _ = pe.dce_jaxpr_consts(jaxpr, wanted, instantiate=True)
+    return jaxpr, select(consts, kept)
+
+
+def expansion(primitive: Primitive, types: Arrays, params: dict[str, Any], target: Target) -> Any:
+    """The closed jaxpr that a primitive stands for."""
+    params = dict(params)
+    with expanding_for(target._replace(used=params.pop("used", None))):
+        return jax.make_jaxpr(lambda *args: list(EXPANSIONS[primitive](*args, **params)))(*types)
+
+
+def _lower(primitive: Primitive, platform: str, ctx: Any, *args: Any, **params: Any) -> Any:
+    where = Target(platform, ctx.module_context.lowering_parameters.for_export)
+    used = params.get("used") or (True,) * len(ctx.avals_out)
+
+    def run(*args: Any) -> Arrays:
+        jaxpr, consts = without_dead_code(expansion(primitive, args, params, where), used)
+        outs = scatter(jax.core.eval_jaxpr(jaxpr, consts, *args), used)
+        pairs = zip(outs, ctx.avals_out, strict=True)
+        return [jax.numpy.zeros(t.shape, t.dtype) if x is None else x for x, t in pairs]
+
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *args)
+
+
+def _declare(name: str, out_types: Callable[..., Arrays]) -> Primitive:
+    def abstract(*args: Any, used: Any = None, **params: Any) -> Any:
+        return list(map(aval_of, out_types(*args, **params))), _effects(params)
+
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(abstract)
+    return primitive
+
+
+def _effects(params: dict[str, Any]) -> frozenset[Any]:
+    """Those of the functions that a primitive's parameters hold."""
+    held = (fn for param in params.values() for fn in getattr(param, "functions", ()))
+    return frozenset().union(*(fn.effects for fn in held))
+
+
+def _set_jvp(primitive: Primitive, jvp: Jvp) -> None:
+    def rule(args: Arrays, tangents: Arrays, used: Any = None, **params: Any) -> Any:
+        outs, found = jvp(list(args), without_zeros(tangents), **params)
+        return list(outs), [
+            ad.Zero(jax.typeof(out).to_tangent_aval()) if t is None else t
+            for out, t in zip(outs, found, strict=True)
+        ]
+
+    ad.primitive_jvps[primitive] = rule
+
+
+def without_zeros(tangents: Arrays) -> list[Any]:
+    return [None if isinstance(t, ad.Zero) else t for t in tangents]

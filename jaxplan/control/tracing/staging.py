@@ -1,0 +1,283 @@
+"""Flat functions held as jaxprs, and what JAX's transformations would do to them.
+
+Throughout, a mask says which of a function's inputs or outputs take part, and a tangent or
+cotangent of `None` is a symbolic zero. Keeping zeros symbolic is a matter of correctness: a real
+zero times an infinite derivative is NaN.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+
+from jaxplan.core.values import is_inexact
+
+T = TypeVar("T")
+Mask = tuple[bool, ...]
+Arrays = Sequence[Any]
+Flat = Callable[..., Arrays]
+
+
+def select(items: Iterable[T], mask: Iterable[bool]) -> list[T]:
+    return [item for item, chosen in zip(items, mask, strict=True) if chosen]
+
+
+def scatter(chosen: Iterable[Any], mask: Mask, others: Arrays | None = None) -> list[Any]:
+    """The inverse of `select`. The other places come from `others`, or are None."""
+    rest = iter(chosen)
+    others = [None] * len(mask) if others is None else others
+    return [next(rest) if m else other for m, other in zip(mask, others, strict=True)]
+
+
+def present(items: Iterable[Any]) -> Mask:
+    return tuple(item is not None for item in items)
+
+
+def either(*masks: Iterable[bool]) -> Mask:
+    return tuple(map(any, zip(*masks, strict=True)))
+
+
+def both(*masks: Iterable[bool]) -> Mask:
+    return tuple(map(all, zip(*masks, strict=True)))
+
+
+def type_of(value: Any, shape: Sequence[int] | None = None) -> jax.ShapeDtypeStruct:
+    """The strong type of an array or of a type, perhaps with another shape."""
+    return jax.ShapeDtypeStruct(value.shape if shape is None else tuple(shape), value.dtype)
+
+
+def aval_of(value: Any) -> Any:
+    return jax.core.ShapedArray(tuple(value.shape), value.dtype)
+
+
+def zeros(like: Any, *leading: int) -> jax.Array:
+    return jnp.zeros((*leading, *like.shape), like.dtype)
+
+
+def or_zeros(items: Arrays, likes: Arrays) -> list[Any]:
+    return [zeros(like) if x is None else x for x, like in zip(items, likes, strict=True)]
+
+
+def memoised(method: Callable[..., T]) -> Callable[..., T]:
+    """Cache a method on its instance. Without this, nested constructs retrace exponentially."""
+
+    @functools.wraps(method)
+    def cached(self: Any, *args: Any) -> T:
+        memo = self.__dict__.setdefault("_memo", {})
+        if (method, args) not in memo:
+            memo[method, args] = method(self, *args)
+        return memo[method, args]
+
+    return cached
+
+
+def _partial(fn: Flat, args: Arrays, free: Mask, wanted: Mask) -> Flat:
+    """`fn` as a function of its `free` inputs, giving its `wanted` outputs."""
+    return lambda *xs: select(fn(*scatter(xs, free, args)), wanted)
+
+
+def push_forward(fn: Flat, args: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    """`jax.jvp` with symbolic zeros, in and out."""
+    free = present(tangents)
+    nonzero: list[bool] = []
+
+    @jax.custom_jvp
+    def probe(*outs: Any) -> Any:
+        return outs
+
+    def rule(outs: Any, tangents: Any) -> Any:
+        nonzero[:] = [not isinstance(t, SymbolicZero) for t in tangents]
+        return outs, tangents
+
+    probe.defjvp(rule, symbolic_zeros=True)
+
+    def probed(*xs: Any) -> Any:
+        outs = fn(*scatter(xs, free, args))
+        return probe(*filter(is_inexact, outs)), outs
+
+    _, found, outs = jax.jvp(probed, select(args, free), select(tangents, free), has_aux=True)
+    found = [
+        t if keep else None for t, keep in zip(found, nonzero or [False] * len(found), strict=True)
+    ]
+    return outs, scatter(found, tuple(map(is_inexact, outs)))
+
+
+def pull_back(fn: Flat, args: Arrays, wrt: Mask, cotangents: Arrays) -> list[Any]:
+    """`jax.vjp` with symbolic zeros, in and out."""
+    live = present(cotangents)
+    nonzero: list[bool] = []
+    if not (any(wrt) and any(live)):
+        return [None] * len(args)
+
+    @jax.custom_vjp
+    def probe(*xs: Any) -> Any:
+        return xs
+
+    def backward(_: None, cts: Any) -> Any:
+        nonzero[:] = [not isinstance(ct, SymbolicZero) for ct in cts]
+        return tuple(ct if keep else None for ct, keep in zip(cts, nonzero, strict=True))
+
+    probe.defvjp(lambda *xs: (tuple(x.value for x in xs), None), backward, symbolic_zeros=True)
+    restricted = _partial(fn, args, wrt, live)
+    _, vjp = jax.vjp(lambda *xs: restricted(*probe(*xs)), *select(args, wrt))
+    found = vjp(select(cotangents, live))
+    keeps = nonzero or [False] * len(found)
+    return scatter([ct if keep else None for ct, keep in zip(found, keeps, strict=True)], wrt)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every equation of `jaxpr`, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from equations(inner)
+
+
+def inner_jaxprs(eqn: Any) -> list[Any]:
+    """The jaxprs in an equation's parameters, those of our own primitives included."""
+    ours = [fn.jaxpr for param in eqn.params.values() for fn in getattr(param, "functions", ())]
+    return [*core.jaxprs_in_params(eqn.params), *ours]
+
+
+class Staged:
+    """A flat function with fixed types, which closes over no tracer."""
+
+    def __init__(self, fn: Flat, in_types: Arrays) -> None:
+        self.in_types = list(in_types)
+        closed = jax.make_jaxpr(lambda *args: list(fn(*args)))(*in_types)
+        self.jaxpr, self._consts = closed.jaxpr, closed.consts
+        self.out_types = [type_of(aval) for aval in closed.out_avals]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return [jnp.asarray(x) for x in jax.core.eval_jaxpr(self.jaxpr, self._consts, *args)]
+
+    @property
+    def effects(self) -> Any:
+        return self.jaxpr.effects
+
+    @memoised
+    def perturbed(self, inputs: Mask) -> Mask:
+        """The outputs that have a tangent when `inputs` do."""
+
+        def masks(*args: Any) -> Mask:
+            return present(push_forward(self, args, scatter(select(args, inputs), inputs))[1])
+
+        return self._observe(masks, self.in_types) if any(inputs) else self._no_outputs
+
+    @memoised
+    def reached(self, wrt: Mask, outputs: Mask) -> Mask:
+        """Those of the inputs `wrt` that have a cotangent when `outputs` do."""
+
+        def masks(args: Arrays, cts: Arrays) -> Mask:
+            return present(pull_back(self, args, wrt, scatter(cts, outputs)))
+
+        return self._observe(masks, [self.in_types, select(self.out_types, outputs)])
+
+    @memoised
+    def batched(self, inputs: Mask) -> Mask:
+        """The outputs that differ between lanes when `inputs` do."""
+        found = list(self._no_outputs)
+        probe = custom_vmap(lambda *outs: outs)
+
+        @probe.def_vmap
+        def rule(size: int, is_batched: Any, *outs: Any) -> Any:
+            found[:] = is_batched
+            return outs, tuple(is_batched)
+
+        if any(inputs):
+            axes = lane_axes(inputs)
+            run = jax.vmap(lambda *args: probe(*self(*args)), axes)
+            jax.eval_shape(run, *with_lanes(self.in_types, inputs, 2))
+        return tuple(found)
+
+    @memoised
+    def read(self, outputs: Mask) -> Mask:
+        """The inputs that `outputs` may depend on."""
+        needed = {v for v in select(self.jaxpr.outvars, outputs) if isinstance(v, core.Var)}
+        for eqn in reversed(self.jaxpr.eqns):
+            if eqn.effects or not needed.isdisjoint(eqn.outvars):
+                needed.update(v for v in eqn.invars if isinstance(v, core.Var))
+        return tuple(v in needed for v in self.jaxpr.invars)
+
+    @memoised
+    def uses(self, *primitives: str) -> bool:
+        return any(eqn.primitive.name in primitives for eqn in equations(self.jaxpr))
+
+    @property
+    def has_custom_vjp(self) -> bool:
+        return self.uses("custom_vjp_call")
+
+    @memoised
+    def as_differentiated(self, wrt: Mask) -> "Staged":
+        """This as reverse mode evaluates it, with each `custom_vjp` replaced by its forward rule.
+
+        Only in that form can forward mode be applied on top.
+        """
+
+        def primal(*args: Any) -> Arrays:
+            def fn(*xs: Any) -> Any:
+                return (), self(*scatter(xs, wrt, args))
+
+            return jax.vjp(fn, *select(args, wrt), has_aux=True)[2]
+
+        return Staged(primal, self.in_types) if self.has_custom_vjp else self
+
+    @property
+    def _no_outputs(self) -> Mask:
+        return (False,) * len(self.out_types)
+
+    @staticmethod
+    def _observe(masks: Callable[..., Mask], types: Arrays) -> Mask:
+        found: list[Mask] = []
+        jax.eval_shape(lambda *args: found.append(masks(*args)), *types)
+        return found[0]
+
+
+def lane_axes(mask: Iterable[bool], axis: int = 0) -> tuple[int | None, ...]:
+    return tuple(axis if m else None for m in mask)
+
+
+def over_axes(fn: Any, axes: int) -> Any:
+    """`fn`, mapped over that many leading axes."""
+    for _ in range(axes):
+        fn = jax.vmap(fn)
+    return fn
+
+
+def with_lanes(types: Arrays, mask: Mask, size: int) -> list[Any]:
+    pairs = zip(types, mask, strict=True)
+    return [type_of(t, (size, *t.shape)) if m else t for t, m in pairs]
+
+
+def lanes_first(args: Arrays, dims: Sequence[int | None]) -> tuple[list[Any], Mask]:
+    """A batching rule's operands with their lanes on axis 0, and which of them have lanes."""
+    moved = [
+        x if d in (None, 0) else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)
+    ]
+    return moved, present(dims)
+
+
+def spread(args: Arrays, has: Mask, wants: Mask, size: int) -> list[Any]:
+    """Give a lane axis to the operands that want one and lack it."""
+    triples = zip(args, has, wants, strict=True)
+    return [jax.lax.broadcast(x, (size,)) if want and not got else x for x, got, want in triples]
+
+
+def where_lanes(flags: Any, yes: Any, no: Any) -> Any:
+    """For each lane, its row of `yes` or of `no`. Either may lack the lane axis."""
+    rank = max(jnp.ndim(yes), jnp.ndim(no))
+    return jnp.where(flags.reshape(flags.shape + (1,) * (rank - 1)), yes, no)
+
+
+def take_lanes(x: Any, lanes: Any) -> Any:
+    return x.at[lanes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def put_lanes(x: Any, lanes: Any, rows: Any) -> Any:
+    """`x` with `rows` written at `lanes`. A lane past the end is dropped."""
+    return x.at[lanes].set(rows, mode="drop", wrap_negative_indices=False)

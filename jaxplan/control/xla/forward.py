@@ -1,0 +1,105 @@
+"""Running one loop, with or without a tape for reverse mode."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplan.control.iteration import Iteration, Operands
+from jaxplan.control.nans import has_nan
+from jaxplan.control.tape import Layout, Tape
+from jaxplan.control.tracing.staging import Arrays, Flat, select, zeros
+from jaxplan.control.xla.stencils import without_recomputation
+from jaxplan.core.status import NAN_CHECK_EVERY
+
+
+class State(NamedTuple):
+    passes: Any
+    carry: Arrays
+    history: Arrays
+    done: Any
+    ring: Arrays = ()
+    marks: Arrays = ()
+    has_nan: Any = None
+    """Whether a NaN stopped it, if one can."""
+
+    @property
+    def is_over(self) -> Any:
+        return self.done if self.has_nan is None else self.done | self.has_nan
+
+
+def get_row(x: Any, index: Any) -> Any:
+    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+
+
+def set_row(x: Any, index: Any, row: Any) -> Any:
+    return lax.dynamic_update_index_in_dim(x, row, index, 0, allow_negative_indices=False)
+
+
+def run_pass(it: Iteration) -> Flat:
+    """`it.step`, for code that is about to be compiled."""
+    return without_recomputation(it.step, it.step)
+
+
+def is_check_due(passes: Any) -> Any:
+    return lax.rem(passes, np.int32(NAN_CHECK_EVERY)) == 0
+
+
+def _record(it: Iteration, history: Any, index: Any, record: Any) -> Any:
+    if it.record_every == 1:
+        return set_row(history, index, record)
+    row = lax.div(index, np.int32(it.record_every))
+    is_due = row * it.record_every == index
+    return set_row(history, row, jnp.where(is_due, record, get_row(history, row)))
+
+
+def advance(
+    it: Iteration, operands: Operands, state: State, end: Any, layout: Layout | None
+) -> State:
+    """Take passes until `it` is done or has taken `end`. An empty history stays empty."""
+
+    def write(buffers: Arrays, slot: Any, leaves: Arrays) -> Arrays:
+        return [set_row(buffer, slot, x) for buffer, x in zip(buffers, leaves, strict=True)]
+
+    def one_pass(s: State) -> State:
+        ring = s.ring
+        if layout is not None:
+            ring = write(ring, layout.offset(0, s.passes), select(s.carry, layout.kept))
+        row = [get_row(x, s.passes) for x in operands.rows]
+        *outs, done = run_pass(it)(*operands.consts, *s.carry, *row, s.passes)
+        carry, records = it.groups(outs)
+        history = [_record(it, h, s.passes, r) for h, r in zip(s.history, records, strict=False)]
+        return State(s.passes + 1, list(carry), history, done, ring)
+
+    def repeat(body: Any, s: State, end: Any) -> State:
+        return lax.while_loop(lambda s: (s.passes < end) & ~s.is_over, body, s)
+
+    def one_block(s: State) -> State:
+        marks = s.marks
+        if layout is not None:
+            marks = [
+                write(buffers, layout.mark(level, s.passes), select(s.carry, layout.kept))
+                for level, buffers in enumerate(s.marks, 1)
+            ]
+        block = NAN_CHECK_EVERY - lax.rem(s.passes, np.int32(NAN_CHECK_EVERY))
+        block_end = s.passes + jnp.minimum(end - s.passes, block)
+        s = repeat(one_pass, s._replace(marks=(), has_nan=None), block_end)
+        return s._replace(has_nan=has_nan(select(s.carry, it.watch)), marks=marks)
+
+    if any(it.watch) or state.marks:
+        return repeat(one_block, state._replace(has_nan=np.False_), end)
+    return repeat(one_pass, state._replace(marks=(), has_nan=None), end)
+
+
+def run(it: Iteration, operands: Operands, layout: Layout | None = None) -> list[Any]:
+    """`(*carry, *history, passes, done)`, followed by the tape if there is a `layout`."""
+    history = [zeros(t) for t in it.history_types]
+    state = State(np.int32(0), list(operands.carry), history, np.False_)
+    if layout is not None:
+        blank = layout.blank()
+        state = state._replace(ring=blank.ring, marks=blank.marks)
+    state = advance(it, operands, state, it.most_passes, layout)
+    tape = [] if layout is None else Tape(np.True_, state.ring, list(state.marks))
+    return [*state.carry, *state.history, state.passes, state.done, *jax.tree.leaves(tape)]

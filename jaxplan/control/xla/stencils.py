@@ -1,0 +1,127 @@
+"""Keeping XLA from recomputing the values that a stencil reads.
+
+XLA's CPU fusion copies a cheap producer into each of its consumers. Where every stage of a body
+reads shifted slices of the stage before, the copies compound, and do not vectorise. In such a
+body, values that are used more than once are therefore written to memory. The shifted copies are
+the exception: XLA vectorises a concatenation only within the one kernel that reads it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import source_info_util
+from jax.extend.core import Literal, Var
+
+from jaxplan.control.tracing.staging import Arrays, Flat, Staged, memoised
+from jaxplan.control.xla import policy
+from jaxplan.core.values import is_inexact
+
+_SMALLEST = 32
+"""Elements, below which a value is cheaper to recompute than to store."""
+_VIEWS = ("broadcast_in_dim", "slice", "split", "reshape", "squeeze")
+_barrier = jax.jit(lax.optimization_barrier)
+Rule = Callable[[Any, Arrays, Any], Any]
+"""`(equation, operands, result) ->` an equal result that runs faster."""
+
+
+def without_recomputation(fn: Flat, step: Staged) -> Flat:
+    """`fn`, which is a pass of `step` or its pullback, as it runs fastest."""
+    if not (policy.on_cpu() and _is_stencil(step)):
+        return fn
+
+    def stored(*args: Any) -> Arrays:
+        flat = _inlined(jax.make_jaxpr(fn)(*args))
+        eqns = flat.jaxpr.eqns
+        uses = Counter(v for eqn in eqns for v in _variables(eqn))
+        sliced = {v for eqn in eqns if eqn.primitive.name == "slice" for v in _variables(eqn)}
+        rules: dict[Var, Rule] = {}
+        for eqn in (eqn for eqn in eqns if eqn.primitive.name not in _VIEWS):
+            for v in (v for v in eqn.outvars if uses[v] > 1 and _size(v) >= _SMALLEST):
+                is_copy = eqn.primitive.name == "concatenate" and v not in sliced
+                rules[v] = _overlaid if is_copy and is_inexact(v.aval) else _stored
+        return _replay(flat, args, rules, {})
+
+    return stored
+
+
+def _stored(eqn: Any, operands: Arrays, out: Any) -> Any:
+    # On JAX 0.10, XLA removes a barrier before it fuses, but it does keep a call.
+    with set_xla_metadata(inlineable="false"):
+        return _barrier(out)
+
+
+def _overlaid(eqn: Any, parts: Arrays, out: Any) -> Any:
+    """A concatenation as a choice among padded parts, which any number of kernels can fuse."""
+    axis, start = eqn.params["dimension"], 0
+    place = lax.broadcasted_iota(np.int32, out.shape, axis)
+    for part in parts:
+        end = start + part.shape[axis]
+        widths = [(start, n - end, 0) if i == axis else (0, 0, 0) for i, n in enumerate(out.shape)]
+        padded = lax.pad(part, np.zeros((), out.dtype), widths)
+        out, start = lax.select(place >= start, padded, out) if start else padded, end
+    return out
+
+
+@memoised
+def _is_stencil(step: Staged) -> bool:
+    """Whether it computes a value and then takes overlapping slices of it."""
+    if not step.uses("slice"):
+        return False
+    jaxpr = _inlined(jax.make_jaxpr(step)(*step.in_types)).jaxpr
+    made = {v for eqn in jaxpr.eqns for v in eqn.outvars if _size(v) >= _SMALLEST}
+    taken: Counter[Var] = Counter()
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "slice":
+            taken.update(dict.fromkeys(_variables(eqn) & made, _size(eqn.outvars[0])))
+    return any(count > 1.5 * _size(v) for v, count in taken.items())
+
+
+def _size(var: Any) -> int:
+    return getattr(var.aval, "size", 0)
+
+
+def _variables(eqn: Any) -> set[Var]:
+    return {v for v in eqn.invars if isinstance(v, Var)}
+
+
+def _inlined(closed: Any) -> Any:
+    return jax.make_jaxpr(lambda *args: _replay(closed, args, {}, {}))(*closed.in_avals)
+
+
+def _replay(closed: Any, args: Arrays, rules: Mapping[Var, Rule], seen: dict[Any, Any]) -> Arrays:
+    """Evaluate a jaxpr with its `jit`s inlined, and with each shifted copy made once.
+
+    `seen` has the copies so far, with their operands, so that no other value gets those ids.
+    """
+    jaxpr = closed.jaxpr
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *args), strict=True))
+
+    def read(atoms: Arrays) -> Arrays:
+        return [v.val if isinstance(v, Literal) else values[v] for v in atoms]
+
+    def evaluate(eqn: Any, operands: Arrays) -> Arrays:
+        if eqn.primitive.name == "jit":
+            return _replay(eqn.params["jaxpr"], operands, {}, seen)
+        if eqn.primitive.name in ("slice", "concatenate"):
+            key = eqn.primitive, *eqn.params.values(), *map(id, operands)
+            if key not in seen:
+                seen[key] = eqn.primitive.bind(*operands, **eqn.params), operands
+            return seen[key][:1]
+        outs = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        return outs if eqn.primitive.multiple_results else [outs]
+
+    for eqn in jaxpr.eqns:
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        with (
+            source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+            eqn.ctx.manager,
+        ):
+            operands = read(eqn.invars)
+            for var, out in zip(eqn.outvars, evaluate(eqn, operands), strict=True):
+                values[var] = rules[var](eqn, operands, out) if var in rules else out
+    return read(jaxpr.outvars)

@@ -1,0 +1,88 @@
+"""Tracing one node."""
+
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplan.control.tracing.forward_mode import push_jointly, with_rule
+from jaxplan.control.tracing.staging import Arrays, Staged, type_of
+from jaxplan.core.keys import derive_key
+from jaxplan.core.values import Skeleton, split
+from jaxplan.graph import nodes, rules
+from jaxplan.graph.derivatives import differentiate
+from jaxplan.graph.kernels import Kernel
+from jaxplan.graph.operations import call_kernel, check_inputs
+from jaxplan.lowering import unify
+from jaxplan.lowering.branch import evaluate_branch
+from jaxplan.lowering.frame import Frame
+from jaxplan.lowering.loop import evaluate_loop
+from jaxplan.lowering.report import Report
+from jaxplan.lowering.slices import evaluate_index
+from jaxplan.lowering.stream import evaluate_stream
+from jaxplan.lowering.traced_body import trace_body
+
+
+def evaluate(node: nodes.Node, frame: Frame) -> Any:
+    with jax.named_scope(re.sub(r"[^\w./-]", "_", node.id, flags=re.ASCII)):
+        match node:
+            case nodes.Call(kernel=Kernel() as kernel):
+                return call_kernel(node.id, kernel, *map(frame.read, node.args))
+            case nodes.Index():
+                return evaluate_index(node, frame)
+            case nodes.Bind():
+                return check_inputs(node, frame.read(node.args[0]))
+            case nodes.Key():
+                seed = frame.context.seed if node.args[0].is_none else frame.read(node.args[0])
+                return derive_key(seed, frame.context.salts[node.id], frame.position)
+            case nodes.Loop():
+                return evaluate_loop(node, frame)
+            case nodes.Branch():
+                return evaluate_branch(node, frame)
+            case nodes.Map():
+                return _map(node, frame)
+            case nodes.Stream():
+                return evaluate_stream(node, frame)
+            case nodes.Grad():
+                return _grad(node, frame)
+    raise AssertionError(f"node {node.id!r} does not belong in a region")
+
+
+def _map(node: nodes.Map, frame: Frame) -> Any:
+    xs = frame.read(node.args[0])
+    count = rules.row_count(node.id, xs, "xs")
+    data, skeleton = split(xs)
+    found: list[Skeleton] = []
+
+    def one_row(row: Arrays, number: Any) -> tuple[Arrays, Report]:
+        (result,), report = frame.run(node.body, skeleton.fill(row), row=number)
+        outs, result_skeleton = split(result)
+        found.append(result_skeleton)
+        return outs, report
+
+    outs, reports = jax.vmap(one_row)(data, jnp.arange(count, dtype=np.int32))
+    frame.add(reports.over_rows())
+    return found[0].fill(outs)
+
+
+def _grad(node: nodes.Grad, frame: Frame) -> Any:
+    def body(x: Any) -> tuple[Any, Report]:
+        (result,), report = frame.run(node.body, x)
+        return result, report
+
+    def forward_only(x: Any) -> tuple[Any, Report]:
+        traced = trace_body(node.body, frame, x)
+        fn = Staged(traced.body.fn, [type_of(x) for x in traced.body.consts])
+        outs = with_rule(fn, functools.partial(push_jointly, fn))(*traced.body.consts)
+        leaves, report = traced.unpack(outs)
+        return unify.fill(
+            traced.treedef, traced.types, unify.cast_all(leaves, traced.types)
+        ), report
+
+    fn = forward_only if node.mode == "forward" else body
+    value, report = differentiate(node, fn, frame.read(node.args[0]))
+    frame.add(report)
+    return value

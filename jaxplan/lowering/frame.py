@@ -1,0 +1,93 @@
+"""The state of tracing one body."""
+
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxplan.core.values import to_jax
+from jaxplan.graph.nodes import Body, Node
+from jaxplan.graph.template import Template
+from jaxplan.lowering.report import NO_FAULT, NOTHING, Report
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What tracing a region learns about it."""
+
+    selectors: dict[int, str | type] = field(default_factory=dict)
+    """For each branch that can fault, its selector's label, or else `bool` or `int`."""
+    slices: set[tuple[int, int | None, Any]] = field(default_factory=set)
+    """`(range, size, fit)`: the executable holds while that range has that `fit` to that size."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all the bodies of a region share."""
+
+    evaluate: Callable[[Node, "Frame"], Any]
+    sites: Mapping[str, int]
+    first_range: Mapping[str, int]
+    """For each `Index` node, the place of its first slice in `starts`."""
+    starts: Any
+    salts: Mapping[str, Any]
+    seed: Any
+    reports_caps: bool
+    findings: Findings
+    saved: Collection[str] = ()
+    """The loops that the host runs in segments."""
+    lane: Any = None
+    """A value that differs between the caller's lanes, if there are saved loops."""
+
+
+@dataclass
+class Frame:
+    context: Context
+    values: ChainMap[str, Any]
+    position: tuple[Any, ...]
+    """The enclosing passes and rows, outermost first."""
+    index: Any = -1
+    row: Any = -1
+    halted: Any = None
+    """Whether a scope around this one has a fault already, if it can."""
+    report: Report = NOTHING
+
+    def read(self, template: Template) -> Any:
+        return template.fill(self.values, to_jax)
+
+    def evaluate(self, body: Body) -> list[Any]:
+        for node in body.nodes:
+            self.values[node.id] = self.context.evaluate(node, self)
+        return [self.read(result) for result in body.results]
+
+    def run(self, body: Body, *args: Any, **place: Any) -> tuple[list[Any], Report]:
+        """Trace a body within this one. `place` is its `index` or `row`, if it has one."""
+        values: dict[str, Any] = {}
+        for pattern, arg in zip(body.params, args, strict=True):
+            values |= pattern.match(arg)
+        inner = replace(
+            self,
+            values=self.values.new_child(values),
+            position=(*self.position, *place.values()),
+            halted=self.is_halted(),
+            report=NOTHING,
+            **place,
+        )
+        return inner.evaluate(body), inner.report
+
+    def is_halted(self) -> Any:
+        """Whether there has been a fault, or None if there cannot have been."""
+        if self.report.fault is None:
+            return self.halted
+        return self.report.has_fault if self.halted is None else self.halted | self.report.has_fault
+
+    def add(self, report: Report) -> None:
+        self.report = self.report.then(report)
+
+    def fail_if(self, condition: Any, node: Node, detail: Any) -> None:
+        fields = (self.context.sites[node.id], self.index + 1, self.row + 1, detail)
+        fault = jnp.stack([jnp.asarray(x).astype(np.int32) for x in fields])
+        self.add(Report(jnp.where(condition, fault, NO_FAULT), {}))

@@ -1,0 +1,194 @@
+"""A region: pure nodes that run as one XLA computation."""
+
+from collections import ChainMap
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxplan.control.tracing.staging import Arrays
+from jaxplan.core.errors import JaxplanError
+from jaxplan.core.values import Skeleton, split
+from jaxplan.graph import nodes, rules
+from jaxplan.lowering.cache import CACHE, Executable, Signature
+from jaxplan.lowering.evaluate import evaluate
+from jaxplan.lowering.flat_jit import FlatJit
+from jaxplan.lowering.frame import Context, Findings, Frame
+from jaxplan.lowering.guard import guard
+from jaxplan.lowering.lifted import LITERALS, Data, Lifted
+from jaxplan.lowering.pieces import unwrapped
+from jaxplan.lowering.report import Fault, Report
+from jaxplan.lowering.structure import Structure
+
+MAX_REMEMBERED = 32
+"""Executables that one region keeps at hand, beside the shared cache."""
+
+
+class Arguments(NamedTuple):
+    """A call of a region. Python and NumPy numbers in it must be strongly typed already."""
+
+    leaves: Arrays
+    seed: Any
+    position: tuple[Any, ...]
+    lane: Any = None
+    """For a region with saved loops: a number, which has to differ between lanes."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prepared:
+    """A region's executable for one signature, with the region's own numbers."""
+
+    region: "Region"
+    executable: Executable
+    data: Data
+
+    def run(self, arguments: Arguments) -> tuple[Arrays, Report]:
+        """The data leaves of the results, and what went wrong. Nothing is raised."""
+        return self.executable.function(self.data, *arguments)
+
+    def checked(self, outs: Arrays, report: Report) -> list[Any]:
+        """The results, unless there was a fault."""
+        if report.fault is not None:
+            outs = guard(report.fault, outs, self.explain)
+        return self.executable.results.fill(outs)
+
+    def by_lane(self, report: Report) -> tuple[dict[int, JaxplanError], dict[int, tuple[str, ...]]]:
+        """From a report with lanes: the error of each that has one, and its capped loops."""
+        errors: dict[int, JaxplanError] = {}
+        if report.fault is not None:
+            faults = np.asarray(report.fault)
+            for lane in np.flatnonzero(faults[:, 0]).tolist():
+                errors[lane] = self.explain(Fault(*faults[lane].tolist()))
+        capped: dict[int, tuple[str, ...]] = {}
+        for site, flags in report.capped.items():
+            for lane in np.flatnonzero(flags).tolist():
+                capped[lane] = (*capped.get(lane, ()), self.region.node_at(site).id)
+        return errors, capped
+
+    def explain(self, fault: Fault, lane: tuple[int, ...] = ()) -> JaxplanError:
+        node = self.region.node_at(fault.site)
+        place = describe_place(fault.turn, fault.row, lane)
+        if not isinstance(node, nodes.Branch):
+            return rules.cap_reached(node.id, fault.detail, place)
+        kind = self.executable.findings.selectors[fault.site]
+        selector = kind if isinstance(kind, str) else kind(fault.detail)
+        return rules.no_arm(node.id, node.labels, selector, place)
+
+
+def describe_place(turn: int, row: int, lane: tuple[int, ...] = ()) -> str:
+    """Where a fault happened, for its message. `turn` and `row` are as in `Fault`."""
+    places = [f"pass {turn - 1}"] * (turn > 0)
+    places += [f"lane {row - 1} of its map"] * (row > 0)
+    places += [f"lane {lane[0] if len(lane) == 1 else lane}"] if lane else []
+    return f" (in {', '.join(places)})" if places else ""
+
+
+class Region:
+    """`body` as a function of the values that it takes from outside, whose ids are `inputs`.
+
+    With `reports_caps`, its report says which `on_cap="warn"` loops reached their cap. If it has
+    `saved` loops, given by id, its function can only be run as `Pieces`.
+    """
+
+    def __init__(
+        self,
+        body: nodes.Body,
+        inputs: Sequence[str],
+        reports_caps: bool = False,
+        saved: Collection[str] = (),
+    ) -> None:
+        self.lifted = Lifted(body, inputs)
+        self.structure = Structure(self.lifted)
+        self._reports_caps = reports_caps
+        self._saved = frozenset(saved)
+        self._data: dict[bool, Data] = {}
+        self._remembered: dict[Hashable, Prepared] = {}
+
+    def node_at(self, site: int) -> nodes.Node:
+        return self.lifted.nodes[site - 1]
+
+    def prepare(
+        self, values: Sequence[Any], seed: Any, position: Sequence[Any] = (), named: bool = False
+    ) -> tuple[Prepared, Arguments]:
+        """Find or trace the executable for these values.
+
+        Args:
+            position: the enclosing passes and rows, as int32 arrays, for keys.
+            named: share no executable with a graph that has other ids. That is implied under a
+                transformation, where ids reach the caller's profiles and errors.
+        """
+        leaves, skeleton = split(list(values))
+        has_keys = bool(self.lifted.keys)
+        lane = np.int32(0) if self._saved else None
+        arguments = Arguments(leaves, seed if has_keys else None, tuple(position) * has_keys, lane)
+        flat = jax.tree.leaves(arguments)
+        named = named or any(isinstance(x, jax.core.Tracer) for x in flat)
+        call = (jax.enable_x64.value, skeleton, *map(jax.typeof, flat))
+        if (prepared := self._recall(call, named)) is not None:
+            CACHE.hits += 1
+            return prepared, arguments
+
+        if jax.enable_x64.value not in self._data:
+            self._data[jax.enable_x64.value] = self.lifted.pack()
+        data = self._data[jax.enable_x64.value]
+        types = [jax.typeof(x) for x in (*data.arrays, *flat)]
+        names = tuple(node.id for node in self.lifted.nodes) if named else None
+        signature = Signature(
+            self.structure.key(),
+            jax.enable_x64.value,
+            (self._reports_caps, bool(self._saved), names),
+            skeleton,
+            tuple((t.dtype, t.weak_type) for t in types),
+            tuple(t.shape for t in types),
+        )
+        executable = CACHE.get(
+            signature, self.lifted.ranges, lambda: self._trace(signature, data, arguments)
+        )
+        if len(self._remembered) >= MAX_REMEMBERED:
+            self._remembered.clear()
+        prepared = self._remembered[call, named] = Prepared(self, executable, data)
+        return prepared, arguments
+
+    def _recall(self, call: Hashable, named: bool) -> Prepared | None:
+        """A value and its gradient must agree, even if a captured value is edited between them."""
+        if (prepared := self._remembered.get((call, named))) is not None:
+            return prepared
+        other = self._remembered.get((call, not named))
+        return other if other and not other.executable.unchanged() else None
+
+    def _trace(self, signature: Signature, data: Data, arguments: Arguments) -> Executable:
+        structure, code, skeleton = self.structure, signature.structure, signature.static_values
+        lifted, reports_caps, findings = self.lifted, self._reports_caps, Findings()
+        saved = self._saved
+        found: list[Skeleton] = []
+
+        def region(
+            data: Data, leaves: Arrays, seed: Any, position: Any, lane: Any = None
+        ) -> tuple[Arrays, Report]:
+            context = Context(
+                evaluate=evaluate,
+                sites={node.id: site for site, node in enumerate(lifted.nodes, 1)},
+                first_range=lifted.first_range,
+                starts=data.starts,
+                salts={id: data.salts[i] for i, id in enumerate(lifted.keys)},
+                seed=seed,
+                reports_caps=reports_caps,
+                findings=findings,
+                saved=saved,
+                lane=lane,
+            )
+            values = dict(zip(lifted.inputs, skeleton.fill(leaves), strict=True))
+            frame = Frame(context, ChainMap(values | {LITERALS: lifted.unpack(data)}), position)
+            outs, results = split(frame.evaluate(lifted.body))
+            found[:] = [results]
+            return outs, frame.report
+
+        def unchanged() -> bool:
+            return structure.key() == code
+
+        if saved:
+            return Executable(unwrapped(region, data, *arguments), found[0], findings, unchanged)
+        function = FlatJit(region, unchanged, data, *arguments)
+        return Executable(function, found[0], findings, unchanged, function.jaxpr)

@@ -1,0 +1,198 @@
+"""A `save_every` loop, whose passes the host asks for a segment at a time.
+
+The loop is traced as a primitive of its own, which only gathers lanes under `vmap`. The region's
+jaxpr is then cut at those primitives (see `pieces.py`), so keys, faults and maps need no care.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxplan.control.iteration import COUNT, FLAG, Iteration
+from jaxplan.control.loop import loop
+from jaxplan.control.nans import has_nan
+from jaxplan.control.tracing.primitive import define
+from jaxplan.control.tracing.staging import (
+    Arrays,
+    Mask,
+    Staged,
+    either,
+    lane_axes,
+    select,
+    type_of,
+    where_lanes,
+    zeros,
+)
+from jaxplan.core.host import is_key
+from jaxplan.core.status import NAN_CHECK_EVERY
+from jaxplan.core.values import Skeleton
+from jaxplan.graph.nodes import MAX_COUNT
+
+
+@dataclass(frozen=True, eq=False)
+class SavedLoop:
+    """The host sees its carry and records as plain arrays, with one axis for all of its lanes."""
+
+    it: Iteration
+    site: int
+    save_every: int
+    record: Skeleton
+    laned: Mask
+    lanes: tuple[int, ...] = ()
+    """The size of each `vmap` around it, outermost first."""
+    stoppable: bool = False
+    """Whether the host may stop some lanes early, so that running them in step would be waste."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.lanes)
+
+    @property
+    def limit(self) -> int:
+        return MAX_COUNT if self.it.limit is None else self.it.limit
+
+    def enter(self, args: Arrays) -> tuple[Arrays, Arrays]:
+        """The operands for `advance`, and the first carry."""
+        flat = [
+            x.reshape(self.size, *x.shape[len(self.lanes) :]) if own else x
+            for x, own in zip(args, self.laned, strict=False)
+        ]
+        (consts, carry, rows), laned = self.it.split(flat), self.it.split(self.laned)
+        pairs = zip(carry, laned.carry, strict=True)
+        first = [_plain(x if own else lax.broadcast(x, (self.size,))) for x, own in pairs]
+        return [*consts, *rows], first
+
+    def leave(self, results: Arrays) -> Arrays:
+        """The primitive's results, from the host's `(*carry, *history, passes, done)`."""
+        typed = map(_typed, results, self.result_types())
+        return [x.reshape((*self.lanes, *x.shape[1:])) for x in typed]
+
+    def result_types(self) -> Arrays:
+        types = (*self.it.carry_types, *self.it.history_types, COUNT, FLAG)
+        return [type_of(t, (*self.lanes, *t.shape)) for t in types]
+
+    def blank_history(self) -> list[np.ndarray]:
+        types = jax.eval_shape(lambda: [_plain(zeros(t)) for t in self.it.history_types])
+        return [np.zeros((self.size, *t.shape), t.dtype) for t in types]
+
+    def next_stop(self, start: int, goal: int) -> int:
+        """How far one call of `advance` may go.
+
+        It counts from `start` to tell when to record and when to look for NaN. Where that count
+        is out of step with the whole loop's, it has to stop before the difference shows.
+        """
+        periods = [self.it.record_every] * bool(self.it.history_types)
+        periods += [NAN_CHECK_EVERY] * any(self.it.watch)
+        return min([goal, *(start - start % n + n for n in periods if start % n)])
+
+    @cached_property
+    def advance(self) -> Any:
+        """`(operands, carry, active, start, count) -> (carry, records, passes taken, done)`.
+
+        The `active` lanes, which have all taken `start` passes, take up to `count` more. With a
+        static `count`, XLA would round differently than in one long loop.
+        """
+        return jax.jit(self._advance)
+
+    def _advance(self, operands: Arrays, carry: Arrays, active: Any, start: Any, count: Any) -> Any:
+        it, window = self.it, self._window()
+        before = list(map(_typed, carry, it.carry_types))
+        consts_mask, _, rows_mask = it.split(self.laned)
+        index = start + jnp.arange(window.limit or 0, dtype=np.int32)
+        rows = [
+            jnp.take(x, index, int(own), mode="clip")
+            for x, own in zip(operands[it.n_consts :], rows_mask, strict=True)
+        ]
+        flow, is_ragged = it.batched(self.laned)
+        is_ragged = bool(self.lanes) and (is_ragged or self.stoppable)
+        carry_mask = (True,) * it.n_carry if is_ragged else flow.results[: it.n_carry]
+
+        def run(args: Arrays, is_active: Any) -> Arrays:
+            consts, carry, rows = it.split(args)
+            bound = jnp.where(is_active, count, 1) if is_ragged else count
+            return loop(window, (*consts, start, bound, *carry, np.False_, *rows))
+
+        # An idle lane copies an active one: a pass that it would never take could hang.
+        first = jnp.argmax(active)
+        source = jnp.where(active, jnp.arange(self.size), first)
+        pairs = zip(before, carry_mask, strict=True)
+        args = [*operands[: it.n_consts], *(x if own else x[first] for x, own in pairs), *rows]
+        if self.lanes:
+            mask = (*consts_mask, *carry_mask, *rows_mask)
+            args = [x[source] if own else x for x, own in zip(args, mask, strict=True)]
+            outs = jax.vmap(run, (list(lane_axes(mask)), 0))(args, active)
+        else:
+            outs = [x[None] for x in run(args, True)]
+        after, (fired, *records, taken, _) = outs[: it.n_carry], outs[it.n_carry :]
+        is_due = (start + taken) % NAN_CHECK_EVERY == 0
+        done = fired | (taken < count) | (is_due & has_nan(select(after, it.watch), lanes=1))
+        kept = [_plain(where_lanes(active, *pair)) for pair in zip(after, before, strict=True)]
+        return kept, list(map(_plain, records)), taken, done
+
+    def _window(self) -> Iteration:
+        """The loop from any pass on. It has two more consts, and carries whether it is done."""
+        it = self.it
+        a, b = it.n_consts, it.n_consts + it.n_carry
+
+        def step(*args: Any) -> Arrays:
+            (start, count), index = args[a : a + 2], args[-1]
+            *outs, done = it.step(*args[:a], *args[a + 2 : b + 2], *args[b + 3 : -1], start + index)
+            return (*outs[: it.n_carry], done, *outs[it.n_carry :], done | (index + 1 >= count))
+
+        types = it.step.in_types
+        return replace(
+            it,
+            step=Staged(step, (*types[:a], COUNT, COUNT, *types[a:b], FLAG, *types[b:])),
+            n_consts=a + 2,
+            n_carry=it.n_carry + 1,
+            limit=min(self.save_every, self.limit),
+            stops=True,
+            watch=(*it.watch, False),
+        )
+
+
+def _plain(x: Any) -> Any:
+    return jax.random.key_data(x) if is_key(x) else x
+
+
+def _typed(x: Any, t: Any) -> Any:
+    if not jax.dtypes.issubdtype(t.dtype, jax.dtypes.prng_key):
+        return x
+    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), t.dtype)))
+
+
+def saved_loop(
+    it: Iteration, operands: Arrays, site: int, every: int, record: Skeleton, place: Sequence[Any]
+) -> list[Any]:
+    """As `loop`. `place` has a value that varies with each `vmap` around it."""
+    saved = SavedLoop(it, site, every, record, (False,) * len(operands))
+    return saved_loop_p.bind(*operands, *place, saved=saved)
+
+
+def _batch(args: Arrays, mask: Mask, size: int, *, saved: SavedLoop) -> tuple[Arrays, Mask]:
+    n, lanes = len(saved.laned), (size, *saved.lanes)
+
+    def spread(x: Any, has_outer: bool, has_inner: bool) -> Any:
+        if not (has_outer or has_inner):
+            return x
+        x = x if has_outer else x[None]
+        x = x if has_inner else jnp.expand_dims(x, range(1, len(lanes)))
+        return jnp.broadcast_to(x, (*lanes, *x.shape[len(lanes) :]))
+
+    wider = replace(saved, laned=either(saved.laned, mask[:n]), lanes=lanes)
+    outs = saved_loop_p.bind(*map(spread, args, mask, saved.laned), *args[n:], saved=wider)
+    return outs, (True,) * len(outs)
+
+
+def _never(*args: Any, saved: SavedLoop) -> Arrays:
+    raise AssertionError("a saved loop is cut out of its region, and never lowered")
+
+
+saved_loop_p = define("jaxplan_saved_loop", _never, lambda *_, saved: saved.result_types(), _batch)

@@ -1,0 +1,103 @@
+"""What can be checked of accelerators without one."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxplan as jp
+from jaxplan.control.xla import policy
+from tests.support import assert_close, compiled
+
+
+def halve(g, x, **options):
+    def body(x):
+        return jp.Next(x / 2 + 0.1, until=x < 1, record=x)
+
+    return g.loop(body, x, max_iterations=100_000, **options)
+
+
+def everything(g, x):
+    """Each construct that runs on the device, with a fault that can be raised."""
+    rows = x * jnp.arange(1.0, 6.0)
+    arms = {"loop": lambda x: halve(g, x, on_cap="raise").history.sum(), "flat": lambda x: -x}
+    mapped = g.map(lambda x: g.branch((x > 2).astype(int), arms, x), rows)
+    root = g.loop(lambda y: (y + x / y) / 2, 1.0, max_iterations=9, gradient="implicit").carry
+    _, slope = g.value_and_grad(lambda x: halve(g, x).carry, x)
+    jacobian = g.jacobian(lambda x: g.loop(lambda y, row: y * row, x, over=rows[1:]).carry, x)
+    total = g.stream(rows, [jp.Evolving(lambda s, chunk: (s + chunk.sum(), None), 0.0)], 2)
+    noise = g.call(jax.random.normal, g.key())
+    return mapped.sum() + root + slope + jacobian + total.states[0] + noise
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: f, jax.grad, jax.vmap, lambda f: jax.vmap(jax.grad(f))],
+    ids=["value", "gradient", "batch", "batched gradient"],
+)
+def test_every_construct_exports_for_cuda_and_tpu_with_no_host_round_trip(transform, request):
+    x = jnp.ones(2000 if "batch" in request.node.name else ())
+    with policy.tuned_for("cuda"):
+        fn = jax.jit(transform(compiled(everything, "x")))
+        exported = jax.export.export(fn, platforms=["cuda", "tpu"])(x)
+    assert exported.out_avals[0].shape == x.shape
+    lines = exported.mlir_module().splitlines()
+    operations = "".join(line for line in lines if not line.startswith("#loc"))
+    for round_trip in ("callback", "infeed", "outfeed", "stablehlo.send", "stablehlo.recv"):
+        assert round_trip not in operations
+
+
+def test_the_accelerator_layout_is_wide_and_gives_the_same_values_and_gradients(x64):
+    def build(g, x):
+        def ragged(x):
+            return g.loop(lambda x: jp.Next(x * 0.7, until=x < 1), x, max_iterations=60).carry
+
+        return ragged(g.branch(x > 50, {"true": ragged, "false": lambda x: x * 3}, x))
+
+    xs, results, texts = np.geomspace(1, 1e6, 20_000), [], []
+    for platform in ("cpu", "cuda"):
+        with policy.tuned_for(platform):
+            f = jax.vmap(compiled(build, "x"))
+            lowered = jax.jit(jax.value_and_grad(lambda xs, f=f: (f(xs) ** 2).sum())).lower(xs)
+        texts.append(lowered.as_text())
+        results.append(lowered.compile()(xs))
+    assert ["tensor<10000xf64>" in text for text in texts] == [False, True]
+    assert_close(*results)
+
+
+SHARDED = """
+import jax, numpy as np, jaxplan as jp
+from jax.sharding import Mesh, PartitionSpec as P
+from jaxplan.sweep.executable import Batch
+
+g = jp.Graph()
+n, step = g.input("n", shape=()), g.input("step", shape=())
+loop = g.loop(lambda x: jp.Next(x - step, until=x <= step), n, max_iterations=9, on_cap="raise")
+g.output(passes=loop.iterations, rest=loop.carry)
+program = jp.compile(g)
+
+lanes = {"n": np.float32([2, 4, 6, 8, 10, 12, 99, 14, 16, 18, 2])}
+batch = Batch(program, {"step": 2.0}, lanes)
+assert len(batch._lanes._compiled.output_shardings[0][0].device_set) == 4
+result = batch(lanes)
+assert result.outputs["passes"].tolist() == [1, 2, 3, 4, 5, 6, 9, 7, 8, 9, 1]
+assert list(result.errors) == [6]
+
+rests = jax.shard_map(
+    jax.vmap(lambda n, step: program(n=n, step=step)["rest"], (0, None)),
+    mesh=Mesh(jax.devices(), ("lanes",)), in_specs=(P("lanes"), P()), out_specs=P("lanes"),
+    check_vma=False,
+)
+slope = jax.jit(jax.grad(lambda step: rests(np.arange(1.0, 16, 2), step).sum()))(2.0)
+assert slope == -sum(range(1, 9)), slope
+"""
+
+
+def test_lanes_shard_over_four_devices_even_if_they_do_not_divide_evenly():
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([sys.executable, "-c", SHARDED], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,58 @@
+import contextlib
+import os
+from unittest import mock
+
+import jax
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxplan as jp
+from jaxplan.control.xla import policy
+from tests.support import assert_close, by_lane, difference
+from tests.support.random_graphs import build, recipes
+
+EXAMPLES = int(os.environ.get("JAXPLAN_EXAMPLES", "10"))
+
+
+def two_slots():
+    """Five lanes then have to be refilled and grouped, as thousands would."""
+    return mock.patch.multiple(
+        policy, _best_width=lambda _: 2, _NARROWEST=2, group_width=lambda *_: 2
+    )
+
+
+@settings(max_examples=EXAMPLES)
+@given(recipes(depth=2) | recipes(depth=3), st.integers(0, 1000), st.booleans())
+def test_compiled_batched_and_reference_agree_and_gradients_match_differences(recipe, seed, narrow):
+    rng = np.random.default_rng(seed)
+    xs, dxs = rng.normal(size=(2, 5, 2))
+    p, dp, weights = rng.normal(size=(3, 2))
+    ks = rng.permutation(5)
+    graph = build(recipe)
+    program = jp.compile(graph)
+
+    def one(x, p, k):
+        return program(x=x, p=p, k=k, seed=seed)["y"] @ weights
+
+    def many(xs, p):
+        return jax.vmap(one, (0, None, 0))(xs, p, ks)
+
+    def singly(point):
+        return by_lane(lambda x, k: one(x, point[1], k), point[0], ks)
+
+    @jax.jit
+    def transformed(xs, p):
+        values, forward = jax.jvp(many, (xs, p), (dxs, dp))
+        per_lane = jax.vmap(jax.grad(one, (0, 1)), (0, None, 0))(xs, p, ks)
+        total = jax.grad(lambda *point: many(*point).sum(), (0, 1))(xs, p)
+        return values, forward, per_lane, total
+
+    with jax.enable_x64(True), two_slots() if narrow else contextlib.nullcontext():
+        values, forward, (x_slopes, p_slopes), total = transformed(xs, p)
+        reference = jp.Executor().execute(graph, {"x": xs[0], "p": p, "k": ks[0], "seed": seed})
+        assert_close(values[0], reference["y"] @ weights)
+        assert_close(values, singly((xs, p)))
+        assert_close(forward, difference(singly, (xs, p), (dxs, dp)), rtol=1e-5, atol=1e-7)
+        assert_close(forward, (x_slopes * dxs).sum(1) + p_slopes @ dp)
+        assert_close(total, (x_slopes, p_slopes.sum(0)))
