@@ -152,6 +152,10 @@ def gamma_functions(bits: int) -> Iterator[Fit]:
         x = 1 / mp.sqrt(z)
         return mp.psi(1, x), 1 / x + z / 2, z / x
 
+    def cotangent(z: Real) -> tuple[Real, Real, Real]:
+        d = mp.sqrt(z)  # The function has a zero, so the error is relative to its first term.
+        return 1 / d, 2 / d - mp.pi * mp.cot(mp.pi * d), d
+
     def cosecant(z: Real) -> tuple[Real, Real, Real]:
         return (mp.pi / mp.sinpi(mp.sqrt(z))) ** 2, 1 / z, 1
 
@@ -167,6 +171,7 @@ def gamma_functions(bits: int) -> Iterator[Fit]:
     yield Fit("TRIGAMMA_FAR", meaning, 0, 4**-2, trigamma, 0.3)
     meaning = "sin(π d) / π = d + d³ P(d²)"
     yield Fit("SIN_PI", meaning, 0, 0.25, odd(lambda d: mp.sinpi(d) / mp.pi), 0.3)
+    yield Fit("COTANGENT", "π cot(π d) = 1 / d + d P(d²)", 0, 0.25, cotangent, 0.5)
     yield Fit("COSECANT", "(π / sin(π d))² = 1 / d² + P(d²)", 0, 0.25, cosecant, 0.3)
 
 

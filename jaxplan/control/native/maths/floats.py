@@ -62,6 +62,14 @@ def has_sign_bit(x: Value) -> Value:
     return x.view(layout(x).signed) < 0
 
 
+def is_finite(x: Value) -> Value:
+    return abs(x) < np.inf
+
+
+def is_infinite(x: Value) -> Value:
+    return abs(x).eq(np.inf)
+
+
 def is_within(x: Value, low: float, high: float) -> Value:
     """`low <= x < high` for positive bounds, in one comparison. It is false for NaN."""
     form = layout(x)

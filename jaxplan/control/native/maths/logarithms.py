@@ -53,7 +53,8 @@ def log1p_excess(f: Value) -> tuple[Value, Value]:
     return s, fma(square, polynomial(square, LOG), -f)
 
 
-def _log_of_parts(k: Value, f: Value) -> Value:
+def log_of_parts(k: Value, f: Value) -> Value:
+    """log(2**k (1 + f))."""
     return fma(*log1p_excess(f), fma(k, _LN2, f))
 
 
@@ -61,24 +62,25 @@ def _log2_of_parts(k: Value, f: Value) -> Value:
     return fma(fma(*log1p_excess(f), f), LOG2_E, k)
 
 
-def _with_edges(x: Value, logarithm: Value) -> Value:
+def with_edges(x: Value, logarithm: Value) -> Value:
+    """`logarithm` if x is positive and finite, and else the logarithm that x has in any base."""
     return where(x > 0, where(x < np.inf, logarithm, x), where(x.eq(0), -np.inf, x * np.nan))
 
 
 def log_of_normal(x: Value) -> Value:
     """For an x that is known to be positive and normal."""
     k, m = decompose(x)
-    return _log_of_parts(k, m - 1)
+    return log_of_parts(k, m - 1)
 
 
 def _log_anywhere(x: Value) -> Value:
     k, m = decompose_widely(x)
-    return _with_edges(x, _log_of_parts(k, m - 1))
+    return with_edges(x, log_of_parts(k, m - 1))
 
 
 def _log2_anywhere(x: Value) -> Value:
     k, m = decompose_widely(x)
-    return _with_edges(x, _log2_of_parts(k, m - 1))
+    return with_edges(x, _log2_of_parts(k, m - 1))
 
 
 @routine
@@ -98,7 +100,7 @@ def log1p(x: Value) -> Value:
     k, _ = decompose(total)
     # The sum has lost the low bits of x, so f comes from x itself.
     shrink = (2 * form.bits(1) - (_offset_bits(total) & form.bits(np.inf))).view(x.dtype)
-    usual = copysign(_log_of_parts(k, fma(x, shrink, shrink - 1)), x)
+    usual = copysign(log_of_parts(k, fma(x, shrink, shrink - 1)), x)
     return rarely(~is_within(total, form.tiny, 1 / form.tiny), _log_anywhere, (total,), usual)
 
 

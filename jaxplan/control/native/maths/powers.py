@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxplan.control.native.ir.flow import rarely, routine
-from jaxplan.control.native.ir.values import Value, copysign, floor, fma, like, sqrt, where
+from jaxplan.control.native.ir.values import Value, copysign, floor, fma, is_nan, like, sqrt, where
 from jaxplan.control.native.maths.coefficients import EXP2, LN2, LOG2, LOG2_LONG, TWO_OVER_LN2
 from jaxplan.control.native.maths.exponentials import (
     Exponent,
@@ -67,14 +67,14 @@ def _power_anywhere(x: Value, y: Value) -> Value:
     size = abs(x)
     mantissa, exponent = _power_parts(*decompose_widely(size), y)
     is_ordinary = (size > 0) & (size < np.inf)
-    # For 0, infinity and NaN, only the sign of the logarithm matters.
+    # For 0 and infinity, only the sign of the logarithm matters.
     n = where(is_ordinary, exponent.n, (size - 1) * y * np.inf)
-    power = where(size.eq(1), where(y.eq(y), 1, y), scale_widely(mantissa, n))
+    power = where(size.eq(1), 1, scale_widely(mantissa, n))
     is_whole = floor(y).eq(y)
     is_odd = is_whole & floor(y * 0.5).ne(y * 0.5)
     power = where(has_sign_bit(x) & is_odd, -power, power)
-    power = where((x < 0) & is_ordinary & ~is_whole, np.nan, power)
-    return where(x.eq(1) | y.eq(0), 1, power)
+    is_undefined = is_nan(x) | is_nan(y) | ((x < 0) & is_ordinary & ~is_whole)
+    return where(x.eq(1) | y.eq(0), 1, where(is_undefined, np.nan, power))
 
 
 @routine
