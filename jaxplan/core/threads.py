@@ -29,6 +29,11 @@ BUDGET = Budget(cores())
 _lock = threading.Lock()
 
 
+def limit_cores(count: int) -> None:
+    """Keep kernels to `count` cores, on a machine of which this process has only a share."""
+    BUDGET.cores = max(1, min(count, cores()))
+
+
 @contextmanager
 def holding_a_core() -> Iterator[None]:
     """Count this thread as busy, so that kernels leave it a core."""

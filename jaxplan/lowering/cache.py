@@ -30,6 +30,8 @@ class Signature(NamedTuple):
     dtypes: tuple[tuple[Any, bool], ...]
     """With weakness, of the literal arrays, the inputs' arrays, and then the seed and position."""
     shapes: tuple[tuple[int, ...], ...]
+    backend: str = "auto"
+    """The setting that its loops record. It changes no meaning, so `key` leaves it out."""
 
     def key(self) -> str:
         """The key of the relative form: of the shapes, it keeps only which dims are equal."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxplan.control.setting import current_backend
 from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.errors import JaxplanError
 from jaxplan.core.values import Skeleton, split
@@ -125,7 +126,8 @@ class Region:
         arguments = Arguments(leaves, seed if has_keys else None, tuple(position) * has_keys, lane)
         flat = jax.tree.leaves(arguments)
         named = named or any(isinstance(x, jax.core.Tracer) for x in flat)
-        call = (jax.enable_x64.value, skeleton, *map(jax.typeof, flat))
+        backend = current_backend()
+        call = (jax.enable_x64.value, backend, skeleton, *map(jax.typeof, flat))
         if (prepared := self._recall(call, named)) is not None:
             CACHE.hits += 1
             return prepared, arguments
@@ -142,6 +144,7 @@ class Region:
             skeleton,
             tuple((t.dtype, t.weak_type) for t in types),
             tuple(t.shape for t in types),
+            backend,
         )
         executable = CACHE.get(
             signature, self.lifted.ranges, lambda: self._trace(signature, data, arguments)

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxplan.control.setting import SETTING
 from jaxplan.core.values import flatten, is_array, is_number, split, static_key
 from jaxplan.lowering.cache import CACHE
 from jaxplan.lowering.region import Prepared
@@ -87,7 +88,8 @@ class Shortcut:
         prepared: Prepared,
         outputs: Sequence[str],
     ) -> None:
-        self._x64, self._count = _x64.value, len(given)
+        # Like `jit`, this does not look at JAXPLAN_BACKEND again, which would slow every call.
+        self._x64, self._backend, self._count = _x64.value, SETTING.value, len(given)
         self._steps: list[tuple[str, Any, Any, Any]] = []
         for name, after in bound.items():
             before = given.get(name, _ABSENT)
@@ -107,7 +109,11 @@ class Shortcut:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
         """The outputs, or None if this shortcut is not for these inputs."""
-        if len(inputs) != self._count or _x64.value is not self._x64:
+        if (
+            len(inputs) != self._count
+            or _x64.value is not self._x64
+            or SETTING.value != self._backend
+        ):
             return None
         args = [*self._data]
         for name, cls, aval, convert in self._steps:

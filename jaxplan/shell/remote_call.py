@@ -12,6 +12,7 @@ import jax
 import ray
 from ray.exceptions import RayError
 
+from jaxplan.control.setting import current_backend
 from jaxplan.core.errors import ExecutionError, JaxplanError
 from jaxplan.core.values import split
 from jaxplan.graph.nodes import Body, Remote
@@ -39,7 +40,7 @@ class _Sent(NamedTuple):
 
 class _Link:
     def __init__(self, machine: Machine) -> None:
-        self.machine, self.actor = machine, spawn(Worker, machine)
+        self.machine, self.actor = machine, spawn(Worker, machine, machine.cpus)
         self.sent: dict[Hashable, _Sent] = {}
         self.calls = 0
         self.lock = threading.Lock()
@@ -131,7 +132,7 @@ class _RemoteCall:
         self._call = self._pack(Call(bindings, data, place.seed, *where))[0]
 
     def run(self, link: _Link) -> Any:
-        settings = jax.enable_x64.value, jax.default_matmul_precision.value
+        settings = jax.enable_x64.value, jax.default_matmul_precision.value, current_backend()
         while True:
             sent = self._send(link)
             answer = self._wait(

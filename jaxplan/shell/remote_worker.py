@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxplan.control.setting import backend
 from jaxplan.core.errors import ExecutionError
+from jaxplan.core.threads import limit_cores
 from jaxplan.core.values import Skeleton
 from jaxplan.graph.bindings import Bound
 from jaxplan.graph.builder import Graph
@@ -111,7 +113,8 @@ class _Kept:
 class Worker:
     """The actor. Its methods share one event loop, and each run has a thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, cpus: int) -> None:
+        limit_cores(cpus)
         self._graphs: dict[int, _Kept] = {}
         self._wanted = 0
 
@@ -121,14 +124,14 @@ class Worker:
             del self._graphs[next(iter(self._graphs))]
 
     async def run(
-        self, number: int, call: bytes, x64: bool, matmul: str | None, after: None
+        self, number: int, call: bytes, x64: bool, matmul: str | None, loops: str, after: None
     ) -> bytes | None:
         """A pickled `Reply` or exception, or None if the graph is not here."""
         if (kept := self._graphs.pop(number, None)) is None:
             return None
         self._graphs[number] = kept
         cancel = threading.Event()
-        with jax.enable_x64(x64), jax.default_matmul_precision(matmul):
+        with jax.enable_x64(x64), jax.default_matmul_precision(matmul), backend(loops):
             running = asyncio.wrap_future(start(lambda: _answer(kept, call, cancel)))
         self._wanted += 1
         try:

@@ -12,13 +12,20 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxplan.control.setting import SETTING as BACKEND
+
 T = TypeVar("T")
 
 DRAIN_SECONDS = 3.0
 """How long work that has been told to stop is waited for. A thread cannot be killed."""
 MAX_THREADS = 256
 _POLL_SECONDS = 0.02
-_SETTINGS: tuple[Any, ...] = (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
+_SETTINGS: tuple[Any, ...] = (
+    jax.enable_x64,
+    jax.default_device,
+    jax.default_matmul_precision,
+    BACKEND,
+)
 
 
 class Cancelled(BaseException):

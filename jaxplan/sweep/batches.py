@@ -16,7 +16,7 @@ from jaxplan.program import Program
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import Source
 from jaxplan.sweep.groups import Group, Member, Work
-from jaxplan.sweep.jobs import Job, Recipe, Runner
+from jaxplan.sweep.jobs import Job, Mode, Recipe, Runner
 from jaxplan.sweep.layers import param_key
 from jaxplan.sweep.ranking import is_scalar
 from jaxplan.sweep.shapes import output_types
@@ -98,10 +98,8 @@ class Batcher:
             width = self._width(len(members), room, runner)
             if missing < width * runner.slots and not self._searched:  # A search has more to come.
                 width = min(width, self._width(missing, room, runner))
-            precision = str(self._config.settings.precision)
-            self._recipes[key] = Recipe(
-                key, self._source, built.arguments, precision, shared, width
-            )
+            mode = Mode.of(self._config.settings)
+            self._recipes[key] = Recipe(key, self._source, built.arguments, mode, shared, width)
             self.programs[key] = built.program
         return self._recipes[key]
 

@@ -50,7 +50,7 @@ class _Seat:
 
     def __init__(self, machine: Machine) -> None:
         self.machine, self.slots = machine, _slots(machine)
-        self.actor = spawn(Bench, machine, self.slots)
+        self.actor = spawn(Bench, machine, self.slots, machine.cpus)
         self.starting: Any = self.actor.ready.remote()
         self.tasks: dict[Any, _Task] = {}
         self._paths: dict[Path, list[Any]] = {}

@@ -12,8 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
-
+from jaxplan.core.threads import limit_cores
 from jaxplan.program import compile
 from jaxplan.shell.remote_pickle import pack
 from jaxplan.sweep.experiment import explain, imported
@@ -25,7 +24,8 @@ from jaxplan.sweep.lanes import Worker
 class Bench:
     """The actor. It has the driver's files at their own paths, under a temporary root."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, cpus: int) -> None:
+        limit_cores(cpus)
         self._resources = ExitStack()
         folder = tempfile.TemporaryDirectory(prefix="jaxplan-", ignore_cleanup_errors=True)
         self._root = Path(self._resources.enter_context(folder)).resolve()
@@ -63,7 +63,7 @@ class Bench:
         self._resources.close()
 
     def _run(self, job: Job) -> bytes:
-        with jax.enable_x64(job.recipe.precision == "float64"):
+        with job.recipe.mode.entered():
             worker = self._worker(job.recipe)
             try:
                 if not isinstance(worker, str):

@@ -5,20 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-
 from jaxplan.core.errors import StoreError
 from jaxplan.core.host import to_host
+from jaxplan.core.threads import BUDGET, holding_a_core
 from jaxplan.program import Program
 from jaxplan.shell.effects import watched_files
 from jaxplan.shell.lanes import SavedBatch, Segment
 from jaxplan.shell.place import Event
 from jaxplan.store import Store
 from jaxplan.store.codec import Unstorable
-from jaxplan.sweep import machine
 from jaxplan.sweep.experiment import explain
 from jaxplan.sweep.groups import Member, Work
-from jaxplan.sweep.jobs import Finished, Job, Lane, Recipe
+from jaxplan.sweep.jobs import Finished, Job, Lane, Mode, Recipe
 from jaxplan.sweep.lanes import Executable, Threads, Worker, overlap, take, unstack
 from jaxplan.sweep.schema import Settings
 
@@ -42,6 +40,7 @@ class Durable:
         on_passes: Callable[[str, int], None],
     ) -> None:
         self.store, self._settings, self._on_passes = store, settings, on_passes
+        self._mode = Mode.of(settings)
         self.threads = Threads(programs, partial(_SavedWorker, self))
         self.pause: Pause | None = None
         self.cancel = threading.Event()
@@ -57,7 +56,7 @@ class Durable:
             for group, members in work
             for member in members
         )
-        cores = machine.cores()
+        cores = BUDGET.cores
         return overlap(tasks, min(cores, self._settings.sweep.lanes or cores), self._stop)
 
     def pauses_after(self, loop: str, passes: int) -> bool:
@@ -80,7 +79,7 @@ class Durable:
         self._cancels.add(cancel)
         files = watched_files.set(tuple(d for p in trial.params.values() for _, d in p.paths))
         try:
-            with jax.enable_x64(self._settings.precision == "float64"):
+            with self._mode.entered(), holding_a_core():
                 run = program.run(
                     member.bindings,
                     store=self.store,

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import jax
-
 from jaxplan.program import Program
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import imported, locate
 from jaxplan.sweep.groups import Grouper
+from jaxplan.sweep.jobs import Mode
 from jaxplan.sweep.trials import Design
 
 
@@ -25,7 +24,7 @@ def examples(config: Config, first_only: bool = False) -> Iterator[list[Example]
     """The first trial of each group. The config's precision holds inside the block."""
     design = Design(config)
     trials = design.all_trials()[: 1 if first_only else None]
-    with jax.enable_x64(config.settings.precision == "float64"), imported(locate(config)) as build:
+    with Mode.of(config.settings).entered(), imported(locate(config)) as build:
         found = []
         for built, [(trial, inputs), *_] in Grouper(config, design, build).groups(trials):
             if built.program is None:

@@ -1,10 +1,32 @@
 """The seam between a sweep's driver and whatever runs its lanes. All that crosses it pickles."""
 
 from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import jax
+
+from jaxplan.control.setting import backend, current_backend
 from jaxplan.sweep.experiment import Source
+from jaxplan.sweep.schema import Settings
+
+
+class Mode(NamedTuple):
+    """The settings that a sweep's trials run under. Each thread has its own, so must enter them."""
+
+    precision: str
+    backend: str
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Mode":
+        """The config's precision, with the backend of the calling thread."""
+        return cls(str(settings.precision), current_backend())
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with jax.enable_x64(self.precision == "float64"), backend(self.backend):
+            yield
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +38,7 @@ class Recipe:
     source: Source
     arguments: dict[str, Any]
     """For the experiment's function."""
-    precision: str
+    mode: Mode
     shared: dict[str, Any]
     """The inputs that all lanes have in common, and perhaps `seed`."""
     width: int

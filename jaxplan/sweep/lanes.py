@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxplan.core.errors import StoreError
+from jaxplan.core.threads import BUDGET, holding_a_core
 from jaxplan.core.values import is_array
 from jaxplan.program import Program
 from jaxplan.shell.lanes import SavedResult
@@ -40,7 +41,7 @@ class Worker:
 
     def run(self, job: Job) -> list[Lane]:
         """A lane for each of the job's trials. A trial that fails is a lane too."""
-        with jax.enable_x64(self._recipe.precision == "float64"):  # Each thread has its own.
+        with self._recipe.mode.entered(), holding_a_core():
             return self._run(job, list(range(len(job.trials))))
 
     def _run(self, job: Job, rows: list[int]) -> list[Lane]:
@@ -111,7 +112,7 @@ class Threads:
         self, programs: Mapping[str, Program], worker: Callable[[Recipe, Program], Worker] = Worker
     ) -> None:
         self.accelerators = 0 if jax.default_backend() == "cpu" else jax.local_device_count()
-        self.slots = 1 if self.accelerators else machine.cores()
+        self.slots = 1 if self.accelerators else BUDGET.cores
         self._programs, self._new_worker = programs, worker
         self._workers: dict[str, Worker] = {}
 

@@ -6,19 +6,17 @@ from pathlib import Path
 
 import jax
 
+from jaxplan.core.threads import BUDGET
+
 _BATCH_BYTES_ON_CPU = 1 << 30
 """A batch that needs more is no faster for it."""
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def batch_bytes() -> int:
     """The memory for one batch of lanes. Half is left for the rest of the program."""
     if jax.default_backend() != "cpu":
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 1 << 33) // 2
-    return min([_BATCH_BYTES_ON_CPU, *(limit // (2 * cores()) for limit in _memory_limits())])
+    return min([_BATCH_BYTES_ON_CPU, *(limit // (2 * BUDGET.cores) for limit in _memory_limits())])
 
 
 def _memory_limits() -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxplan.sweep import machine
+from jaxplan.core.threads import BUDGET
 
 _LIBRARIES = ("jaxplan", "jax", "jaxlib", "numpy", "equinox", "optax", "optuna", "ray")
 
@@ -22,7 +22,7 @@ def provenance(precision: str, folder: Path) -> dict[str, Any]:
         "backend": jax.default_backend(),
         "device": jax.local_devices()[0].device_kind,
         "devices": jax.local_device_count(),
-        "cores": machine.cores(),
+        "cores": BUDGET.cores,
         "system": f"{platform.system()} {platform.machine()}",
         "precision": precision,
         "git": _git(folder),

@@ -19,7 +19,7 @@ from jaxplan.sweep.dispatch import Dispatcher
 from jaxplan.sweep.document import plain
 from jaxplan.sweep.experiment import explain, imported, locate
 from jaxplan.sweep.groups import Group, Grouper, Work
-from jaxplan.sweep.jobs import Lane, Runner
+from jaxplan.sweep.jobs import Lane, Mode, Runner
 from jaxplan.sweep.prune import Pruner
 from jaxplan.sweep.ranking import score
 from jaxplan.sweep.record import describe_run
@@ -68,7 +68,7 @@ def run_sweep(
     design = Design(config)
     folder = Path("runs", config.path.stem) if out is None else Path(out)
     with ExitStack() as resources:
-        resources.enter_context(jax.enable_x64(config.settings.precision == "float64"))
+        resources.enter_context(Mode.of(config.settings).entered())
         driver = _Driver(config, design, folder, progress, ray, only, resources)
         if config.settings.sweep.search:
             search(config, design, driver.scores)

@@ -142,6 +142,16 @@ def test_bad_input_gives_status_2_and_no_traceback(jaxplan, arguments, message):
     assert not Path("nowhere").exists()
 
 
+@pytest.mark.parametrize("command", ["run", "plan"])
+def test_an_unknown_backend_gives_status_2_before_any_work(jaxplan, monkeypatch, command):
+    monkeypatch.setenv("JAXPLAN_BACKEND", "llvm")
+    status, out, err = jaxplan(command, "c.yaml")
+    assert (status, out) == (2, "")
+    assert "JAXPLAN_BACKEND was given 'llvm'" in err
+    assert "building" not in err
+    assert not Path("runs").exists()
+
+
 def test_tables_keep_numbers_as_numbers_and_text_as_text(jaxplan):
     run = "run", "x.yaml", "experiment=e.py:labelled", "--out", "o"
     jaxplan(*run, "label=-2", "x=0.0,-1.0")

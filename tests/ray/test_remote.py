@@ -18,6 +18,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxplan as jp
+from jaxplan.control.setting import BACKENDS, current_backend
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -80,6 +81,15 @@ def test_the_callers_precision_reaches_the_worker(cluster):
         with jax.enable_x64(x64):
             y = run(lambda g, x: (1 + x) - 1, 2.0**-30).outputs["y"]
             assert (float(y), y.dtype.itemsize) == (expected, 8 if x64 else 4)
+
+
+def test_the_callers_backend_reaches_the_worker(cluster):
+    def seen(x):
+        return x * 0 + BACKENDS.index(current_backend())
+
+    for name in ("xla", "native"):
+        with jp.backend(name):
+            assert BACKENDS[int(run(lambda g, x: g.call(seen, x), 1.0).outputs["y"])] == name
 
 
 def test_results_and_keys_equal_the_reference_executors(cluster):

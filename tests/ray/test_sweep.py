@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
+from jaxplan.control.setting import BACKENDS
+from jaxplan.core.threads import cores
 from jaxplan.sweep.config import read_config
 from jaxplan.sweep.run import Progress, run_sweep
 
@@ -59,6 +61,24 @@ def build(doomed, folder):
     return g
 """
 
+WATCHING = """
+import jax, numpy as np
+import jaxplan as jp
+from jaxplan.control.setting import BACKENDS, current_backend
+from jaxplan.core import threads
+
+def observe(x):
+    counts = lambda x: np.float32([threads.BUDGET.cores, threads.BUDGET.held])
+    budget = jax.pure_callback(counts, jax.ShapeDtypeStruct((2,), np.float32), x)
+    return x * 0 + BACKENDS.index(current_backend()), budget
+
+def build():
+    g = jp.Graph()
+    backend, budget = g.call(observe, g.input("x", shape=())).unpack(2)
+    g.output(backend=backend, budget=budget)
+    return g
+"""
+
 
 def write(folder, experiment, **config):
     (folder / "e.py").write_text(experiment)
@@ -100,6 +120,15 @@ def test_a_sweep_runs_from_shipped_files_and_equals_a_local_one(cluster, tmp_pat
     np.testing.assert_array_equal(passed.y, 3 * passed.x + 0.5)
     np.testing.assert_array_equal(passed.tiny, 2.0**-30)
     assert all("BranchError" in error for error in far[far.status == "failed"].error)
+
+
+def test_a_worker_has_the_drivers_backend_and_its_nodes_cpus(cluster, tmp_path):
+    config = write(tmp_path, WATCHING, params={"x": 1.0})
+    with jp.backend("xla"):
+        [trial] = jp.run_config(config, out=tmp_path / "out", ray=cluster.address)
+    assert BACKENDS[int(trial.output("backend"))] == "xla"
+    [cpus] = {node["Resources"].get("CPU") for node in sys.modules["ray"].nodes()} - {None}
+    assert trial.output("budget").tolist() == [min(cpus, cores()), 1]
 
 
 def test_a_bad_address_is_refused_and_starts_no_cluster(cluster, tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.sweep import machine
+from jaxplan.core.threads import BUDGET
 from jaxplan.sweep.answers import keep_answer
 from jaxplan.sweep.config import read_config
 from jaxplan.sweep.run import Progress, run_sweep
@@ -100,7 +100,7 @@ def test_a_mistake_in_prune_is_reported_before_any_work(project, override, messa
 
 KILLER = """
 import os, signal, threading
-from jaxplan.sweep import machine
+from jaxplan.core.threads import BUDGET
 from jaxplan.sweep.config import read_config
 from jaxplan.sweep.run import Progress, run_sweep
 
@@ -117,14 +117,14 @@ class Killer(Progress):
             self.stored.wait()
             os.kill(os.getpid(), signal.SIGKILL)
 
-machine.cores = lambda: 1
+BUDGET.cores = 1
 run_sweep(read_config("c.yaml"), "out", Killer())
 """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGKILL.")
 def test_a_killed_sweep_resumes_mid_trial_to_the_same_bits(project, monkeypatch):
-    monkeypatch.setattr(machine, "cores", lambda: 1)
+    monkeypatch.setattr(BUDGET, "cores", 1)
     config = "params: {save_every: 4}\nsweep: {grid: {rate: [0.6, 0.7, 0.8, 0.9]}, lanes: 2}"
     undisturbed = project(DECAY, config)(out="other")
     killed = subprocess.run([sys.executable, "-c", KILLER], timeout=300, check=False)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
+from jaxplan.core.threads import BUDGET
 from jaxplan.sweep import lanes, machine
 from jaxplan.sweep.experiment import imported
 from jaxplan.sweep.groups import build_graph
@@ -90,7 +91,7 @@ def run(tmp_path, monkeypatch):
 
     run.most = math.inf
     monkeypatch.setattr(lanes, "Batch", Counted)
-    monkeypatch.setattr(machine, "cores", lambda: 2)
+    monkeypatch.setattr(BUDGET, "cores", 2)
     return run
 
 
