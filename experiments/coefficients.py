@@ -160,9 +160,9 @@ def gamma_functions(bits: int) -> Iterator[Fit]:
         return (mp.pi / mp.sinpi(mp.sqrt(z))) ** 2, 1 / z, 1
 
     meaning = "lgamma(2 + t) = (1 - γ) t + t² P(t)"
-    yield Fit("LGAMMA", meaning, -0.6, 0.4, lambda t: (mp.loggamma(2 + t), slope * t, t**2), 0.4)
+    yield Fit("LGAMMA", meaning, -0.7, 0.3, lambda t: (mp.loggamma(2 + t), slope * t, t**2), 0.4)
     meaning = "lgamma(x) = (x - ½) log(x) - x + log(2 π) / 2 + P(1 / x²) / x"
-    yield Fit("LGAMMA_FAR", meaning, 0, 6.39**-2, stirling, 0.2)
+    yield Fit("LGAMMA_FAR", meaning, 0, 6.29**-2, stirling, 0.2)
     meaning = "digamma(x) = (x - root) P(x - root) / x"
     yield Fit("DIGAMMA", meaning, 1 - root, 2.5 - root, digamma, 0.4)
     meaning = "digamma(x) = log(x) - 1 / 2x + P(1 / x²) / x²"
@@ -275,7 +275,7 @@ def source() -> str:
         [
             '"""Written by experiments/coefficients.py. Change that script, and not this file.',
             "",
-            "A polynomial P is its coefficients from the constant up. A number is parts to be added.",
+            "A polynomial P is its coefficients from the constant up. A number is a sum of parts.",
             '"""',
             "",
             "from jaxplan.control.native.ir.values import F32, F64",

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxplan.control.native.ir.flow import rarely, routine
-from jaxplan.control.native.ir.pairs import Complex, choose, parts
-from jaxplan.control.native.ir.values import Value, copysign, fma, is_nan, like, sqrt, where
+from jaxplan.control.native.ir.pairs import Complex, by_part, choose, parts
+from jaxplan.control.native.ir.values import Value, binary, copysign, fma, is_nan, like, sqrt, where
 from jaxplan.control.native.maths.arithmetic import balance, hypot
 from jaxplan.control.native.maths.floats import is_finite, is_infinite, layout
 
@@ -121,7 +121,8 @@ def above_cut(z: Complex) -> Complex:
 
 
 def root(z: Complex) -> Complex:
-    return signed_root(above_cut(z))
+    has_nan = binary("unordered", z.real, z.imag)
+    return by_part(lambda x: where(has_nan, np.nan, x), signed_root(above_cut(z)))
 
 
 @complex_routine
@@ -129,4 +130,5 @@ def reciprocal_root(z: Complex) -> Complex:
     square_root, size, scale = _root_and_modulus(z)
     usual = Complex(*(x * scale / size for x in parts(square_root.conj())))
     usual = Complex(where(is_zero(z), np.inf, usual.real), usual.imag)
-    return choose(has_infinity(z), Complex(like(0, size), copysign(0, -z.imag)), usual)
+    limit = Complex(where(z.real.eq(-np.inf), -0.0, like(0, size)), copysign(0, -z.imag))
+    return choose(has_infinity(z), limit, usual)

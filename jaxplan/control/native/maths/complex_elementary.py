@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxplan.control.native.ir.flow import rarely, routine
 from jaxplan.control.native.ir.pairs import Complex, choose, parts
-from jaxplan.control.native.ir.values import Value, copysign, fma, like, where
+from jaxplan.control.native.ir.values import Value, copysign, fma, is_nan, like, where
 from jaxplan.control.native.maths import exponentials, logarithms, powers
 from jaxplan.control.native.maths.arithmetic import balance
 from jaxplan.control.native.maths.complex_algebra import (
@@ -30,6 +30,11 @@ from jaxplan.control.native.maths.trigonometry import atan2, sin_and_cos
 _LN2 = math.log(2)
 
 
+def _is_unbounded(z: Complex) -> Value:
+    """Whether exp(|x| + i y) is infinite, in a direction that is not known."""
+    return is_infinite(z.real) & ~is_finite(z.imag)
+
+
 def _spiral(growth: Callable[[Value], Value], x: Value, angle: Value) -> Complex:
     """growth(x) exp(i angle), where `growth` is exp or exp2."""
     # A part may be finite though the modulus is not, so a large modulus is applied in two halves.
@@ -37,7 +42,7 @@ def _spiral(growth: Callable[[Value], Value], x: Value, angle: Value) -> Complex
     first = growth(where(is_large, x * 0.5, x))
     second = where(is_large, first, 1)
     sine, cosine = sin_and_cos(angle)
-    real = where(is_infinite(x) & ~is_finite(angle), first, first * cosine * second)
+    real = where(_is_unbounded(Complex(x, angle)), first, first * cosine * second)
     is_real = angle.eq(0) | (x.eq(-np.inf) & ~is_finite(angle))
     return Complex(real, where(is_real, 0, first * sine * second))
 
@@ -59,14 +64,19 @@ def expm1(z: Complex) -> Complex:
     whole, (sine, cosine) = exp(z), sin_and_cos(z.imag)
     versine = where(cosine > 0, sine * sine / (1 + cosine), 1 - cosine)
     near = fma(exponentials.expm1(z.real), cosine, -versine) + 0
-    return Complex(where(abs(z.real) < 1, near, whole.real - 1), whole.imag)
+    usual = Complex(where(abs(z.real) < 1, near, whole.real - 1), whole.imag)
+    return choose(is_finite(z.imag), usual, Complex(sine, sine))
 
 
 @complex_routine
 def logistic(z: Complex) -> Complex:
-    is_left, one = z.real < 0, real_like(1, z)
-    small = exp(choose(is_left, z, -z))
-    return divide(choose(is_left, small, one), one + small)
+    is_left = z.real < 0
+    w = choose(is_left, z, -z)
+    small, (sine, cosine) = exp(w), sin_and_cos(w.imag)
+    # Near a pole, 1 + exp(w) cancels. These two terms are both positive.
+    near = fma(exponentials.expm1(w.real), cosine, sine * sine / (1 - cosine))
+    divisor = Complex(where(small.real < -0.25, near, 1 + small.real), small.imag + 0)
+    return divide(choose(is_left, small, real_like(1, z)), divisor)
 
 
 def _log_modulus(z: Complex) -> Value:
@@ -105,11 +115,13 @@ def log1p(z: Complex) -> Complex:
 def power(z: Complex, w: Complex) -> Complex:
     """The error grows with |w log(z)|, except for a real power of a positive number."""
     logarithm, is_real = log(z), w.imag.eq(0)
-    size = powers.power(modulus(z), w.real) * exponentials.exp(-w.imag * logarithm.imag)
+    size = exponentials.exp(fma(w.real, logarithm.real, -w.imag * logarithm.imag))
+    size = where(is_real & is_finite(modulus(z)), powers.power(modulus(z), w.real), size)
     sine, cosine = sin_and_cos(fma(w.real, logarithm.imag, w.imag * logarithm.real))
     usual = Complex(size * cosine, size * sine)
     vanishes, is_infinity = is_zero(z) & (w.real > 0), z.real.eq(np.inf) & z.imag.eq(0)
-    usual = choose(is_real & (vanishes | is_infinity), Complex(size, like(0, size)), usual)
+    limit = Complex(size, where(is_nan(size), size, 0))
+    usual = choose(is_real & (vanishes | is_infinity), limit, usual)
     return choose(is_zero(w) | (z.real.eq(1) & z.imag.eq(0)), real_like(1, z), usual)
 
 
@@ -119,21 +131,23 @@ def _sinh_and_cosh(x: Value, y: Value) -> tuple[Value, ...]:
     odd, even = exponentials.sinh_and_cosh(where(is_large, x * 0.5, x))
     rest = where(is_large, even + even, 1)
     sine, cosine = sin_and_cos(y)
-    # A factor of 0 outweighs an infinity or a NaN.
+    # A sine of 0 outweighs an infinity or a NaN.
     return (
-        where(x.eq(0), 0, odd * cosine * rest),
+        odd * cosine * rest,
         where(y.eq(0), y * 0, even * sine * rest),
         even * cosine * rest,
-        where(x.eq(0) | y.eq(0), 0, odd * sine * rest),
+        where(y.eq(0), 0, odd * sine * rest),
     )
 
 
 def sinh(z: Complex) -> Complex:
-    return above_cut(Complex(*_sinh_and_cosh(z.real, z.imag)[:2]))
+    real, imag = _sinh_and_cosh(z.real, z.imag)[:2]
+    return Complex(where(_is_unbounded(z), z.real, real + 0), imag + 0)
 
 
 def cosh(z: Complex) -> Complex:
-    return Complex(*_sinh_and_cosh(z.real, z.imag)[2:])
+    real, imag = _sinh_and_cosh(z.real, z.imag)[2:]
+    return Complex(where(_is_unbounded(z), np.inf, real), imag + 0)
 
 
 def sin(z: Complex) -> Complex:
@@ -142,7 +156,7 @@ def sin(z: Complex) -> Complex:
 
 
 def cos(z: Complex) -> Complex:
-    return cosh(times_i(z))
+    return Complex(*_sinh_and_cosh(-z.imag, z.real)[2:])
 
 
 @complex_routine
@@ -209,10 +223,10 @@ def acosh(z: Complex) -> Complex:
     return Complex(abs(size), copysign(angle, z.imag + 0))
 
 
-def _extreme_atanh(x: Value, y: Value) -> tuple[Value, Value]:
+def _extreme_atanh(x: Value, y: Value) -> tuple[Value, ...]:
     """Of a huge number, or of one so near ±1 that y² underflows. x is not negative."""
     z = Complex(x, y)
-    far = Complex(divide(real_like(1, z), z).real, copysign(math.pi / 2, y))
+    far = Complex(divide(real_like(1, z), z).real, where(is_nan(y), y, copysign(math.pi / 2, y)))
     near = Complex(0.5 * (_LN2 - logarithms.log(abs(y))), copysign(math.pi / 4, y))
     far = Complex(where(is_infinite(x) | is_infinite(y), 0, far.real), far.imag)
     return parts(choose(_is_huge(z), far, Complex(near.real, where(y.eq(0), y, near.imag))))

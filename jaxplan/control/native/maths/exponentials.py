@@ -123,7 +123,7 @@ def cosh(x: Value) -> Value:
 
 @routine
 def tanh(x: Value) -> Value:
-    """By the addition formula for n log(2) / 2 + r. The tanh of the first is a ratio of 2**n ∓ 1."""
+    """By the addition formula for n log(2) / 2 + r. The first's tanh is a ratio of 2**n ∓ 1."""
     size = abs(x)
     size = where(size > 20, 20, size)  # From there up, it rounds to 1.
     exponent = nearest_exponent(size, 2 * LOG2_E)

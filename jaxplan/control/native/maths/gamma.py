@@ -30,8 +30,8 @@ _STEPS = 4
 
 
 def _positive_lgamma(x: Value) -> Value:
-    # lgamma(x) is lgamma(2 + t) ± log(product), with t from -0.6 to 0.4.
-    n = floor(x + 0.6)
+    # lgamma(x) is lgamma(2 + t) ± log(product), with t from -0.7 to 0.3.
+    n = floor(x + 0.7)
     t, is_far = x - n, n > 2 + _STEPS
     product = where(n < 1, fma(x, x, x), where(is_far | (n < 2), x, 1))
     for step in range(1, _STEPS + 1):
