@@ -18,6 +18,7 @@ from jaxplan.control.tracing.staging import (
     lane_axes,
     memoised,
     or_zeros,
+    pull_back,
     scatter,
     select,
     type_of,
@@ -95,6 +96,11 @@ class Iteration:
     @property
     def n_results(self) -> int:
         return len(self.step.out_types) - 1
+
+    @property
+    def read_carry(self) -> Mask:
+        """The leaves of the carry that a pass reads."""
+        return tuple(self.split(self.step.read((*[True] * self.n_results, False))).carry)
 
     def split(self, flat: Arrays) -> Operands:
         a, b = self.n_consts, self.n_consts + self.n_carry
@@ -183,6 +189,18 @@ class Iteration:
             n_carry=n + sum(masks.carry),
             watch=(*self.watch, *[False] * sum(masks.carry)),
         )
+
+    @memoised
+    def reversed_pass(self, flow: Flow) -> Staged:
+        """From a pass's arguments and the cotangents of `flow.results` to those of its operands."""
+        n = self.n_operands + 1
+
+        def step(*args: Any) -> Arrays:
+            cts = scatter(args[n:], (*flow.results, False))
+            found = pull_back(self.step, args[:n], (*flow.operands, False), cts)[:-1]
+            return or_zeros(select(found, flow.operands), select(args[: n - 1], flow.operands))
+
+        return Staged(step, (*self.step.in_types, *select(self.step.out_types[:-1], flow.results)))
 
     @memoised
     def in_lockstep(self, flow: Flow, size: int) -> "Iteration":

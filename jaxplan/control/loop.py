@@ -123,8 +123,12 @@ def _jvp(args: Arrays, tangents: Arrays, *, call: LoopCall) -> tuple[Arrays, Arr
     return outs, [*found, *[None] * (len(outs) - n)]
 
 
+def _run(*args: Any, call: LoopCall) -> Arrays:
+    return backends.run(*args, call=call, bind=loop_p.bind)
+
+
 loop_p = define(
-    "jaxplan_loop", backends.run, lambda *args, call: call.result_types(args), _batch, _jvp, _push
+    "jaxplan_loop", _run, lambda *args, call: call.result_types(args), _batch, _jvp, _push
 )
 
 

@@ -7,7 +7,7 @@ from jax import lax
 from jaxplan.control import lanes
 from jaxplan.control.arms import Arms
 from jaxplan.control.tracing.linear import LinearMap
-from jaxplan.control.tracing.primitive import define
+from jaxplan.control.tracing.primitive import define, target
 from jaxplan.control.tracing.staging import (
     Arrays,
     Mask,
@@ -32,6 +32,10 @@ def switch(arms: Arms, index: Any, operands: Arrays, laned: Mask | None = None) 
 def _run(index: Any, *operands: Any, arms: Arms, laned: Mask | None) -> Arrays:
     if laned is None:
         return lax.switch(index, arms.functions, *operands)
+    if (where := target()) and where.platform == "kernel":
+        return lanes.one_by_one(
+            lambda own: switch(arms, own[0], own[1:]), (index, *operands), (True, *laned)
+        )
     return run_lanes(switch, arms, index, operands, laned, differentiable=False)
 
 

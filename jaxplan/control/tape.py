@@ -81,7 +81,7 @@ def _cheap_bytes(it: Iteration) -> int:
 
 def layout_of(it: Iteration, ring_bytes: int | None = None) -> Layout:
     assert it.limit is not None
-    kept = tuple(it.split(it.step.read((*[True] * it.n_results, False))).carry)
+    kept = it.read_carry
     types = select(it.carry_types, kept)
     affordable = (ring_bytes or _cheap_bytes(it)) // max(sum(map(size_in_bytes, types)), 1)
     slots = max(affordable, min(math.isqrt(it.limit), _SLOTS), math.ceil(it.limit ** (1 / 3)))

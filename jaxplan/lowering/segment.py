@@ -24,13 +24,14 @@ from jaxplan.control.tracing.staging import (
     Mask,
     Staged,
     either,
+    key_words,
     lane_axes,
     select,
     type_of,
     where_lanes,
+    with_keys,
     zeros,
 )
-from jaxplan.core.host import is_key
 from jaxplan.core.status import NAN_CHECK_EVERY
 from jaxplan.core.values import Skeleton
 from jaxplan.graph.nodes import MAX_COUNT
@@ -66,12 +67,12 @@ class SavedLoop:
         ]
         (consts, carry, rows), laned = self.it.split(flat), self.it.split(self.laned)
         pairs = zip(carry, laned.carry, strict=True)
-        first = [_plain(x if own else lax.broadcast(x, (self.size,))) for x, own in pairs]
+        first = [key_words(x if own else lax.broadcast(x, (self.size,))) for x, own in pairs]
         return [*consts, *rows], first
 
     def leave(self, results: Arrays) -> Arrays:
         """The primitive's results, from the host's `(*carry, *history, passes, done)`."""
-        typed = map(_typed, results, self.result_types())
+        typed = map(with_keys, results, self.result_types())
         return [x.reshape((*self.lanes, *x.shape[1:])) for x in typed]
 
     def result_types(self) -> Arrays:
@@ -79,7 +80,7 @@ class SavedLoop:
         return [type_of(t, (*self.lanes, *t.shape)) for t in types]
 
     def blank_history(self) -> list[np.ndarray]:
-        types = jax.eval_shape(lambda: [_plain(zeros(t)) for t in self.it.history_types])
+        types = jax.eval_shape(lambda: [key_words(zeros(t)) for t in self.it.history_types])
         return [np.zeros((self.size, *t.shape), t.dtype) for t in types]
 
     def next_stop(self, start: int, goal: int) -> int:
@@ -103,7 +104,7 @@ class SavedLoop:
 
     def _advance(self, operands: Arrays, carry: Arrays, active: Any, start: Any, count: Any) -> Any:
         it, window = self.it, self._window()
-        before = list(map(_typed, carry, it.carry_types))
+        before = list(map(with_keys, carry, it.carry_types))
         consts_mask, _, rows_mask = it.split(self.laned)
         index = start + jnp.arange(window.limit or 0, dtype=np.int32)
         rows = [
@@ -133,8 +134,8 @@ class SavedLoop:
         after, (fired, *records, taken, _) = outs[: it.n_carry], outs[it.n_carry :]
         is_due = (start + taken) % NAN_CHECK_EVERY == 0
         done = fired | (taken < count) | (is_due & has_nan(select(after, it.watch), lanes=1))
-        kept = [_plain(where_lanes(active, *pair)) for pair in zip(after, before, strict=True)]
-        return kept, list(map(_plain, records)), taken, done
+        kept = [key_words(where_lanes(active, *pair)) for pair in zip(after, before, strict=True)]
+        return kept, list(map(key_words, records)), taken, done
 
     def _window(self) -> Iteration:
         """The loop from any pass on. It has two more consts, and carries whether it is done."""
@@ -156,16 +157,6 @@ class SavedLoop:
             stops=True,
             watch=(*it.watch, False),
         )
-
-
-def _plain(x: Any) -> Any:
-    return jax.random.key_data(x) if is_key(x) else x
-
-
-def _typed(x: Any, t: Any) -> Any:
-    if not jax.dtypes.issubdtype(t.dtype, jax.dtypes.prng_key):
-        return x
-    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), t.dtype)))
 
 
 def saved_loop(

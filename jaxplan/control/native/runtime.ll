@@ -1,6 +1,6 @@
-; What stands between XLA and a CPU kernel. It never enters Python.
+; What stands between XLA and a kernel. It never enters Python.
 ;
-; The calling thread runs the kernel, and asks XLA's thread pool for helpers to run it too. They all
+; On a CPU, the calling thread runs the kernel, and asks XLA's thread pool for helpers to run it too. They all
 ; draw work from one queue. The caller waits only for helpers that have started, so a busy pool
 ; cannot deadlock it. A helper that starts late finds the job closed, and the last to leave frees it.
 
@@ -255,3 +255,53 @@ run:
 done:
   ret void
 }
+
+; Starts a CUDA kernel on XLA's stream, through the driver's cuLaunchKernel. `buffers` and `places`
+; each have room for `count` addresses. It gives an error, or null.
+define ptr @jaxplan_launch(ptr %frame, ptr %buffers, ptr %places, i64 %count, ptr %launch, ptr %kernel, i32 %blocks, i32 %threads) {
+start:
+  %request = alloca {i64, ptr, ptr, ptr}
+  %is.answered = call i1 @jaxplan_answered(ptr %frame)
+  br i1 %is.answered, label %done, label %unpack
+unpack:
+  call ptr @jaxplan_buffers(ptr %frame, ptr %buffers)
+  br label %next
+next:  ; The driver takes the address of each argument.
+  %i = phi i64 [0, %unpack], [%after, %next]
+  %buffer = getelementptr ptr, ptr %buffers, i64 %i
+  %place = getelementptr ptr, ptr %places, i64 %i
+  store ptr %buffer, ptr %place
+  %after = add i64 %i, 1
+  %more = icmp slt i64 %after, %count
+  br i1 %more, label %next, label %ask
+ask:
+  %api.at = getelementptr %Frame, ptr %frame, i64 0, i32 2
+  %api = load ptr, ptr %api.at
+  %context.at = getelementptr %Frame, ptr %frame, i64 0, i32 3
+  %context = load ptr, ptr %context.at
+  %question = insertvalue {i64, ptr, ptr, ptr} {i64 32, ptr null, ptr null, ptr null}, ptr %context, 2
+  store {i64, ptr, ptr, ptr} %question, ptr %request
+  %get.at = getelementptr %Api, ptr %api, i64 0, i32 3
+  %get = load ptr, ptr %get.at
+  %refusal = call ptr %get(ptr %request)
+  %has.stream = icmp eq ptr %refusal, null
+  br i1 %has.stream, label %run, label %refused
+refused:
+  ret ptr %refusal
+run:
+  %stream.at = getelementptr ptr, ptr %request, i64 3
+  %stream = load ptr, ptr %stream.at
+  %status = call i32 %launch(ptr %kernel, i32 %blocks, i32 1, i32 1, i32 %threads, i32 1, i32 1, i32 0, ptr %stream, ptr %places, ptr null)
+  %has.started = icmp eq i32 %status, 0
+  br i1 %has.started, label %done, label %failed
+failed:
+  store {i64, ptr, ptr, i32} {i64 28, ptr null, ptr @failure, i32 13}, ptr %request  ; 13 is INTERNAL.
+  %create.at = getelementptr %Api, ptr %api, i64 0, i32 0, i32 6  ; Error_Create
+  %create = load ptr, ptr %create.at
+  %error = call ptr %create(ptr %request)
+  ret ptr %error
+done:
+  ret ptr null
+}
+
+@failure = private constant [49 x i8] c"the CUDA driver could not start a jaxplan kernel\00"

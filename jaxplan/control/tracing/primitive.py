@@ -67,7 +67,14 @@ def define(
     """
     primitive = _declare(name, out_types)
     EXPANSIONS[primitive] = expand
-    primitive.def_impl(lambda *args, used=None, **params: (impl or expand)(*args, **params))
+
+    def run_now(*args: Any, used: Any = None, **params: Any) -> Arrays:
+        if impl is None and not jax.config.jax_disable_jit:
+            return jax.jit(functools.partial(primitive.bind, **params))(*args)
+        with expanding_for(None):
+            return (impl or expand)(*args, **params)
+
+    primitive.def_impl(run_now)
     for platform in ("cpu", "cuda", None):
         rule = functools.partial(_lower, primitive, platform or "other")
         mlir.register_lowering(primitive, rule, platform=platform)

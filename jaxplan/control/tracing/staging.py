@@ -15,6 +15,7 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
+from jaxplan.core.host import is_key
 from jaxplan.core.values import is_inexact
 
 T = TypeVar("T")
@@ -57,6 +58,18 @@ def aval_of(value: Any) -> Any:
 
 def zeros(like: Any, *leading: int) -> jax.Array:
     return jnp.zeros((*leading, *like.shape), like.dtype)
+
+
+def key_words(x: Any) -> Any:
+    """An array of plain numbers: `x`, or the data of its keys."""
+    return jax.random.key_data(x) if is_key(x) else x
+
+
+def with_keys(x: Any, like: Any) -> Any:
+    """The inverse of `key_words`."""
+    if not jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return x
+    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
 
 
 def or_zeros(items: Arrays, likes: Arrays) -> list[Any]:
@@ -150,11 +163,11 @@ class Staged:
     def __init__(self, fn: Flat, in_types: Arrays) -> None:
         self.in_types = list(in_types)
         closed = jax.make_jaxpr(lambda *args: list(fn(*args)))(*in_types)
-        self.jaxpr, self._consts = closed.jaxpr, closed.consts
+        self.jaxpr, self.consts = closed.jaxpr, closed.consts
         self.out_types = [type_of(aval) for aval in closed.out_avals]
 
     def __call__(self, *args: Any) -> list[Any]:
-        return [jnp.asarray(x) for x in jax.core.eval_jaxpr(self.jaxpr, self._consts, *args)]
+        return [jnp.asarray(x) for x in jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)]
 
     @property
     def effects(self) -> Any:

@@ -11,9 +11,7 @@ from jaxplan.control.tape import Layout, Tape, layout_of
 from jaxplan.control.tracing.staging import (
     Arrays,
     Mask,
-    or_zeros,
     present,
-    pull_back,
     scatter,
     select,
     zeros,
@@ -44,13 +42,7 @@ def pull(
         is_due = it.record_every == 1 or row * it.record_every == index
         return jnp.where(is_due, get_row(ct, row), 0)
 
-    def pull_step(*args: Any) -> Arrays:
-        n = it.n_operands + 1
-        out_cts = scatter(args[n:], (*flow.results, False))
-        found = pull_back(it.step, args[:n], (*flow.operands, False), out_cts)[:-1]
-        return or_zeros(select(found, flow.operands), select(args[: n - 1], flow.operands))
-
-    pull_pass = without_recomputation(pull_step, it.step)
+    pull_pass = without_recomputation(it.reversed_pass(flow), it.step)
 
     def reverse_pass(ring: Arrays, a: Adjoint) -> Adjoint:
         index = a.passes - 1

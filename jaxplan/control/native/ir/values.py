@@ -129,13 +129,19 @@ def _is_lossless(first: np.dtype, via: np.dtype, last: np.dtype) -> bool:
 class Builder:
     """A function while it is written.
 
-    With `has_slots`, several lanes run in step, so a loop or a branch has to mask those that do
-    not take part. An operation beyond the first `most` raises `TooLong`.
+    Args:
+        width: the slots of a vector.
+        has_lanes: whether each slot runs a lane of its own. Then a loop or a branch has to mask
+            those that do not take part. If not, slots take neighbouring elements of an array.
+        unrolled: the most elements of an array that is taken apart into values.
+        most: an operation beyond this many raises `TooLong`.
     """
 
-    def __init__(self, has_slots: bool = True, most: float = np.inf) -> None:
+    def __init__(
+        self, width: int = 1, has_lanes: bool = False, unrolled: int = 32, most: float = np.inf
+    ) -> None:
         self.root = self.scope = Scope(None, 0, 0)
-        self.has_slots, self.most = has_slots, most
+        self.width, self.has_lanes, self.unrolled, self.most = width, has_lanes, unrolled, most
         self.count = self.inlined = 0
         self.seen: dict[Hashable, Value] = {}
 
@@ -341,3 +347,11 @@ def from_slot(x: Value, distance: int) -> Value:
 
 def in_first_slot(x: Value) -> Value:
     return x if x.op == "constant" else pure("first", x.dtype, (x,))
+
+
+def over_slots(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    """The values of all slots combined into one, in a fixed order."""
+    distance = current().width
+    while distance := distance // 2:
+        x = combine(x, from_slot(x, distance))
+    return in_first_slot(x)

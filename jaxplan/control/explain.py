@@ -1,0 +1,145 @@
+"""Telling users how each of their loops will run, and why."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jax.extend.backend import get_backend
+
+from jaxplan.control import backends
+from jaxplan.control.calls import PullCall
+from jaxplan.control.iteration import Iteration
+from jaxplan.control.loop import loop_p, pull_p
+from jaxplan.control.tracing.primitive import EXPANSIONS, Target, expansion, without_dead_code
+from jaxplan.control.tracing.staging import equations, type_of
+from jaxplan.core.values import split
+
+_PLAIN_LOOPS = {"while": "lax.while_loop", "scan": "lax.scan"}
+
+
+class LoopReport(NamedTuple):
+    name: str
+    backend: str
+    """`"native"` or `"xla"`."""
+    reason: str
+
+
+class Explanation(list[LoopReport]):
+    """A list with a record for each loop, which prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "There are no loops."
+        rows = [("loop", "backend", "reason"), *self]
+        width = max(len(row[0]) for row in rows)
+        return "\n".join(f"{name:{width}}  {backend:7}  {reason}" for name, backend, reason in rows)
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Say whether each loop of a function will run as a native kernel or in XLA, and why.
+
+    The function is traced, and not run.
+
+    Args:
+        fn: a compiled graph, or any JAX function, such as `jax.vmap` or `jax.grad` of one.
+        *args, **kwargs: what it would be called with. Arrays and numbers are traced, and a
+            `jax.ShapeDtypeStruct` may stand for an array.
+
+    Returns:
+        A list with a record for each outermost loop, and for each loop inside one that goes to
+        XLA. A record has `name`, `backend` (`"native"` or `"xla"`) and `reason`. The list prints
+        as a table.
+    """
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    is_traced = [isinstance(x, jax.ShapeDtypeStruct) or bool(split(x)[0]) for x in leaves]
+
+    def traced(*given: Any) -> Any:
+        rest = iter(given)
+        filled = [next(rest) if own else x for x, own in zip(leaves, is_traced, strict=True)]
+        positional, named = structure.unflatten(filled)
+        return split(fn(*positional, **named))[0]
+
+    closed = jax.make_jaxpr(traced)(*(x for x, own in zip(leaves, is_traced, strict=True) if own))
+    backend = get_backend()
+    is_cuda = backend.platform == "gpu" and "cuda" in backend.platform_version.lower()
+    found: dict[Any, list[tuple[bool, LoopReport]]] = {}
+    for origin, *entry in _loops(closed, Target("cuda" if is_cuda else backend.platform)):
+        found.setdefault(origin, []).append(tuple(entry))
+    return Explanation(map(_merged, found.values()))
+
+
+def _merged(entries: list[tuple[bool, LoopReport]]) -> LoopReport:
+    """One record for all the forms of a loop. It is native only if each of them is."""
+    has_pullback = any(is_pull for is_pull, _ in entries)
+    for is_pull, report in entries:
+        if report.backend == "xla":
+            is_partial = is_pull and entries[0][1].backend == "native"
+            prefix = "its passes are a kernel, but in reverse mode " * is_partial
+            return report._replace(reason=prefix + report.reason)
+    report = entries[0][1]
+    return report._replace(reason=report.reason + "; one more for its pullback" * has_pullback)
+
+
+def _loops(
+    function: Any, where: Target, is_live: bool = False
+) -> Iterator[tuple[Any, bool, LoopReport]]:
+    """Each form of each loop: what it came from, whether it is a pullback, and its record."""
+    jaxpr = getattr(function, "jaxpr", function) if is_live else without_dead_code(function)[0]
+    for eqn in jaxpr.eqns:
+        types = [type_of(v.aval) for v in eqn.invars if hasattr(v.aval, "shape")]
+        if eqn.primitive in (loop_p, pull_p):
+            call = eqn.params["call"]
+            it, is_pull = call.it, isinstance(call, PullCall)
+            choice = backends.choose(call, types, where._replace(used=eqn.params.get("used")))
+            if isinstance(choice, str):
+                yield it.origin, is_pull, LoopReport(it.name, "xla", choice)
+                flow = is_pull and it.reached(call.wrt, call.given)
+                body = it.reversed_pass(flow) if flow else it.step
+                yield from _loops(_as_batched(body, it, call.laned), where)
+            else:
+                yield (
+                    it.origin,
+                    is_pull,
+                    LoopReport(it.name, "native", _described(it, choice, call.laned)),
+                )
+        elif eqn.primitive.name == "jaxplan_linear":
+            yield from _loops(expansion(eqn.primitive, types, eqn.params, where), where)
+        elif eqn.primitive in EXPANSIONS:
+            for param in eqn.params.values():
+                for inner in getattr(param, "functions", ()):
+                    yield from _loops(inner, where)
+        else:
+            if name := _PLAIN_LOOPS.get(eqn.primitive.name):
+                yield (
+                    id(eqn),
+                    False,
+                    LoopReport(name, "xla", "it is JAX's own loop, in no loop of ours"),
+                )
+            for inner in core.jaxprs_in_params(eqn.params):
+                yield from _loops(inner, where, is_live=True)
+
+
+def _as_batched(body: Any, it: Iteration, laned: Any) -> Any:
+    """A pass as XLA runs it. If the loop has lanes, so have the loops in it."""
+    if laned is None:
+        return body
+    axes = [0 if own else None for own in it.apart(laned[: it.n_operands])]
+    axes += [0] * (len(body.in_types) - len(axes))
+    types = [
+        t if axis is None else type_of(t, (2, *t.shape))
+        for t, axis in zip(body.in_types, axes, strict=True)
+    ]
+    return jax.make_jaxpr(jax.vmap(body, tuple(axes)))(*types)
+
+
+def _described(it: Iteration, choice: backends.Native, laned: Any) -> str:
+    kernel = choice.kernel
+    text = f"one kernel of {kernel.work:,} operations"
+    if laned is not None:
+        text += (
+            f", {kernel.width} lanes at a time" if kernel.has_lanes else ", a thread for each lane"
+        )
+    calls = (eqn.params["call"] for eqn in equations(it.step.jaxpr) if eqn.primitive is loop_p)
+    inner = dict.fromkeys(call.it.name for call in calls)
+    return text + (f", with {', '.join(inner)} inside" if inner else "")

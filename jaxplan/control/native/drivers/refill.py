@@ -1,0 +1,109 @@
+"""The kernel for lanes that take different numbers of passes, on a CPU.
+
+All slots take passes, in registers, until one has finished. Then their state goes to memory, each
+finished slot writes its lane out and reads the next, and they go on.
+"""
+
+from collections.abc import Sequence
+
+from jaxplan.control.iteration import Iteration
+from jaxplan.control.native import arrays
+from jaxplan.control.native.arrays import Stored
+from jaxplan.control.native.cells import Cell
+from jaxplan.control.native.drivers.batch import Argument, Division
+from jaxplan.control.native.evaluate import Evaluator
+from jaxplan.control.native.forward import Loop, is_check_due
+from jaxplan.control.native.ir import flow
+from jaxplan.control.native.ir import values as ir
+from jaxplan.control.native.ir.memory import Variable, take_from_queue
+from jaxplan.control.native.ir.values import BOOL, I32, U64, Value, where
+
+
+class _Slots:
+    """What each slot holds between runs of passes."""
+
+    def __init__(self, it: Iteration, inputs: Sequence[Argument]) -> None:
+        self.it, self.inputs = it, it.split(inputs)
+        self.consts = [_home(x) if x.is_copied else None for x in self.inputs.consts]
+        self.carry = list(map(_home, self.inputs.carry))
+        self.lane, self.passes = arrays.scratch((), I32), arrays.scratch((), I32)
+        self.is_busy, self.done = arrays.scratch((), BOOL), arrays.scratch((), BOOL)
+        self.is_busy.put((), ir.constant(False, BOOL))
+
+    def write_out(self, slot: Value, outputs: Sequence[Argument | None]) -> None:
+        lane = ir.as_index(self.lane.in_slot(slot).at(()))
+        targets = (*outputs[: self.it.n_carry], *outputs[-2:])
+        for target, x in zip(targets, (*self.carry, self.passes, self.done), strict=True):
+            if target is not None:
+                arrays.write(target.at(lane), x.in_slot(slot))
+
+    def read_in(self, slot: Value, lane: Value, is_busy: Value) -> None:
+        sources = (*self.inputs.consts, *self.inputs.carry)
+        for home, source in zip((*self.consts, *self.carry), sources, strict=True):
+            if home is not None:
+                arrays.write(home.in_slot(slot), source.at(lane))
+        self.lane.in_slot(slot).put((), lane.astype(I32))
+        self.passes.in_slot(slot).put((), ir.constant(0, I32))
+        self.is_busy.in_slot(slot).put((), is_busy)
+
+    def advance(self, evaluator: Evaluator, history: Sequence[Argument | None]) -> Value:
+        """Take passes until a slot may have finished, and tell which have."""
+        it, is_busy, before = self.it, self.is_busy.at(()), self.passes.at(())
+        lane = ir.as_index(self.lane.at(()))
+        pairs = zip(self.consts, self.inputs.consts, strict=True)
+        consts = [x.at(lane) if home is None else _fetched(home) for home, x in pairs]
+        carry = [Cell(home, spare=True) for home in self.carry]
+        rows = [x.at(lane) for x in self.inputs.rows]
+        loop = Loop(it, consts, carry, rows, [x and x.at(lane) for x in history])
+        room = ir.as_index(it.most_passes - ir.over_slots(ir.maximum, before))
+        taken = Variable(ir.as_index(0))
+        done, is_broken = Variable(~is_busy), Variable(~is_busy)
+        with flow.forever():
+            index = ir.as_index(before + where(is_busy, taken.get().astype(I32), 0))
+            # An idle slot stays at a lane's first pass: passes that never happen could be slow.
+            done.set(fired := loop.take_pass(evaluator, index, is_busy))
+            is_broken.set(has_nan := loop.has_nan())
+            taken.set(count := taken.get() + 1)
+            flow.leave_if(ir.in_any_slot((fired | has_nan) & is_busy) | (count >= room))
+        for home, cell in zip(self.carry, carry, strict=True):
+            if cell.stored is None:
+                arrays.write(home, cell.get())
+        passes = before + where(is_busy, taken.get().astype(I32), 0)
+        self.passes.put((), passes)
+        self.done.put((), done.get())
+        is_over = done.get() | passes.eq(it.most_passes) | (is_broken.get() & is_check_due(passes))
+        return is_over & is_busy
+
+
+def _home(x: Argument) -> Stored:
+    return arrays.scratch(x.type.shape, x.type.dtype)
+
+
+def _fetched(home: Stored) -> arrays.Array:
+    return arrays.unrolled(home) if arrays.is_small(home.shape) else home
+
+
+def run(
+    evaluator: Evaluator,
+    it: Iteration,
+    inputs: Sequence[Argument],
+    outputs: Sequence[Argument | None],
+) -> None:
+    division, slots = Division.given(), _Slots(it, inputs)
+    finished = Variable(ir.constant((1 << ir.current().width) - 1, U64))
+    following, end = Variable(ir.as_index(0)), Variable(ir.as_index(0))
+    with flow.forever():
+        with flow.forever():
+            flow.leave_if((bits := finished.get()).eq(0))
+            finished.set(bits & (bits - 1))
+            slot = ir.as_index(ir.unary("cttz", bits))
+            with flow.only_if(slots.is_busy.in_slot(slot).at(())):
+                slots.write_out(slot, outputs)
+            with flow.only_if(following.get().eq(end.get())):
+                following.set(first := take_from_queue(division.window))
+                end.set(first + division.window)
+            lane = following.get()
+            following.set(lane + 1)
+            slots.read_in(slot, ir.minimum(lane, division.lanes - 1), lane < division.lanes)
+        flow.leave_if(~ir.in_any_slot(slots.is_busy.at(())))
+        finished.set(ir.slot_bits(slots.advance(evaluator, it.groups(outputs)[1])))

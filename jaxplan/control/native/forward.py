@@ -1,0 +1,113 @@
+"""The passes of a loop, in a kernel. All slots start together, and wait for the last to finish."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jaxplan.control.iteration import COUNT, Iteration, Operands
+from jaxplan.control.native import arrays, cells
+from jaxplan.control.native.arrays import Array, Stored
+from jaxplan.control.native.cells import Cell
+from jaxplan.control.native.evaluate import Evaluator, always, mask_of
+from jaxplan.control.native.ir import flow
+from jaxplan.control.native.ir import values as ir
+from jaxplan.control.native.ir.memory import Variable
+from jaxplan.control.native.ir.pairs import parts
+from jaxplan.control.native.ir.values import I32, Value, where
+from jaxplan.control.tracing.staging import select
+from jaxplan.core.status import NAN_CHECK_EVERY
+
+
+class Loop(NamedTuple):
+    """An iteration, with the arrays that its passes read and write."""
+
+    it: Iteration
+    consts: Sequence[Array]
+    carry: Sequence[Cell]
+    rows: Sequence[Array]
+    history: Sequence[Stored | None]
+    """It starts as zeros. None stands for a history that nothing reads."""
+
+    @classmethod
+    def of(
+        cls,
+        it: Iteration,
+        operands: Operands,
+        carry: Sequence[Cell],
+        history: Sequence[Stored | None] = (),
+    ) -> "Loop":
+        rows = [arrays.addressable(arrays.settled(x)) for x in operands.rows]
+        return cls(it, list(map(arrays.settled, operands.consts)), carry, rows, history)
+
+    def arguments(self, carry: Sequence[Array], index: Value) -> list[Array]:
+        rows = [arrays.row(x, ir.minimum(index, x.shape[0] - 1)) for x in self.rows]
+        return [*self.consts, *carry, *rows, arrays.scalar(index.astype(I32), COUNT.dtype)]
+
+    def take_pass(self, evaluator: Evaluator, index: Value, flag: Value) -> Value:
+        """Advance the slots where `flag` is set. It gives their `done`."""
+        it, inner = self.it, evaluator.within(flag)
+        args = self.arguments([cell.get() for cell in self.carry], index)
+        *outs, done = inner.run(it.step, args, cells.memories(self.carry))
+        carry, records = it.groups(outs)
+        place, is_due = record_place(it, index)
+        for history, record in zip(self.history, records, strict=False):
+            if history is not None:
+                arrays.write_row(history, place, record, inner.live & is_due)
+        fired = done.at(())
+        cells.assign(self.carry, carry, flag, evaluator.live)
+        return fired
+
+    def has_nan(self) -> Value:
+        found = [_has_nan(cell.get()) for cell in select(self.carry, self.it.watch)]
+        return functools.reduce(operator.or_, found, ~always())
+
+
+def record_place(it: Iteration, index: Value) -> tuple[Value, Value]:
+    """The row of the history for a pass, and whether that pass is recorded."""
+    if it.record_every == 1:
+        return index, always()
+    place = ir.as_index(index.astype(I32) // it.record_every)
+    return place, (place * it.record_every).eq(index)
+
+
+def is_check_due(passes: Value) -> Value:
+    return (passes & (NAN_CHECK_EVERY - 1)).eq(0)
+
+
+def _has_nan(x: Array) -> Value:
+    if arrays.is_small(x.shape):
+        numbers = [part for item in x.elements() for part in parts(item)]
+        pairs = zip(numbers[::2], [*numbers[1::2], *numbers[-1:]], strict=False)
+        flags = (ir.binary("unordered", a, b) for a, b in pairs)
+        return functools.reduce(operator.or_, flags, ~always())
+    found = Variable(~always())
+    for index in arrays.each_index(x.shape):
+        found.set(functools.reduce(operator.or_, map(ir.is_nan, parts(x.at(index))), found.get()))
+    return found.get() if ir.current().has_lanes else ir.in_any_slot(found.get())
+
+
+def run(
+    evaluator: Evaluator,
+    it: Iteration,
+    operands: Operands,
+    history: Sequence[Stored | None],
+    is_spare: Callable[[int], bool] = lambda _: False,
+) -> tuple[list[Array], Array, Array]:
+    """The last carry, the passes and `done`. `is_spare` is asked about the carry's leaves."""
+    carry = [Cell(x, is_spare(i)) for i, x in enumerate(operands.carry)]
+    loop = Loop.of(it, operands, carry, history)
+    is_running, done = Variable(always()), Variable(~always())
+    passes = Variable(ir.constant(0, I32))
+    with flow.counting(0, ir.as_index(it.most_passes)) as index:
+        flag = mask_of(is_running.get())
+        fired = loop.take_pass(evaluator, index, flag)
+        passes.set(where(flag, (index + 1).astype(I32), passes.get()))
+        done.set(where(flag, fired, done.get()))
+        is_running.set(flag & ~fired)
+        if any(it.watch):
+            with flow.only_if(is_check_due(index + 1)):
+                is_running.set(is_running.get() & ~loop.has_nan())
+        flow.leave_if(~ir.in_any_slot(is_running.get() & evaluator.live))
+    ended = arrays.scalar(passes.get(), I32), arrays.scalar(done.get(), ir.BOOL)
+    return [cell.get() for cell in carry], *ended

@@ -1,0 +1,174 @@
+"""Building the kernel for a loop or its pullback, or finding why there can be none.
+
+Nothing here depends on the number of lanes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxplan.control.calls import LoopCall, PullCall
+from jaxplan.control.iteration import COUNT, FLAG
+from jaxplan.control.native.drivers import blocks, refill
+from jaxplan.control.native.drivers.batch import Argument, arguments
+from jaxplan.control.native.evaluate import Evaluator, always
+from jaxplan.control.native.ir import analysis
+from jaxplan.control.native.ir.memory import Memory
+from jaxplan.control.native.ir.values import Builder, Scope, TooLong, Unfusable, Value, building
+from jaxplan.control.native.rules import RULES
+from jaxplan.control.tracing.staging import Mask, equations, select, type_of
+
+_LONGEST = 25_000
+"""Operations in a kernel's text. LLVM takes about a second for 10,000."""
+_UNROLLED = (32, 8, 2)
+"""The largest array that is taken apart: at first, and then if the kernel comes out too long."""
+
+
+class Job(NamedTuple):
+    """What a kernel is to compute."""
+
+    call: LoopCall | PullCall
+    used: Mask
+    """The results that something reads."""
+    lengths: tuple[int, ...]
+    """Those of the operands that a pass takes a row of."""
+
+
+class Style(NamedTuple):
+    """How a target runs a loop, and how large a loop it runs better than XLA does."""
+
+    vector_bytes: int
+    """0 where there are no vectors."""
+    has_lanes: bool
+    """Whether the slots of a vector are lanes."""
+    has_queue: bool
+    ring_bytes: int
+    """For each lane, the part of a tape that holds consecutive carries."""
+    most_work: int
+    """Operations in a pass. A pullback may have four times as many."""
+    most_bytes: int
+    """Scratch memory for a lane, beside the ring. A pullback may have four times as much."""
+    most_buffers: float = np.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    scope: Scope
+    live: set[Value]
+    width: int
+    has_lanes: bool
+    refills: bool
+    work: int
+    """Operations in a pass, counting each loop in it that is not over elements as one pass."""
+    inputs: Sequence[Argument | None]
+    """For each operand, or None if it is not read."""
+    constants: Sequence[tuple[Memory, np.ndarray]]
+    outputs: Sequence[Argument | None]
+    cleared: Mask
+    """The outputs that have to start as zeros. Each is also passed as an operand."""
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the buffers, in order. The last is scratch memory."""
+        return [
+            "division",
+            *(x.memory.source for x in self.inputs if x),
+            *(memory.source for memory, _ in self.constants),
+            *(f"{x.memory.source}.zeros" for x in select(self.outputs, self.cleared) if x),
+            *(x.memory.source for x in self.outputs if x),
+            "workspace",
+        ]
+
+
+def build(job: Job, style: Style) -> Kernel:
+    """It raises `Unfusable` if there is no such kernel, or if XLA would be faster."""
+    call = job.call
+    slots = max(style.vector_bytes // _widest(call), 1)
+    for unrolled in _UNROLLED:
+        try:
+            kernel = _written(job, style, slots, unrolled)
+        except TooLong:
+            if unrolled == _UNROLLED[-1]:
+                raise
+        else:
+            break
+    factor = 4 if isinstance(call, PullCall) else 1
+    if kernel.work > style.most_work * factor:
+        raise Unfusable(f"a pass takes {kernel.work:,} operations, which XLA runs faster")
+    size = analysis.lay_out(kernel.scope, kernel.live, 1)[1]
+    if size > (style.most_bytes + style.ring_bytes) * factor:
+        raise Unfusable(f"a lane needs {size >> 10:,} KiB of working memory, which XLA uses better")
+    if len(kernel.names) > style.most_buffers:
+        raise Unfusable(f"it has over {style.most_buffers} operands and results")
+    if style.has_lanes and (vectors := _interleaved(kernel.work)) > 1:
+        return _written(job, style, min(slots * vectors, 64), unrolled)
+    return kernel
+
+
+def _interleaved(work: int) -> int:
+    """Vectors that run side by side. They hide each other's latency, until registers run out."""
+    return 4 if work < 150 else 2 if work < 2500 else 1
+
+
+def _widest(call: LoopCall | PullCall) -> int:
+    """The bytes of a slot: 8 if the body has 64-bit floats or carries 64-bit integers."""
+    step = call.it.step
+    computed = {
+        v.aval.dtype
+        for eqn in equations(step.jaxpr)
+        for v in eqn.outvars
+        if hasattr(v.aval, "dtype")
+    }
+    is_wide = any(t in (np.float64, np.complex128) for t in computed)
+    return 8 if is_wide or any(t.dtype in (np.int64, np.uint64) for t in step.in_types) else 4
+
+
+def _written(job: Job, style: Style, width: int, unrolled: int) -> Kernel:
+    call, used, lengths = job
+    it, is_pull = call.it, isinstance(call, PullCall)
+    laned = call.laned or (False,) * (it.n_operands + is_pull)
+    consts, carry, rows = it.split(it.step.in_types)
+    rows = [type_of(t, (n, *t.shape)) for t, n in zip(rows, lengths, strict=True)]
+    types = [*consts, *carry, *rows]
+    results = [*it.carry_types, *it.history_types]
+    refills = False
+    with building(Builder(width, style.has_lanes, unrolled, _LONGEST)) as builder:
+        evaluator = Evaluator(RULES, always())
+        if isinstance(call, PullCall):
+            given = select(results, call.given)
+            inputs = arguments("input", [*types, COUNT, *given], [*laned, *[True] * len(given)])
+            outputs = _outputs(select(types, call.reached), used)
+            places = select(range(it.n_operands), call.reached)
+            cleared = tuple(not laned[i] or i >= len(types) - len(rows) for i in places)
+            blocks.pull(evaluator, call, inputs, outputs, style.has_queue, style.ring_bytes)
+        else:
+            inputs = arguments("input", types, laned)
+            outputs = _outputs([*results, COUNT, FLAG], used)
+            cleared = tuple(it.n_carry <= i < it.n_results for i in range(len(outputs)))
+            if refills := style.has_lanes and it.batched(laned)[1]:
+                refill.run(evaluator, it, inputs, outputs)
+            else:
+                blocks.run(evaluator, it, inputs, outputs, style.has_queue)
+    live = analysis.used(builder.root)
+    read = {value.attr for value in live if value.op == "load"}
+    return Kernel(
+        builder.root,
+        live,
+        width,
+        style.has_lanes,
+        refills,
+        analysis.work(builder.root, live),
+        [x if x.memory in read else None for x in inputs],
+        [(m, name.constant) for name, m in evaluator.constants.items() if m in read],
+        outputs,
+        cleared,
+    )
+
+
+def _outputs(types: Sequence[object], used: Mask) -> list[Argument | None]:
+    found = arguments("output", types, [True] * len(types))
+    return [
+        x if wanted and all(x.type.shape) else None for x, wanted in zip(found, used, strict=False)
+    ]

@@ -1,0 +1,207 @@
+"""A jaxpr as one flat list of the steps that a kernel has rules for.
+
+Calls are inlined, primitives that have a rewrite are replaced by it, repeated and unused steps are
+dropped, and a product that feeds only a sum is joined to it.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Container, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxplan.control.native.ir.pairs import part_type
+from jaxplan.control.native.ir.values import Unfusable
+from jaxplan.control.native.rewrites import REWRITES
+from jaxplan.control.tracing.primitive import EXPANSIONS, Target, expanding_for, expansion
+from jaxplan.control.tracing.staging import key_words
+from jaxplan.core.host import is_key
+
+_CALLS = {
+    **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
+    **dict.fromkeys(("call", "closed_call", "eval_jaxpr"), "call_jaxpr"),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    "custom_vmap_call": "call",
+}
+_IDENTITIES = {
+    *("copy", "copy_p", "stop_gradient", "device_put", "optimization_barrier"),
+    *("name", "pvary", "stage", "sharding_constraint"),
+}
+_SUMS = {"add": 1, "add_any": 1, "sub": -1}
+_IN_KERNEL = Target("kernel")
+
+
+@dataclass(eq=False)
+class Name:
+    """An array in a body."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    constant: np.ndarray | None = None
+    """Its contents, if they are known. A key's are its two words."""
+
+
+class Step(NamedTuple):
+    primitive: str
+    operands: Sequence[Name]
+    results: Sequence[Name]
+    params: dict[str, Any]
+
+
+class Body(NamedTuple):
+    inputs: Sequence[Name]
+    steps: Sequence[Step]
+    outputs: Sequence[Name]
+    uses: Counter[Name]
+
+
+def normal_form(function: Any, ruled: Container[str]) -> Body:
+    """That of a jaxpr or of anything that has one, for a kernel with rules for `ruled`."""
+    flattener, jaxpr = _Flattener(ruled), getattr(function, "jaxpr", function)
+    if jaxpr.effects:
+        raise Unfusable("its body has an effect, such as printing or a callback")
+    inputs = [_name(v.aval) for v in jaxpr.invars]
+    outputs = flattener.inline(function, inputs)
+    steps = _needed(flattener.steps, outputs)
+    for step in steps:
+        if step.primitive not in ruled:
+            raise Unfusable(f"its body uses {step.primitive}, which kernels lack")
+        for name in (*step.operands, *step.results):
+            part_type(name.dtype)  # It refuses the types that kernels lack.
+    steps = _needed(_contracted(steps, _uses(steps, outputs)), outputs)
+    return Body(inputs, steps, outputs, _uses(steps, outputs))
+
+
+def _name(aval: Any) -> Name:
+    if not hasattr(aval, "dtype") or not all(isinstance(n, int) for n in aval.shape):
+        raise Unfusable(f"kernels have no values of type {aval}")
+    return Name(aval.shape, aval.dtype)
+
+
+def _uses(steps: Sequence[Step], outputs: Sequence[Name]) -> Counter[Name]:
+    return Counter([*outputs, *(x for step in steps for x in step.operands)])
+
+
+def _needed(steps: Sequence[Step], outputs: Sequence[Name]) -> list[Step]:
+    needed, kept = set(outputs), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.results):
+            needed.update(step.operands)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _contracted(steps: Sequence[Step], uses: Counter[Name]) -> list[Step]:
+    """With `a * b + c` as one step, which rounds once, as it does in XLA.
+
+    LLVM is not left to decide, because every kernel that repeats a pass must get the same bits.
+    """
+    products = {
+        step.results[0]: step.operands
+        for step in steps
+        if step.primitive == "mul"
+        and uses[step.results[0]] == 1
+        and all(x.dtype == step.results[0].dtype and x.dtype.kind == "f" for x in step.operands)
+    }
+
+    def contract(step: Step) -> Step:
+        if (sign := _SUMS.get(step.primitive)) is None:
+            return step
+        a, b = step.operands
+        if b in products:
+            return Step("multiply_add", (*products[b], a), step.results, {"signs": (sign, 1)})
+        if a in products:
+            return Step("multiply_add", (*products[a], b), step.results, {"signs": (1, sign)})
+        return step
+
+    return list(map(contract, steps))
+
+
+class _Flattener:
+    def __init__(self, ruled: Container[str]) -> None:
+        self.ruled = ruled
+        self.steps: list[Step] = []
+        self.seen: dict[Hashable, Any] = {}
+
+    def constant(self, value: Any, aval: Any) -> Name:
+        name = _name(aval)
+        with jax.ensure_compile_time_eval():
+            name.constant = np.asarray(key_words(value), None if is_key(value) else aval.dtype)
+        return self.seen.setdefault((name.shape, name.dtype, name.constant.tobytes()), name)
+
+    def inline(self, function: Any, args: Sequence[Name]) -> list[Name]:
+        jaxpr = getattr(function, "jaxpr", function)
+        consts = zip(jaxpr.constvars, getattr(function, "consts", ()), strict=True)
+        names = {v: self.constant(value, v.aval) for v, value in consts}
+        names |= dict(zip(jaxpr.invars, args, strict=True))
+
+        def read(atom: Any) -> Name:
+            is_literal = isinstance(atom, core.Literal)
+            return self.constant(atom.val, atom.aval) if is_literal else names[atom]
+
+        for eqn in jaxpr.eqns:
+            results = self.equation(eqn, list(map(read, eqn.invars)))
+            names.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def equation(self, eqn: Any, args: list[Name]) -> Sequence[Name]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _IDENTITIES:
+            return args
+        if name in _CALLS:
+            return self.inline(params[_CALLS[name]], args)
+        if name == "custom_linear_solve":
+            counts = params["const_lengths"]
+            first = counts.matvec + counts.vecmat
+            operands = [*args[first : first + counts.solve], *args[sum(counts) :]]
+            return self.inline(params["jaxprs"].solve, operands)
+        if name == "cond" and (platforms := params.get("branches_platforms")):
+            # The same code serves every target, so it takes the arm that needs no platform.
+            if None in platforms:
+                return self.inline(params["branches"][platforms.index(None)], args[1:])
+        with eqn.ctx.manager:  # It has the settings that random bits depend on.
+            replacement = self.replacement(eqn)
+        if replacement is not None:
+            return self.inline(replacement, args)
+        if name == "jaxplan_pull":  # A kernel writes its own tape.
+            residuals, cts = params["call"].split(args)
+            args = [*residuals[: params["call"].it.n_operands + 1], *filter(None, cts)]
+        step = Step(name, args, [_name(v.aval) for v in eqn.outvars], params)
+        with suppress(TypeError):  # Parameters need not be hashable.
+            earlier = self.seen.setdefault((name, *args, *params.items()), step)
+            if earlier is not step:
+                return earlier.results
+        self.steps.append(step)
+        return step.results
+
+    def replacement(self, eqn: Any) -> Any:
+        """A closed jaxpr of simpler primitives for an equation, if it needs one and has one."""
+        name, params = eqn.primitive.name, eqn.params
+        if name in self.ruled and not _is_beyond_its_rule(eqn):
+            return None
+        types = tuple(jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars)
+        if eqn.primitive in EXPANSIONS:
+            return expansion(eqn.primitive, types, params, _IN_KERNEL)
+        if name in REWRITES:
+            key = name, types, repr(params), jax.threefry_partitionable.value
+            if key not in self.seen:
+                self.seen[key] = jax.make_jaxpr(functools.partial(REWRITES[name], **params))(*types)
+            return self.seen[key]
+        if name == "call_hi_primitive":
+            with expanding_for(_IN_KERNEL):
+                return jax.make_jaxpr(functools.partial(eqn.primitive.to_lojax, **params))(*types)
+        return None
+
+
+def _is_beyond_its_rule(eqn: Any) -> bool:
+    if eqn.primitive.name == "bitcast_convert_type":
+        return eqn.invars[0].aval.shape != eqn.outvars[0].aval.shape
+    if eqn.primitive.name in ("jaxplan_loop", "jaxplan_pull"):
+        call = eqn.params["call"]
+        return call.laned is not None or getattr(call, "axes", 0) > 0
+    return False
