@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command line can answer without importing JAX.
 _EXPORTS = {
+    "control.explain": ("explain",),
     "control.setting": ("backend",),
     "core.errors": (
         "BindingToNonInputNode",
@@ -61,6 +62,7 @@ __all__ = sorted([*_HOMES, *_SUBMODULES])
 if TYPE_CHECKING:
     from jaxplan import plan as plan
     from jaxplan import testing as testing
+    from jaxplan.control.explain import explain as explain
     from jaxplan.control.setting import backend as backend
     from jaxplan.core.errors import *  # noqa: F403
     from jaxplan.core.requests import Child as Child

@@ -163,14 +163,19 @@ def plan(
     overrides: Overrides = None,
     format: Annotated[PlanFormat, typer.Option(help="How to write it.")] = PlanFormat.TEXT,
 ) -> None:
-    """Show the plan of a config's first trial, and its diagnostics."""
+    """Show the plan of a config's first trial, the backend of each loop, and diagnostics."""
     from jaxplan.sweep.config import read_config
     from jaxplan.sweep.examine import examples
+    from jaxplan.sweep.loops import describe_loops
 
-    with working(), examples(read_config(config, overrides or ()), first_only=True) as found:
-        program, inputs, _ = found[0]
+    with working():
+        read = read_config(config, overrides or ())
+    with working(), examples(read, first_graph_only=True) as found:
+        program, inputs, _, group = found[0]
         writers: dict[str, Any] = {
-            PlanFormat.TEXT: lambda: str(program.plan),
+            PlanFormat.TEXT: lambda: (
+                f"{str(program.plan).rstrip()}\n\n{describe_loops(read, group)}"
+            ),
             PlanFormat.JSON: program.plan.to_json,
             PlanFormat.MERMAID: program.plan.to_mermaid,
             PlanFormat.DOT: lambda: program.plan.to_graph().to_graphviz(),
@@ -200,7 +205,7 @@ def gradcheck(
 
     stdout, verdicts = sys.stdout, set()
     with working(), examples(read_config(config, overrides or ())) as found:
-        for program, inputs, params in found:
+        for program, inputs, params, _ in found:
             if len(found) > 1:
                 print(f"With {params}:", file=stdout)
             checked = check_gradients(program, inputs, wrt or None)

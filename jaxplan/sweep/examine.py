@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxplan.program import Program
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import imported, locate
-from jaxplan.sweep.groups import Grouper
+from jaxplan.sweep.groups import Group, Grouper
 from jaxplan.sweep.jobs import Mode
 from jaxplan.sweep.trials import Design
 
@@ -17,18 +17,20 @@ class Example(NamedTuple):
     inputs: dict[str, Any]
     params: dict[str, Any]
     """As written."""
+    group: Group
 
 
 @contextmanager
-def examples(config: Config, first_only: bool = False) -> Iterator[list[Example]]:
+def examples(config: Config, first_graph_only: bool = False) -> Iterator[list[Example]]:
     """The first trial of each group. The config's precision holds inside the block."""
     design = Design(config)
-    trials = design.all_trials()[: 1 if first_only else None]
+    trials = design.all_trials()
     with Mode.of(config.settings).entered(), imported(locate(config)) as build:
         found = []
-        for built, [(trial, inputs), *_] in Grouper(config, design, build).groups(trials):
+        for group in Grouper(config, design, build).groups(trials, first_graph_only):
+            built, (trial, inputs) = group.built, group.members[0]
             if built.program is None:
                 raise built.refusal(config)
             params = {name: param.written for name, param in trial.params.items()}
-            found.append(Example(built.program, inputs | {"seed": trial.seed}, params))
+            found.append(Example(built.program, inputs | {"seed": trial.seed}, params, group))
         yield found

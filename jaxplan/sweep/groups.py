@@ -86,8 +86,11 @@ class Grouper:
         self._has_paths = False
         self._built: dict[Hashable, Built] = {}
 
-    def groups(self, trials: list[Trial]) -> list[Group]:
-        """Check the trials' parameters and bindings, and give every trial its id."""
+    def groups(self, trials: list[Trial], first_graph_only: bool = False) -> list[Group]:
+        """Check the trials' parameters and bindings, and give every trial its id.
+
+        With `first_graph_only`, trials that need another graph than the first's are left out.
+        """
         config, names = self._config, list(trials[0].params)
         named, arguments = _arguments(config, self._build, names)
         if not self._has_paths and any(p.paths for t in trials for p in t.params.values()):
@@ -99,7 +102,7 @@ class Grouper:
             given = ((p.digest, p.paths) for p in map(trial.params.__getitem__, arguments))
             alike[takes_seed and trial.seed, *given].append(trial)
         groups: list[Group] = []
-        for key, same in alike.items():
+        for key, same in list(alike.items())[: 1 if first_graph_only else None]:
             if key not in self._built:
                 values = {name: same[0].params[name].value for name in arguments}
                 self._built[key] = self._make(

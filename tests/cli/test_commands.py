@@ -49,6 +49,26 @@ def asks():
     g.output(y=g.step(step, g.input("x")))
     return g
 
+def loops(effect=False):
+    def halve(x, id):
+        return g.loop(lambda x: jp.Next(x / 2, until=x < 1), x, max_iterations=9, id=id).carry
+
+    def refuse(x):
+        raise AssertionError("a plan runs nothing")
+
+    g = jp.Graph()
+    y = halve(g.input("x"), "early")
+    if effect:
+        y = g.loop(lambda y: g.call(jp.kernel(host=True)(refuse), y), y, max_iterations=2, id="io")
+        y = halve(y.carry, "late")
+    g.output(y=y)
+    return g
+
+def mismatched():
+    g = jp.Graph()
+    g.output(y=g.loop(lambda x: g.call(jnp.append, x, 1), g.input("x"), max_iterations=2).carry)
+    return g
+
 def waits():
     def nap():
         print("napping", flush=True)
@@ -185,6 +205,38 @@ def test_a_plan_comes_in_every_format_with_diagnostics_kept_out_of_the_way(jaxpl
     assert plan("mermaid").startswith("flowchart")
     assert plan("dot").startswith("digraph")
     assert "stablehlo.log" in plan("hlo")
+
+
+def loops_in_plan(jaxplan, *arguments):
+    """The lines that follow the plan."""
+    status, out, _ = jaxplan("plan", "x.yaml", "experiment=e.py:loops", *arguments)
+    assert status == 0
+    return out.rpartition("\n\n")[2].splitlines()
+
+
+def test_a_plan_tells_each_loops_backend_as_the_sweep_would_run_it(jaxplan):
+    with jp.backend("auto"):
+        [_, alone], [_, batched] = (loops_in_plan(jaxplan, x) for x in ("x=5.0", "x=5.0,6.0"))
+    assert alone.split()[:2] == batched.split()[:2] == ["early", "native"]
+    assert ("lane" in alone, "lane" in batched) == (False, True)
+    with jp.backend("xla"):
+        assert loops_in_plan(jaxplan, "x=5.0,6.0")[1].split()[:2] == ["early", "xla"]
+    for format in ("json", "mermaid", "dot", "svg"):
+        assert "native" not in "".join(loops_in_plan(jaxplan, "x=5.0", "--format", format))
+
+
+def test_a_plan_with_effects_explains_the_loops_that_it_can_and_runs_nothing(jaxplan):
+    with jp.backend("auto"):
+        _, early, io, late, _ = loops_in_plan(jaxplan, "x=5.0", "effect=true")
+    assert early.split()[:2] == ["early", "native"]
+    assert "'io' holds an effect" in io
+    assert "'late' gets its backend during the run" in late
+
+
+def test_a_graph_that_cannot_be_traced_still_has_a_plan(jaxplan):
+    status, out, _ = jaxplan("plan", "x.yaml", "experiment=e.py:mismatched")
+    assert (status, "Loop(" in out) == (0, True)
+    assert "The loops cannot be explained: LoopError" in out
 
 
 def test_gradcheck_checks_each_graph_and_names_the_wrong_node(jaxplan):
