@@ -4,7 +4,16 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = "$(BIN)/python" -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench
+# `make gpu` has an environment of its own. CUDA 13 needs a driver of version 580 or later.
+GPU_VENV ?= .venv-gpu
+GPU_PYTHON = XLA_PYTHON_CLIENT_PREALLOCATE=false "$(GPU_VENV)/bin/python"
+DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null)
+CUDA ?= $(shell [ "$(firstword $(subst ., ,$(DRIVER)))" -ge 580 ] 2>/dev/null && echo 13 || echo 12)
+# The tests of the kernels' functions run on the host's own vectors, whatever JAX's device is.
+GPU_TESTS ?= tests/control tests/lowering/test_accelerators.py --ignore-glob='*/test_maths*'
+GPU_TEST_SECONDS ?= 180
+
+.PHONY: demo test lint bench gpu
 
 demo: $(VENV)/.installed
 	"$(BIN)/jaxplan" run configs/predator_prey.yaml
@@ -17,16 +26,23 @@ bench: $(VENV)/.installed-bench
 	"$(BIN)/python" -m experiments.benchmarks.shell
 	"$(BIN)/python" -m experiments.benchmarks.sweeps
 
+# The races run even if a test fails, since time on a GPU is scarce.
+gpu: $(GPU_VENV)/.installed-gpu
+	$(GPU_PYTHON) -m experiments.benchmarks.gpu --check
+	timeout --verbose --signal=INT --kill-after=10 $(GPU_TEST_SECONDS) \
+		env $(GPU_PYTHON) -m pytest -n auto --maxprocesses 8 $(GPU_TESTS) $(PYTEST_ARGS); \
+		tested=$$?; $(GPU_PYTHON) -m experiments.benchmarks.gpu $(GPU_ARGS) && exit $$tested
+
 lint: $(VENV)/.installed-dev
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-$(VENV)/.created:
+$(VENV)/.created $(GPU_VENV)/.created:
 	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "jaxplan needs Python 3.11 or later. Choose one with make PYTHON=..." >&2; exit 1; }
-	"$(PYTHON)" -m venv "$(VENV)"
+	"$(PYTHON)" -m venv "$(@D)"
 	@touch "$@"
 
 $(VENV)/.installed: $(VENV)/.created pyproject.toml constraints.txt
@@ -39,4 +55,12 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 $(VENV)/.installed-bench: $(VENV)/.installed
 	$(INSTALL) -e '.[bench]'
+	@touch "$@"
+
+# A release's CUDA plugin may come later than its JAX, so here pip chooses JAX's version.
+$(GPU_VENV)/.installed-gpu: $(GPU_VENV)/.created pyproject.toml constraints.txt
+	@nvidia-smi -L || { echo "make gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+	grep -v -e '^jax==' -e '^jaxlib==' constraints.txt > "$(GPU_VENV)/constraints.txt"
+	"$(GPU_VENV)/bin/python" -m pip install --quiet --disable-pip-version-check \
+		-c "$(GPU_VENV)/constraints.txt" -e . 'jax[cuda$(CUDA)]' pytest pytest-xdist hypothesis mpmath
 	@touch "$@"

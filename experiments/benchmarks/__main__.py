@@ -1,58 +1,45 @@
 """Time jaxplan beside hand-written JAX, on the default device, and print Markdown tables."""
 
 import argparse
-import platform
-import statistics
-from collections.abc import Sequence
 from pathlib import Path
 
-import jax
+from experiments.benchmarks import chart, main_job, memory, tables
+from experiments.benchmarks.device import CASES, run_case
+from experiments.benchmarks.process import first_use_seconds, in_fresh_process, machine
+from experiments.benchmarks.timing import EFFORT
 
-from experiments.benchmarks import chart
-from experiments.benchmarks.device import CASES, Race
-from experiments.benchmarks.timing import Timing
-
-
-def _cell(timing: Timing) -> str:
-    warm = f"{timing.warm * 1e6:.3g} µs" if timing.warm < 1e-4 else f"{timing.warm * 1e3:.4g} ms"
-    return (
-        f"{warm}, {timing.compile:.2f} s, {timing.memory / 1e6:.2g} MB" if timing.compile else warm
-    )
-
-
-def table(races: Sequence[Race]) -> str:
-    rivals = list(races[0].timings)[1:]
-    speedups = [
-        [timings[rival].warm / timings["jaxplan"].warm for rival in rivals] for _, timings in races
-    ]
-    means = [statistics.geometric_mean(column) for column in zip(*speedups, strict=True)]
-    rows = [
-        ["", "jaxplan", *rivals, *(f"speed against {rival}" for rival in rivals)],
-        ["---"] * (2 + 2 * len(rivals)),
-        *(
-            [workload, *map(_cell, timings.values()), *(f"{ratio:.2f}×" for ratio in ratios)]
-            for (workload, timings), ratios in zip(races, speedups, strict=True)
-        ),
-        ["geometric mean", *[""] * (1 + len(rivals)), *(f"{mean:.2f}×" for mean in means)],
-    ]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+_REPORTS = {"memory": memory.report, "main_job": main_job.report}
 
 
 def main() -> None:
+    names = [*CASES, *_REPORTS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)}; all by default")
     parser.add_argument("--chart", type=Path, help="an image file to draw the results in")
+    parser.add_argument("--quick", action="store_true", help="only check that everything runs")
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
+    if unknown := set(options.cases) - set(names):
         parser.error(f"there is no case {min(unknown)!r}")
-    jax.config.update("jax_enable_x64", True)
-    title = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {platform.machine()}"
+    if options.quick:
+        EFFORT.rounds, EFFORT.seconds = 1, 0.0
+    # This process starts no backend of JAX, which would take an accelerator's memory.
+    title = in_fresh_process(machine)
     print(f"{title}. Each cell: warm time, compile time, temporary memory.")
+    print(
+        "Compiles are cold, with no persistent cache. They leave out what a process pays once, to "
+        f"import llvmlite and check a first kernel: {in_fresh_process(first_use_seconds):.2f} s."
+    )
     results = {}
-    for name in options.cases or CASES:
-        results[name] = list(CASES[name]())
-        print(f"\n{name}\n\n{table(results[name])}", flush=True)
-    if options.chart:
+    for name in options.cases or names:
+        if name in CASES:
+            results[name] = in_fresh_process(run_case, name)
+            text = tables.table(results[name])
+        else:
+            text = in_fresh_process(_REPORTS[name], options.quick)
+        print(f"\n{name}\n\n{text}", flush=True)
+    if results:
+        print(f"\nsummary\n\n{tables.summary(results)}")
+    if results and options.chart:
         chart.draw(results, title, options.chart)
 
 

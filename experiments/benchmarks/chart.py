@@ -1,20 +1,21 @@
 """A chart of how much faster or slower jaxplan is than each rival."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from experiments.benchmarks.device import Race
+from experiments.benchmarks.timing import ON_XLA, Race
 
-_NOT_RIVALS = ("one arm", "cap of 2,000")
+_NOT_RIVALS = ("one arm", "cap of 2,000", ON_XLA)
 
 
 def draw(results: Mapping[str, Sequence[Race]], title: str, path: Path) -> None:
     labels, ratios = [], []
     for case, races in results.items():
-        for workload, timings in races:
+        for workload, timings, _ in races:
             rivals = {n: t.warm for n, t in timings.items() if n not in ("jaxplan", *_NOT_RIVALS)}
             if rivals:
                 best = min(rivals, key=rivals.__getitem__)
@@ -25,7 +26,7 @@ def draw(results: Mapping[str, Sequence[Race]], title: str, path: Path) -> None:
     colours = ["#2a7ab0" if ratio >= 1 else "#c8552d" for ratio in ratios]
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in ratios], padding=3, fontsize=8)
-    ticks = [0.5, 1, 2, 4, 8, 16]
+    ticks = [2.0**power for power in range(-1, 1 + int(math.log2(max(16, *ratios))))]
     axes.set(xscale="log", xlim=(min(0.5, *ratios) / 1.5, max(16, *ratios) * 1.5), title=title)
     axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
     axes.set_xlabel("jaxplan's speed, relative to the fastest rival")

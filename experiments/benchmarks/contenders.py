@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxplan as jp
-from experiments.benchmarks.workloads import Array, Iteration, Nested
+from experiments.benchmarks.workloads import Array, Filter, Iteration, Nested
 
 CAP = 16_384
 Function = Callable[..., Any]
@@ -23,7 +23,7 @@ def _loop(g: jp.Graph, it: Iteration, params: Callable[[Any], Any], cap: int) ->
     return g.loop(body, it.init, max_iterations=cap).carry
 
 
-def ours(work: Iteration | Nested, cap: int = CAP) -> Function:
+def ours(work: Iteration | Nested | Filter, cap: int = CAP) -> Function:
     g = jp.Graph()
     p = g.input("p")
     if isinstance(work, Nested):
@@ -32,6 +32,14 @@ def ours(work: Iteration | Nested, cap: int = CAP) -> Function:
             return p, _loop(g, work.inner, lambda _: work.inner_params(carry, p), cap)
 
         g.output(final=_loop(g, work.outer, solve_inner, cap))
+    elif isinstance(work, Filter):
+
+        def update(carry: Any, row: Any) -> jp.Next:
+            carry, record = g.call(work.step, carry, row, p).unpack(2)
+            return jp.Next(carry, record=record)
+
+        loop = g.loop(update, work.init, over=work.rows)
+        g.output(final=(loop.carry, loop.history))
     else:
         g.output(final=_loop(g, work, lambda _: p, cap))
     program = jp.compile(g)
@@ -45,7 +53,9 @@ def _while(it: Iteration, params: Callable[[Any], Any]) -> Any:
     return lax.while_loop(lambda c: ~it.done(c), step, step(it.init))
 
 
-def by_hand(work: Iteration | Nested) -> Function:
+def by_hand(work: Iteration | Nested | Filter) -> Function:
+    if isinstance(work, Filter):
+        return lambda p: lax.scan(lambda carry, row: work.step(carry, row, p), work.init, work.rows)
     if isinstance(work, Iteration):
         return lambda p: _while(work, lambda _: p)
     return lambda p: _while(
@@ -63,17 +73,25 @@ def by_equinox(it: Iteration) -> Function:
     )
 
 
-def gradient(solve: Function) -> Function:
-    return jax.grad(lambda p: solve(p)[1].sum())
+def total(solve: Function, state: int = 1) -> Function:
+    """The sum of this item of the final carry, or of its only one."""
+    return lambda p: (final := solve(p))[state if len(final) > 1 else 0].sum()
 
 
-def batches(work: Iteration | Nested) -> dict[str, Function]:
-    one = by_hand(work)
+def gradient(solve: Function, state: int = 1) -> Function:
+    return jax.grad(total(solve, state))
+
+
+def over_lanes(program: Function, rival: Function) -> dict[str, Function]:
     return {
-        "jaxplan": jax.vmap(ours(work)),
-        "vmap": jax.vmap(one),
-        "lax.map": lambda ps: lax.map(one, ps),
+        "jaxplan": jax.vmap(program),
+        "vmap": jax.vmap(rival),
+        "lax.map": lambda ps: lax.map(rival, ps),
     }
+
+
+def batches(work: Iteration | Nested | Filter) -> dict[str, Function]:
+    return over_lanes(ours(work), by_hand(work))
 
 
 def branches(arms: list[Function]) -> dict[str, Function]:

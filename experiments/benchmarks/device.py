@@ -1,34 +1,93 @@
 """The races on the device: lanes, branches, gradients and overheads."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from math import inf
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxplan as jp
 from experiments.benchmarks import contenders as c
 from experiments.benchmarks import workloads as w
-from experiments.benchmarks.timing import Timing, check_agreement, in_turns, race
+from experiments.benchmarks.process import first_use_seconds
+from experiments.benchmarks.timing import (
+    ON_XLA,
+    Race,
+    Timing,
+    agreeing,
+    backend_of,
+    check_agreement,
+    in_turns,
+    race,
+)
+
+_LAST_BITS = 100
+"""Rounding in every pass may do this many times what a parameter's last bit does."""
 
 
-class Race(NamedTuple):
-    workload: str
-    timings: dict[str, Timing]
-    """jaxplan's first, and then its rivals'."""
+def _batch(name: str, work: w.Iteration | w.Nested | w.Filter, **outsiders: Any) -> Race:
+    it = work.outer if isinstance(work, w.Nested) else work
+    return race(
+        name,
+        c.batches(work),
+        it.params,
+        check=agreeing(it.tolerance, it.checked),
+        outsiders=outsiders,
+    )
+
+
+def small_ensembles() -> Iterator[Race]:
+    from experiments.benchmarks.scalar import by_numba  # No other case needs Numba.
+
+    for make in (*w.SMALL, *w.OTHER_SHAPES):
+        name, work = make.__name__, make()
+        yield _batch(name, work, Numba=by_numba(name, work))
+
+
+def small_gradients() -> Iterator[Race]:
+    """The rivals are `vmap` and `lax.map` of the gradient of Equinox's checkpointed loop."""
+    for make in (*w.SMALL, w.newton):
+        it = make()
+        functions = c.over_lanes(c.gradient(c.ours(it)), c.gradient(c.by_equinox(it)))
+        yield _gradients(make.__name__, functions, c.total(c.by_hand(it)), it, "vmap")
+
+
+def _gradients(
+    name: str, functions: dict[str, c.Function], loss: c.Function, it: w.Iteration, masked: str
+) -> Race:
+    """A race in which each lane's gradient is checked against forward mode.
+
+    In a stiff lane, a parameter's last bit can move the gradient by a hundredth, so each lane is
+    allowed a multiple of its own such change. The rival `masked` runs finished lanes on, which
+    can make their gradients NaN.
+    """
+    forward = jax.jit(jax.vmap(jax.jacfwd(loss)))
+    expected = forward(it.params)
+    up, down = (abs(forward(jnp.nextafter(it.params, end)) - expected) for end in (inf, -inf))
+    allowed = it.tolerance * jnp.maximum(1, abs(expected)) + _LAST_BITS * jnp.maximum(up, down)
+    notes = []
+
+    def check(results: dict[str, Any]) -> None:
+        for contender, [found] in results.items():
+            if contender == masked and (broken := jnp.isnan(found)).any():
+                notes.append(f" (Equinox gives NaN in {broken.sum()})")
+                found = jnp.where(broken, expected, found)
+            np.testing.assert_array_less(abs(found - expected), allowed, err_msg=contender)
+
+    result = race(name, functions, it.params, check=check)
+    return result._replace(workload="".join([name, *notes]))
 
 
 def ragged_batches() -> Iterator[Race]:
     for make in (w.van_der_pol, w.logistic, w.contraction, w.escape_time, w.implicit_euler):
-        work = make()
-        params = (work.outer if isinstance(work, w.Nested) else work).params
-        yield Race(make.__name__, race(c.batches(work), params))
+        yield _batch(make.__name__, make())
 
 
 def equal_batches() -> Iterator[Race]:
     for make in (w.same_clock, w.same_oscillator, w.same_contraction, w.same_escape):
-        it = make()
-        yield Race(make.__name__, race(c.batches(it), it.params))
+        yield _batch(make.__name__, make())
 
 
 def batched_branches() -> Iterator[Race]:
@@ -36,19 +95,17 @@ def batched_branches() -> Iterator[Race]:
         arms, *args = w.experts(skewed=name == "skewed")
         functions = c.branches(arms) | {"one arm": lambda _, x, arm=arms[0]: jax.vmap(arm)(x)}
         # Products of float32 round differently by row and by block, and more so on a GPU.
-        yield Race(
-            f"experts, {name}", race(functions, *args, tolerance=1e-3, unchecked={"one arm"})
-        )
+        yield race(f"experts, {name}", functions, *args, check=agreeing(1e-3, but={"one arm"}))
 
 
 _GRADIENTS = (w.predator_prey, w.neural_ode, w.reaction_diffusion, w.pointwise_growth)
 
 
 def loop_gradients() -> Iterator[Race]:
-    for make in _GRADIENTS:
+    for make in (*_GRADIENTS, w.kuramoto):
         it = make()
         functions = {"jaxplan": c.gradient(c.ours(it)), "Equinox": c.gradient(c.by_equinox(it))}
-        yield Race(make.__name__, race(functions, it.params))
+        yield race(make.__name__, functions, it.params)
 
 
 def batch_gradients() -> Iterator[Race]:
@@ -56,19 +113,11 @@ def batch_gradients() -> Iterator[Race]:
         it = make()
         state = 1 if make is w.van_der_pol else 0
         functions = {
-            name: jax.vmap(jax.grad(lambda p, solve=solve, state=state: solve(p)[state].sum()))
+            name: jax.vmap(c.gradient(solve, state))
             for name, solve in (("jaxplan", c.ours(it)), ("vmap of Equinox", c.by_equinox(it)))
         }
-        params = it.params[:lanes]
-        expected = jax.vmap(jax.jacfwd(lambda p, it=it, i=state: c.by_hand(it)(p)[i].sum()))(params)
-        found = {name: jax.jit(fn)(params) for name, fn in functions.items()}
-        # Equinox runs finished lanes on, which can make their gradients NaN.
-        broken = jnp.isnan(found["vmap of Equinox"])
-        found["vmap of Equinox"] = jnp.where(broken, expected, found["vmap of Equinox"])
-        check_agreement({"forward mode": expected} | found, 1e-6)
-        note = f" (Equinox gives NaN in {broken.sum()})" if broken.any() else ""
-        timings = race(functions, params, unchecked={"vmap of Equinox"})
-        yield Race(f"{make.__name__}, {lanes} lanes{note}", timings)
+        loss, it = c.total(c.by_hand(it), state), it._replace(params=it.params[:lanes])
+        yield _gradients(f"{make.__name__}, {lanes} lanes", functions, loss, it, "vmap of Equinox")
 
 
 def huge_caps() -> Iterator[Race]:
@@ -76,7 +125,7 @@ def huge_caps() -> Iterator[Race]:
         it = make()
         caps = {"jaxplan": 1_000_000, "cap of 2,000": 2000}
         functions = {name: c.gradient(c.ours(it, cap)) for name, cap in caps.items()}
-        yield Race(make.__name__, race(functions, it.params))
+        yield race(make.__name__, functions, it.params)
 
 
 def single_loops() -> Iterator[Race]:
@@ -84,7 +133,7 @@ def single_loops() -> Iterator[Race]:
     singles["escape_time"] = w.escape_time()._replace(params=jnp.asarray(0.25 + 1e-9))
     for name, it in singles.items():
         functions = {"jaxplan": c.ours(it, cap=1_000_000), "while_loop": c.by_hand(it)}
-        yield Race(name, race(functions, it.params))
+        yield race(name, functions, it.params)
 
 
 def small_calls() -> Iterator[Race]:
@@ -94,19 +143,19 @@ def small_calls() -> Iterator[Race]:
     x = jnp.ones(3)
     for name, y in (("two arrays", x), ("an array and a Python float", 2.0)):
         calls = {"jaxplan": lambda y=y: program(x=x, y=y), "jax.jit": lambda y=y: jitted(x, y)}
-        yield Race(name, _called(calls, repeats=1000))
+        yield _called(name, calls, repeats=1000)
 
 
 def weak_spots() -> Iterator[Race]:
     """Where hand-written JAX is known to win."""
     it = w.square_roots()
     functions = {"jaxplan": jax.vmap(c.ours(it)), "by hand": jax.vmap(c.by_hand(it))}
-    yield Race("vmap of a tiny loop of a few passes", race(functions, it.params))
+    yield race("vmap of a tiny loop of a few passes", functions, it.params)
 
     it = w.neural_ode()
     solvers = {"jaxplan": c.ours(it), "by hand": c.by_hand(it)}
     functions = {name: lambda p, f=f: jax.jvp(f, (p,), (p,)) for name, f in solvers.items()}
-    yield Race("jax.jvp of neural_ode", race(functions, it.params))
+    yield race("jax.jvp of neural_ode", functions, it.params)
 
     def halve(x: Any, a: Any) -> Any:
         return (x + a / x) / 2
@@ -117,18 +166,28 @@ def weak_spots() -> Iterator[Race]:
     program, values = jp.compile(g), jnp.linspace(1, 2, 64)
     jitted = jax.jit(lambda a: jax.lax.fori_loop(0, 20_000, lambda _, x: halve(x, a), a))
     calls = {"jaxplan": lambda: program(a=values)["x"], "by hand": lambda: jitted(values)}
-    yield Race("dividing a ref by a literal", _called(calls, repeats=1))
+    yield _called("dividing a ref by a literal", calls, repeats=1)
 
 
-def _called(calls: dict[str, Callable[..., Any]], repeats: int) -> dict[str, Timing]:
+def _called(workload: str, calls: dict[str, Callable[..., Any]], repeats: int) -> Race:
     """The warm times of calls that are made from Python, under no `jit`."""
+
+    def on_xla() -> Any:
+        with jp.backend("xla"):
+            return calls["jaxplan"]()
+
+    if backend := backend_of(calls["jaxplan"]):
+        calls = calls | {ON_XLA: on_xla}
     check_agreement({name: call() for name, call in calls.items()}, 1e-12)
-    return {name: Timing(seconds, 0, 0) for name, seconds in in_turns(calls, repeats).items()}
+    timings = {name: Timing(seconds, 0, 0) for name, seconds in in_turns(calls, repeats).items()}
+    return Race(workload, timings, backend)
 
 
 CASES: dict[str, Callable[[], Iterator[Race]]] = {
     case.__name__: case
     for case in (
+        small_ensembles,
+        small_gradients,
         ragged_batches,
         equal_batches,
         batched_branches,
@@ -140,3 +199,8 @@ CASES: dict[str, Callable[[], Iterator[Race]]] = {
         weak_spots,
     )
 }
+
+
+def run_case(name: str) -> list[Race]:
+    first_use_seconds()  # Or the first workload's compile time would include it.
+    return list(CASES[name]())

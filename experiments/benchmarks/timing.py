@@ -3,13 +3,32 @@
 import statistics
 import time
 from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-_BUDGET = 2.0
-"""Seconds of warm calls for one race, unless five rounds take longer."""
+import jaxplan as jp
+
+Check = Callable[[dict[str, list[Any]]], None]
+"""Raises unless the leaves of each contender's result are right."""
+
+ON_XLA = "jaxplan on XLA"
+_SETTLE_SECONDS = 0.02
+"""Numba's threads spin for a while after a call, which would slow whoever came next."""
+
+
+@dataclass
+class Effort:
+    """A race takes at least this many rounds, and at least this long."""
+
+    rounds: int = 5
+    seconds: float = 2.0
+
+
+EFFORT = Effort()
 
 
 class Timing(NamedTuple):
@@ -20,12 +39,28 @@ class Timing(NamedTuple):
     """Bytes of temporary buffers."""
 
 
-def in_turns(calls: Mapping[str, Callable[[], Any]], repeats: int = 1) -> dict[str, float]:
-    """The median seconds of each call. They take turns, so that drift hits all alike."""
+class Race(NamedTuple):
+    workload: str
+    timings: dict[str, Timing]
+    """jaxplan's first, and then its rivals'."""
+    backend: str
+    """What ran jaxplan's loops."""
+
+
+def in_turns(
+    calls: Mapping[str, Callable[[], Any]], repeats: int = 1, pause: float = 0.0
+) -> dict[str, float]:
+    """The median seconds of each call. They take turns, so that drift hits all alike.
+
+    With a `pause`, each turn begins with it, and with an untimed call that wakes its own threads.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     began, rounds = time.perf_counter(), 0
-    while rounds < 5 or time.perf_counter() - began < _BUDGET:
+    while rounds < EFFORT.rounds or time.perf_counter() - began < EFFORT.seconds:
         for name, call in calls.items():
+            if pause:
+                time.sleep(pause)
+                jax.block_until_ready(call())
             start = time.perf_counter()
             for _ in range(repeats):
                 result = call()
@@ -44,24 +79,55 @@ def check_agreement(results: Mapping[str, Any], tolerance: float) -> None:
             np.testing.assert_allclose(b, a, rtol=0, atol=allowed, equal_nan=False, err_msg=name)
 
 
+def agreeing(tolerance: float, leaves: int | None = None, but: Container[str] = ()) -> Check:
+    """A check of the first `leaves` of each result, or of all. It skips those in `but`."""
+    return lambda results: check_agreement(
+        {name: result[:leaves] for name, result in results.items() if name not in but}, tolerance
+    )
+
+
+def backend_of(fn: Callable[..., Any], *args: Any) -> str:
+    """The backends of the loops of `fn`, in a word or two. Empty if it has no loop."""
+    return " and ".join(sorted({loop.backend for loop in jp.explain(fn, *args)}))
+
+
+def compile_cold(fn: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    """The executable, and the seconds that it took to trace, lower and compile."""
+    jax.clear_caches()
+    start = time.perf_counter()
+    compiled = jax.jit(fn).lower(*args).compile()
+    return compiled, time.perf_counter() - start
+
+
 def race(
+    workload: str,
     functions: Mapping[str, Callable[..., Any]],
     *args: Any,
-    tolerance: float = 1e-6,
-    unchecked: Container[str] = (),
-) -> dict[str, Timing]:
-    """Compile each function from cold, check that the results agree, and time them."""
-    compiled: dict[str, Any] = {}
-    compile_times = {}
-    for name, fn in functions.items():
-        jax.clear_caches()
-        start = time.perf_counter()
-        compiled[name] = jax.jit(fn).lower(*args).compile()
-        compile_times[name] = time.perf_counter() - start
-    results = {name: fn(*args) for name, fn in compiled.items()}
-    check_agreement({name: r for name, r in results.items() if name not in unchecked}, tolerance)
-    warm = in_turns({name: lambda fn=fn: fn(*args) for name, fn in compiled.items()})
-    return {
-        name: Timing(warm[name], compile_times[name], fn.memory_analysis().temp_size_in_bytes)
-        for name, fn in compiled.items()
+    check: Check | None = None,
+    outsiders: Mapping[str, Callable[[], Any]] | None = None,
+) -> Race:
+    """Compile each function from cold, check that the results agree, and time them.
+
+    If `functions["jaxplan"]` has a loop, it also races with its kernels turned off.
+
+    Args:
+        check: by default, all results have to agree to 1e-6.
+        outsiders: rivals that are not JAX's. They hold their arguments, and compile on first call.
+    """
+    built = {name: compile_cold(fn, *args) for name, fn in functions.items()}
+    if backend := backend_of(functions["jaxplan"], *args):
+        with jp.backend("xla"):
+            built[ON_XLA] = compile_cold(functions["jaxplan"], *args)
+    calls: dict[str, Callable[[], Any]] = {n: partial(fn, *args) for n, (fn, _) in built.items()}
+    costs = {
+        name: (seconds, fn.memory_analysis().temp_size_in_bytes)
+        for name, (fn, seconds) in built.items()
     }
+    for name, call in (outsiders or {}).items():
+        start = time.perf_counter()
+        call()
+        calls[name], costs[name] = call, (time.perf_counter() - start, 0)
+    results = {name: jax.tree.leaves(jax.block_until_ready(call())) for name, call in calls.items()}
+    (check or agreeing(1e-6))(results)
+    warm = in_turns(calls, pause=_SETTLE_SECONDS if outsiders else 0.0)
+    return Race(workload, {name: Timing(warm[name], *costs[name]) for name in calls}, backend)

@@ -17,10 +17,22 @@ class Iteration(NamedTuple):
     step: Callable[[Any, Any], Any]
     done: Callable[[Any], Array]
     params: Array
+    tolerance: float = 1e-6
+    """How far rounding may part two ways of running it."""
+    checked: int | None = None
+    """How many leaves of the carry are the answer, if not all."""
 
 
 def _shuffled(values: np.ndarray) -> Array:
     return jnp.asarray(np.random.default_rng(0).permutation(values))
+
+
+def _rk4_step(field: Callable[[Array, Array], Array], y: Array, p: Array, h: float) -> Array:
+    k1 = field(y, p)
+    k2 = field(y + h / 2 * k1, p)
+    k3 = field(y + h / 2 * k2, p)
+    k4 = field(y + h * k3, p)
+    return y + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
 
 
 # Ragged batches: a lane for each of `params`, with very different pass counts.
@@ -44,7 +56,8 @@ def van_der_pol() -> Iteration:
         return jnp.where(accept, t + h, t), jnp.where(accept, new, y), h_next
 
     start, mus = (0.0, jnp.array([2.0, 0.0]), 1e-3), _shuffled(np.geomspace(0.1, 300, 1024))
-    return Iteration(start, step, lambda c: c[0] >= 20.0, mus)
+    # Where it is stiff, rounding moves the steps, so runs agree only to the solver's tolerance.
+    return Iteration(start, step, lambda c: c[0] >= 20.0, mus, tolerance=1e-4, checked=2)
 
 
 def logistic() -> Iteration:
@@ -80,6 +93,123 @@ def escape_time() -> Iteration:
     """A tiny scalar body: x² + c, just outside the Mandelbrot set."""
     cs = 0.25 + _shuffled(np.geomspace(1e-6, 1, 16_384))
     return Iteration((0.0,), lambda carry, c: (carry[0] ** 2 + c,), lambda carry: carry[0] > 2, cs)
+
+
+def lorenz() -> Iteration:
+    """The ensemble of DiffEqGPU's paper, by RK4: float32, and 1,000 passes in every lane."""
+
+    def field(y: Array, rho: Array) -> Array:
+        return jnp.stack(
+            [10 * (y[1] - y[0]), y[0] * (rho - y[2]) - y[1], y[0] * y[1] - 8 / 3 * y[2]]
+        )
+
+    def step(carry: Any, rho: Array) -> Any:
+        return carry[0] + 1, _rk4_step(field, carry[1], rho, 0.001)
+
+    start = jnp.int32(0), jnp.array([1, 0, 0], jnp.float32)
+    rhos = jnp.linspace(0, 21, 2048, dtype=jnp.float32)
+    return Iteration(start, step, lambda c: c[0] >= 1000, rhos, tolerance=1e-4)
+
+
+def pendulum() -> Iteration:
+    """Two driven pendulums, until one flips."""
+
+    def field(y: Array, drive: Array) -> Array:
+        first = jnp.sin(y[1] - y[0]) - 2 * jnp.sin(y[0])
+        return jnp.stack([y[2], y[3], first, drive * jnp.cos(y[0]) - jnp.sin(y[1]) - 0.05 * y[3]])
+
+    def step(carry: Any, drive: Array) -> Any:
+        return carry[0] + 0.01, _rk4_step(field, carry[1], drive, 0.01)
+
+    def done(carry: Any) -> Array:
+        return (carry[0] >= 20) | (abs(carry[1][1]) > 3)
+
+    drives = _shuffled(np.geomspace(0.5, 30, 1024))
+    return Iteration((jnp.zeros(()), jnp.zeros(4)), step, done, drives)
+
+
+def newton() -> Iteration:
+    """Three coupled cubics by Newton's method: a 3×3 solve in each of a few passes."""
+
+    def residual(x: Array, load: Array) -> Array:
+        return x**3 + 2 * x - jnp.roll(x, 1) - load * jnp.array([1.0, 2.0, 3.0])
+
+    def step(carry: Any, load: Array) -> Any:
+        x = carry[1]
+        change = jnp.linalg.solve(jax.jacfwd(residual)(x, load), residual(x, load))
+        return jnp.abs(change).max(), x - change
+
+    loads = _shuffled(np.geomspace(0.01, 10, 16_384))
+    return Iteration((1.0, jnp.ones(3)), step, lambda c: c[0] < 1e-9, loads)
+
+
+def first_passage() -> Iteration:
+    """An SDE: when a particle on a spring, kicked at random, leaves the unit disc.
+
+    The normal draws are Box and Muller's, so that a scalar rival can do the same arithmetic.
+    """
+
+    def step(carry: Any, seed: Array, h: float = 0.005) -> Any:
+        count, x = carry
+        u = jax.random.uniform(jax.random.fold_in(jax.random.key(seed), count), (2,))
+        length, angle = jnp.sqrt(-2 * h * jnp.log(1 - u[0])), 2 * jnp.pi * u[1]
+        return count + 1, (1 - h) * x + length * jnp.stack([jnp.cos(angle), jnp.sin(angle)])
+
+    seeds = jnp.arange(2048, dtype=jnp.int32)
+    return Iteration((jnp.int32(0), jnp.zeros(2)), step, lambda c: c[1] @ c[1] > 1, seeds)
+
+
+def collatz() -> Iteration:
+    """Integers only: how long 3n + 1 takes to reach 1, and how high it gets."""
+
+    def step(carry: Any, first: Array) -> Any:
+        count, n, peak = carry
+        n = jnp.where(count == 0, first, n)
+        n = jnp.where(n & 1 == 1, 3 * n + 1, n >> 1)
+        return count + 1, n, jnp.maximum(peak, n)
+
+    start = (jnp.int64(0),) * 3
+    return Iteration(start, step, lambda c: c[1] == 1, _shuffled(np.arange(16_384) + 1_000_000))
+
+
+class Filter(NamedTuple):
+    """`step(carry, row, p) -> (carry, record)` for each of `rows`, which the lanes share."""
+
+    init: Any
+    step: Callable[[Any, Array, Array], tuple[Any, Array]]
+    rows: Array
+    params: Array
+    tolerance: float = 1e-6
+    checked: int | None = None
+
+
+def kalman() -> Filter:
+    """A local linear trend. Each lane has its own process noise, and records the level."""
+
+    def step(carry: Any, observed: Array, noise: Array) -> tuple[Any, Array]:
+        misfit, mean, covariance = carry
+        drift = jnp.array([[1.0, 1.0], [0.0, 1.0]])
+        mean, covariance = drift @ mean, drift @ covariance @ drift.T + noise * jnp.eye(2)
+        surprise, variance = observed - mean[0], covariance[0, 0] + 1
+        gain = covariance[:, 0] / variance
+        mean, covariance = mean + gain * surprise, covariance - jnp.outer(gain, covariance[0])
+        return (misfit + surprise**2 / variance + jnp.log(variance), mean, covariance), mean[0]
+
+    rng = np.random.default_rng(0)
+    series = jnp.asarray(rng.normal(0, 0.1, 256).cumsum().cumsum() + rng.normal(size=256))
+    start = jnp.zeros(()), jnp.zeros(2), jnp.eye(2)
+    return Filter(start, step, series, _shuffled(np.geomspace(1e-4, 1, 2048)))
+
+
+SMALL = (van_der_pol, escape_time, lorenz, pendulum)
+"""Ensembles of small ODEs and maps."""
+OTHER_SHAPES = (newton, first_passage, collatz, kalman)
+"""Ensembles as small, with linear algebra, random numbers, integers, and rows and records."""
+
+
+def with_lanes(it: Iteration, count: int) -> Array:
+    """`count` parameters, drawn from the workload's own, so that a lane costs the same."""
+    return jnp.asarray(np.random.default_rng(0).choice(np.asarray(it.params), count))
 
 
 def square_roots() -> Iteration:
@@ -126,13 +256,8 @@ def implicit_euler() -> Nested:
 
 
 def _rk4(field: Callable[[Array, Array], Array], y0: Array, params: Array) -> Iteration:
-    def step(carry: Any, p: Array, h: float = 0.01) -> Any:
-        t, y = carry
-        k1 = field(y, p)
-        k2 = field(y + h / 2 * k1, p)
-        k3 = field(y + h / 2 * k2, p)
-        k4 = field(y + h * k3, p)
-        return t + h, y + h / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+    def step(carry: Any, p: Array) -> Any:
+        return carry[0] + 0.01, _rk4_step(field, carry[1], p, 0.01)
 
     return Iteration((jnp.zeros(()), y0), step, lambda c: c[0] >= 10.0, params)
 
@@ -159,6 +284,15 @@ def reaction_diffusion() -> Iteration:
 def pointwise_growth() -> Iteration:
     """As wide as `reaction_diffusion`, but with no stencil."""
     return _rk4(lambda y, p: p * y * (1 - y), jnp.linspace(0, 1, 4096), jnp.ones(4096))
+
+
+def kuramoto() -> Iteration:
+    """Twelve coupled oscillators: a small carry, with an outer product in the body."""
+
+    def field(y: Array, p: Array) -> Array:
+        return p + jnp.sin(y[None] - y[:, None] + 0.5).mean(1)
+
+    return _rk4(field, jnp.linspace(0, 3, 12), jnp.linspace(-1, 1, 12))
 
 
 # Batches with equal pass counts.
