@@ -36,7 +36,7 @@ def _products(rows: Array, v: Array) -> Array:
 
 
 def _norm(x: Array, rough: Array) -> Array:
-    """Of a row, given a `rough` idea of it. Scaling by a power of two keeps the squares in range."""
+    """Of a row of about the size `rough`. A power of two scales its squares into range."""
     number, limit = rough.dtype.type, 2.0 ** (np.finfo(rough.dtype).maxexp // 3)
     scale = where(lax.lt(rough, number(1 / limit)), number(limit**2), 1)
     scale = where(lax.gt(rough, number(limit)), limit**-2, scale)
@@ -87,7 +87,7 @@ def _factor(columns: Array) -> tuple[Array, Array]:
 
 
 def _orthogonal(stored: Array, taus: Array, count: int) -> Array:
-    """The first `count` columns of Q. From the last reflection back, each spares those before it."""
+    """The first `count` columns of Q. In this order, the k-th reflection spares the first k."""
     is_diagonal = lax.eq(row_numbers(count), column_numbers(stored.shape[1]))
     columns = repeat(
         len(taus),

@@ -38,7 +38,7 @@ def _sorted_by(keys: Sequence[Array], operands: Sequence[Array], axis: int) -> l
     if shape[axis] < 2 or 0 in shape:
         return [*operands, positions]
 
-    def exchange(arrays: list[Array], partners: Array) -> tuple[list[Array], None]:
+    def exchange(arrays: list[Array], partners: Any) -> tuple[list[Array], None]:
         index = lax.expand_dims(partners, (1,))
         others = [_take(x, index, axis) for x in arrays]
         # The first position breaks ties, so the sort is stable and a pair always agrees.
