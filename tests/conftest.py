@@ -6,6 +6,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+import jaxplan as jp
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -15,6 +17,18 @@ settings.load_profile("quick")
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def in_xla():
+    with jp.backend("xla"):
+        yield
+
+
+@pytest.fixture(params=["auto", "xla"])
+def each_backend(request):
+    with jp.backend(request.param):
         yield
 
 

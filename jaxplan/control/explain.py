@@ -13,7 +13,7 @@ from jaxplan.control.iteration import Iteration
 from jaxplan.control.loop import loop_p, pull_p
 from jaxplan.control.tracing.primitive import EXPANSIONS, Target, expansion, without_dead_code
 from jaxplan.control.tracing.staging import equations, type_of
-from jaxplan.core.values import split
+from jaxplan.core.values import flatten, split
 
 _PLAIN_LOOPS = {"while": "lax.while_loop", "scan": "lax.scan"}
 
@@ -51,7 +51,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         XLA. A record has `name`, `backend` (`"native"` or `"xla"`) and `reason`. The list prints
         as a table.
     """
-    leaves, structure = jax.tree.flatten((args, kwargs))
+    leaves, structure = flatten((args, kwargs))
     is_traced = [isinstance(x, jax.ShapeDtypeStruct) or bool(split(x)[0]) for x in leaves]
 
     def traced(*given: Any) -> Any:
@@ -64,8 +64,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     backend = get_backend()
     is_cuda = backend.platform == "gpu" and "cuda" in backend.platform_version.lower()
     found: dict[Any, list[tuple[bool, LoopReport]]] = {}
-    for origin, *entry in _loops(closed, Target("cuda" if is_cuda else backend.platform)):
-        found.setdefault(origin, []).append(tuple(entry))
+    for origin, is_pull, report in _loops(closed, Target("cuda" if is_cuda else backend.platform)):
+        found.setdefault(origin, []).append((is_pull, report))
     return Explanation(map(_merged, found.values()))
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import pytest
 import jaxplan as jp
 from jaxplan.control.xla import policy
 from tests.support import assert_close, compiled
+from tests.support.backends import kernel_calls
 
 
 def halve(g, x, **options):
@@ -34,24 +36,55 @@ def everything(g, x):
     return mapped.sum() + root + slope + jacobian + total.states[0] + noise
 
 
-@pytest.mark.parametrize(
-    "transform",
-    [lambda f: f, jax.grad, jax.vmap, lambda f: jax.vmap(jax.grad(f))],
-    ids=["value", "gradient", "batch", "batched gradient"],
-)
-def test_every_construct_exports_for_cuda_and_tpu_with_no_host_round_trip(transform, request):
-    x = jnp.ones(2000 if "batch" in request.node.name else ())
-    with policy.tuned_for("cuda"):
-        fn = jax.jit(transform(compiled(everything, "x")))
-        exported = jax.export.export(fn, platforms=["cuda", "tpu"])(x)
+TRANSFORMS = {
+    "value": (lambda f: f, ()),
+    "gradient": (jax.grad, ()),
+    "batch": (jax.vmap, 2000),
+    "batched gradient": (lambda f: jax.vmap(jax.grad(f)), 2000),
+}
+ROUND_TRIPS = ("callback", "infeed", "outfeed", "stablehlo.send", "stablehlo.recv")
+
+
+def round_trips(module):
+    """For each operation that involves the host, the loops and branches around it."""
+    functions = {
+        f.name.value: f.operation for f in module.body.operations if hasattr(f, "entry_block")
+    }
+
+    def visit(op, around):
+        target = (
+            op.attributes["call_target_name"].value if op.name == "stablehlo.custom_call" else ""
+        )
+        if any(word in op.name + target for word in ROUND_TRIPS):
+            yield around
+        if op.name == "func.call":
+            yield from visit(functions[op.attributes["callee"].value], around)
+        for inner in (x for region in op.regions for block in region for x in block):
+            yield from visit(inner.operation, around + [op.name] * op.name.startswith("stablehlo"))
+
+    return list(visit(functions["main"], []))
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_on_a_gpu_only_a_fault_reaches_the_host_and_in_an_export_nothing_does(name):
+    transform, shape = TRANSFORMS[name]
+    fn, x = jax.jit(transform(compiled(everything, "x"))), jnp.ones(shape)
+    # With no GPU, JAX refuses to lower a callback for one. So the fault's has a stand-in.
+    with mock.patch.object(
+        jax, "pure_callback", lambda _, t, x: jax.ffi.ffi_call("callback", t)(x)
+    ):
+        lowered = fn.trace(x).lower(lowering_platforms=("cuda",))
+    assert kernel_calls(lowered)
+    assert round_trips(lowered.compiler_ir()) == [["stablehlo.case"]]
+
+    exported = jax.export.export(fn, platforms=["cuda", "tpu"])(x)
     assert exported.out_avals[0].shape == x.shape
     lines = exported.mlir_module().splitlines()
     operations = "".join(line for line in lines if not line.startswith("#loc"))
-    for round_trip in ("callback", "infeed", "outfeed", "stablehlo.send", "stablehlo.recv"):
-        assert round_trip not in operations
+    assert not [word for word in (*ROUND_TRIPS, "gpu.ptx") if word in operations]
 
 
-def test_the_accelerator_layout_is_wide_and_gives_the_same_values_and_gradients(x64):
+def test_the_accelerator_layout_is_wide_and_gives_the_same_values_and_gradients(x64, in_xla):
     def build(g, x):
         def ragged(x):
             return g.loop(lambda x: jp.Next(x * 0.7, until=x < 1), x, max_iterations=60).carry

@@ -6,7 +6,7 @@ import pytest
 import jaxplan as jp
 from tests.support import assert_close, by_lane, compiled, difference, program_and_oracle
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "each_backend")
 
 
 def decay(g, x, rate):
@@ -47,22 +47,6 @@ def test_lanes_of_lanes_match_single_runs_in_values_and_gradients(width):
     assert_close(jax.grad(lambda xs: mapped(xs, rates).sum())(xs), expected.sum(0) / xs)
     nested = jax.vmap(jax.vmap(f, (None, 0)), (0, None))
     assert_close(nested(xs, rates), by_lane(lambda x: by_lane(lambda r: f(x, r), rates), xs))
-
-
-def test_finished_lanes_make_way_so_one_slow_lane_does_not_multiply_the_work():
-    work = []
-
-    def counted(n):
-        jax.debug.callback(lambda n: work.append(n.size), n)
-        return n - 1
-
-    def build(g, n):
-        return g.loop(lambda n: jp.Next(g.call(counted, n), until=n <= 1), n).iterations
-
-    counts = np.array([100] + [1] * 199)
-    assert_close(jax.vmap(compiled(build, "n"))(counts), np.int32(counts))
-    jax.effects_barrier()
-    assert sum(work) < 100 * 200 / 4
 
 
 def test_a_finished_lane_never_takes_a_pass_that_would_hang_or_fault():

@@ -7,7 +7,7 @@ import jaxplan as jp
 from jaxplan.control import tape
 from tests.support import assert_close, by_lane, compiled, difference, program_and_oracle
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "each_backend")
 
 
 def squaring(cap):

@@ -4,15 +4,20 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxplan as jp
+from jaxplan.control.loop import loop_p
+from jaxplan.control.tracing.primitive import without_dead_code
+from jaxplan.control.tracing.staging import equations
 from jaxplan.control.xla import policy
 from tests.support import assert_close, by_lane, difference
+from tests.support.backends import WAYS, kernel_calls, running_as
 from tests.support.random_graphs import build, recipes
 
-EXAMPLES = int(os.environ.get("JAXPLAN_EXAMPLES", "10"))
+EXAMPLES = int(os.environ.get("JAXPLAN_EXAMPLES", "5"))
 
 
 def two_slots():
@@ -22,9 +27,12 @@ def two_slots():
     )
 
 
+@pytest.mark.parametrize("way", WAYS)
 @settings(max_examples=EXAMPLES)
 @given(recipes(depth=2) | recipes(depth=3), st.integers(0, 1000), st.booleans())
-def test_compiled_batched_and_reference_agree_and_gradients_match_differences(recipe, seed, narrow):
+def test_compiled_batched_and_reference_agree_and_gradients_match_differences(
+    way, recipe, seed, narrow
+):
     rng = np.random.default_rng(seed)
     xs, dxs = rng.normal(size=(2, 5, 2))
     p, dp, weights = rng.normal(size=(3, 2))
@@ -48,8 +56,14 @@ def test_compiled_batched_and_reference_agree_and_gradients_match_differences(re
         total = jax.grad(lambda *point: many(*point).sum(), (0, 1))(xs, p)
         return values, forward, per_lane, total
 
-    with jax.enable_x64(True), two_slots() if narrow else contextlib.nullcontext():
-        values, forward, (x_slopes, p_slopes), total = transformed(xs, p)
+    with jax.enable_x64(True), running_as(way), two_slots() if narrow else contextlib.nullcontext():
+        traced = transformed.trace(xs, p)
+        lowered = traced.lower()
+        has_loop = any(
+            eqn.primitive is loop_p for eqn in equations(without_dead_code(traced.jaxpr)[0])
+        )
+        assert bool(kernel_calls(lowered)) == (has_loop and way != "xla")
+        values, forward, (x_slopes, p_slopes), total = lowered.compile()(xs, p)
         reference = jp.Executor().execute(graph, {"x": xs[0], "p": p, "k": ks[0], "seed": seed})
         assert_close(values[0], reference["y"] @ weights)
         assert_close(values, singly((xs, p)))

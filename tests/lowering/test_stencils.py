@@ -26,7 +26,9 @@ def advect_rows(y):
     ("field", "is_stencil"),
     [(diffuse, True), (advect, True), (advect_rows, True), (jnp.sin, False)],
 )
-def test_only_a_stencil_has_its_values_stored_and_the_results_are_the_same(x64, field, is_stencil):
+def test_only_a_stencil_has_its_values_stored_and_the_results_are_the_same(
+    in_xla, x64, field, is_stencil
+):
     def midpoint(y, h):
         return y + h * field(y + h / 2 * field(y))
 

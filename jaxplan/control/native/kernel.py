@@ -5,7 +5,7 @@ Nothing here depends on the number of lanes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class Kernel:
     """Operations in a pass, counting each loop in it that is not over elements as one pass."""
     inputs: Sequence[Argument | None]
     """For each operand, or None if it is not read."""
-    constants: Sequence[tuple[Memory, np.ndarray]]
+    constants: Sequence[tuple[Memory, Any]]
     outputs: Sequence[Argument | None]
     cleared: Mask
     """The outputs that have to start as zeros. Each is also passed as an operand."""
@@ -94,7 +94,13 @@ def build(job: Job, style: Style) -> Kernel:
                 raise
         else:
             break
-    factor = 4 if isinstance(call, PullCall) else 1
+    _refuse_if_large(kernel, style, 4 if isinstance(call, PullCall) else 1)
+    if style.has_lanes and (vectors := _interleaved(kernel.work)) > 1:
+        return _written(job, style, min(slots * vectors, 64), unrolled)
+    return kernel
+
+
+def _refuse_if_large(kernel: Kernel, style: Style, factor: int) -> None:
     if kernel.work > style.most_work * factor:
         raise Unfusable(f"a pass takes {kernel.work:,} operations, which XLA runs faster")
     size = analysis.lay_out(kernel.scope, kernel.live, 1)[1]
@@ -102,9 +108,6 @@ def build(job: Job, style: Style) -> Kernel:
         raise Unfusable(f"a lane needs {size >> 10:,} KiB of working memory, which XLA uses better")
     if len(kernel.names) > style.most_buffers:
         raise Unfusable(f"it has over {style.most_buffers} operands and results")
-    if style.has_lanes and (vectors := _interleaved(kernel.work)) > 1:
-        return _written(job, style, min(slots * vectors, 64), unrolled)
-    return kernel
 
 
 def _interleaved(work: int) -> int:

@@ -42,7 +42,7 @@ def run(device: Device, kernel: Kernel, call: LoopCall, args: Arrays) -> Arrays:
 
 
 def pull(device: Device, kernel: Kernel, call: PullCall, args: Arrays) -> Arrays:
-    it, n, (residuals, cts) = call.it, call.it.n_operands, call.split(args)
+    n, (residuals, cts) = call.it.n_operands, call.split(args)
     cts = select(cts, call.given)
     division = device.division(kernel, 1 if call.laned is None else len(cts[0]), True)
     places = select(range(n), call.reached)

@@ -160,10 +160,9 @@ class _Flattener:
             first = counts.matvec + counts.vecmat
             operands = [*args[first : first + counts.solve], *args[sum(counts) :]]
             return self.inline(params["jaxprs"].solve, operands)
-        if name == "cond" and (platforms := params.get("branches_platforms")):
+        if None in (platforms := params.get("branches_platforms") or ()):
             # The same code serves every target, so it takes the arm that needs no platform.
-            if None in platforms:
-                return self.inline(params["branches"][platforms.index(None)], args[1:])
+            return self.inline(params["branches"][platforms.index(None)], args[1:])
         with eqn.ctx.manager:  # It has the settings that random bits depend on.
             replacement = self.replacement(eqn)
         if replacement is not None:
