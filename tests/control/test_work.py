@@ -64,7 +64,7 @@ def test_in_a_kernel_finished_lanes_make_way():
         jp.backend("native"),
         mock.patch.dict(RULES, counted=count),
         mock.patch.object(refill, "run", with_counter),
-        mock.patch.object(cpu, "cores", lambda: 1),
+        mock.patch.object(cpu, "cores", return_value=1),
     ):
         passes, work_so_far = jax.vmap(compiled(count_down, "n"))(counts)
     assert passes.tolist() == counts.tolist()

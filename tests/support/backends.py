@@ -41,9 +41,9 @@ def running_as(way):
     with contextlib.ExitStack() as stack:
         stack.enter_context(jp.backend("xla" if way == "xla" else "native"))
         # However much faster XLA would be.
-        stack.enter_context(mock.patch.object(kernel, "_refuse_if_large", lambda *_: None))
+        stack.enter_context(mock.patch.object(kernel, "_refuse_if_large", return_value=None))
         if way == "threads" and jax.default_backend() == "cpu":
-            stack.enter_context(mock.patch.object(devices, "device", lambda _: GpuOnHost(None)))
+            stack.enter_context(mock.patch.object(devices, "device", return_value=GpuOnHost(None)))
         yield
 
 
@@ -53,7 +53,7 @@ def without_avx512():
     if not host.has("avx512f"):
         return contextlib.nullcontext()
     older = host._replace(cpu="haswell", features="+avx2,+fma")
-    return mock.patch.object(jit, "host", lambda: older)
+    return mock.patch.object(jit, "host", return_value=older)
 
 
 def kernel_calls(lowered):

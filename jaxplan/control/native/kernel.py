@@ -22,6 +22,8 @@ from jaxplan.control.tracing.staging import Mask, equations, select, type_of
 
 _LONGEST = 25_000
 """Operations in a kernel's text. LLVM takes about a second for 10,000."""
+_PULLBACK = 4
+"""About how many times as large as its loop's kernel that of a pullback is."""
 _UNROLLED = (32, 8, 2)
 """The largest array that is taken apart: at first, and then if the kernel comes out too long."""
 
@@ -47,9 +49,9 @@ class Style(NamedTuple):
     ring_bytes: int
     """For each lane, the part of a tape that holds consecutive carries."""
     most_work: int
-    """Operations in a pass. A pullback may have four times as many."""
+    """Operations in a pass."""
     most_bytes: int
-    """Scratch memory for a lane, beside the ring. A pullback may have four times as much."""
+    """Scratch memory for a lane, beside the ring."""
     most_buffers: float = np.inf
 
 
@@ -94,8 +96,9 @@ def build(job: Job, style: Style) -> Kernel:
                 raise
         else:
             break
-    _refuse_if_large(kernel, style, 4 if isinstance(call, PullCall) else 1)
-    if style.has_lanes and (vectors := _interleaved(kernel.work)) > 1:
+    factor = _PULLBACK if isinstance(call, PullCall) else 1
+    _refuse_if_large(kernel, style, factor)
+    if style.has_lanes and (vectors := _interleaved(kernel.work // factor)) > 1:
         return _written(job, style, min(slots * vectors, 64), unrolled)
     return kernel
 
@@ -112,7 +115,7 @@ def _refuse_if_large(kernel: Kernel, style: Style, factor: int) -> None:
 
 def _interleaved(work: int) -> int:
     """Vectors that run side by side. They hide each other's latency, until registers run out."""
-    return 4 if work < 150 else 2 if work < 2500 else 1
+    return 4 if work < 100 else 2 if work < 500 else 1
 
 
 def _widest(call: LoopCall | PullCall) -> int:

@@ -43,7 +43,7 @@ def kernels_for_cuda(fn, *args):
         found.append(ptx)
         return cuda.by_xla(ptx, *rest)
 
-    with running_as("native"), mock.patch.object(devices, "device", lambda _: cuda.Gpu(launch)):
+    with running_as("native"), mock.patch.object(devices, "device", return_value=cuda.Gpu(launch)):
         lowered = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",))
     assert kernel_calls(lowered) == len(found) > 0
     return found

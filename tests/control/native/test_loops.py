@@ -42,7 +42,7 @@ def both_ways(way, fn, *args):
 
 
 def filtered(gain, state, signal, weights, every=3):
-    """A loop with a const, a carry, own and shared rows, and a record. Its length follows `gain`."""
+    """A loop with a const, own and shared rows, and a record. Its length follows `gain`."""
 
     def step(gain, x, u, w, index):
         x = jnp.sin(gain * x + u * w) + jnp.roll(x, 1) / 2
@@ -120,7 +120,7 @@ def test_a_lane_has_the_same_bits_in_any_batch_and_on_any_number_of_threads():
     def run(lanes, cores):
         own = jax.vmap(jax.value_and_grad(lambda x, rate: chaotic(x, rate)[0], 1))
         shared = jax.grad(lambda x: jax.vmap(chaotic, (None, 0))(x, rates[lanes]).sum())
-        with running_as("native"), mock.patch.object(cpu, "cores", lambda: cores):
+        with running_as("native"), mock.patch.object(cpu, "cores", return_value=cores):
             return jax.jit(lambda: (*own(xs[lanes], rates[lanes]), shared(xs[0])))()
 
     everyone = np.arange(5000)
@@ -215,7 +215,7 @@ def test_a_kernel_can_be_called_from_an_xla_loop_with_no_callback():
 def test_working_memory_does_not_grow_with_the_lanes(transform):
     def beyond_a_few_numbers_a_lane(lanes):
         fn = jax.vmap(transform(lambda x: halved(x, 0.99, 100_000)[0]))
-        with running_as("native"), mock.patch.object(cpu, "cores", lambda: 2):
+        with running_as("native"), mock.patch.object(cpu, "cores", return_value=2):
             compiled = jax.jit(fn).lower(jax.ShapeDtypeStruct((lanes,), float)).compile()
         return compiled.memory_analysis().temp_size_in_bytes - 16 * lanes
 

@@ -66,9 +66,9 @@ def arguments(seed, types, has_edges, lanes=11):
 
 @contextlib.contextmanager
 def target_for(way):
-    with running_as("threads" if way == "GPU" else "native"):
-        with without_avx512() if way == "AVX2" else contextlib.nullcontext():
-            yield
+    host = without_avx512() if way == "AVX2" else contextlib.nullcontext()
+    with running_as("threads" if way == "GPU" else "native"), host:
+        yield
 
 
 WAYS = st.sampled_from(["lanes", "AVX2", "GPU", "one loop"])

@@ -42,7 +42,8 @@ class _Fold:
 
     def over(self, site: Site, *operands: Array) -> Array:
         count, shape = math.prod(self.extent), site.shape
-        if arrays.is_small(shape) and math.prod(shape) * count <= _TERMS * ir.current().unrolled:
+        is_few = math.prod(shape) * count <= _TERMS * ir.current().unrolled
+        if is_few and arrays.is_small(shape) and not any(map(_is_better_in_a_loop, operands)):
             items = [self._written_out(index, operands) for index in arrays.indices(shape)]
             return arrays.Unrolled(shape, site.dtype, items)
         operands = tuple(map(arrays.addressable, operands))
@@ -85,6 +86,11 @@ class _Fold:
                     (after,) = self.step([total.get()], index, (*position, last), *operands)
                     total.set(where(last >= start, after, total.get()) if length % width else after)
         return [[ir.over_slots(self.merge, total.get())] for total in totals]
+
+
+def _is_better_in_a_loop(x: Array) -> bool:
+    """A formula is then written once, and a large array may be read in vectors."""
+    return not arrays.is_small(x.shape) and (isinstance(x, arrays.Lazy) or arrays.spread_width() > 1)
 
 
 def _groups(shape: Shape, width: int) -> Any:
