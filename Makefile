@@ -9,7 +9,7 @@ GPU_VENV ?= .venv-gpu
 GPU_PYTHON = XLA_PYTHON_CLIENT_PREALLOCATE=false "$(GPU_VENV)/bin/python"
 DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null)
 CUDA ?= $(shell [ "$(firstword $(subst ., ,$(DRIVER)))" -ge 580 ] 2>/dev/null && echo 13 || echo 12)
-# The tests of the kernels' functions run on the host's own vectors, whatever JAX's device is.
+# The tests of the kernels' maths run on the host, whatever JAX's device is.
 GPU_TESTS ?= tests/control tests/lowering/test_accelerators.py --ignore-glob='*/test_maths*'
 GPU_TEST_SECONDS ?= 180
 
@@ -58,9 +58,11 @@ $(VENV)/.installed-bench: $(VENV)/.installed
 	@touch "$@"
 
 # A release's CUDA plugin may come later than its JAX, so here pip chooses JAX's version.
+# JAX starts only if CUPTI tells its version, which 13.0 does even with no driver, unlike 13.5.
 $(GPU_VENV)/.installed-gpu: $(GPU_VENV)/.created pyproject.toml constraints.txt
 	@nvidia-smi -L || { echo "make gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
 	grep -v -e '^jax==' -e '^jaxlib==' constraints.txt > "$(GPU_VENV)/constraints.txt"
+	echo 'nvidia-cuda-cupti<13.1' >> "$(GPU_VENV)/constraints.txt"
 	"$(GPU_VENV)/bin/python" -m pip install --quiet --disable-pip-version-check \
 		-c "$(GPU_VENV)/constraints.txt" -e . 'jax[cuda$(CUDA)]' pytest pytest-xdist hypothesis mpmath
 	@touch "$@"

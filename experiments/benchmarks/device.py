@@ -43,7 +43,7 @@ def small_ensembles() -> Iterator[Race]:
 
     for make in (*w.SMALL, *w.OTHER_SHAPES):
         name, work = make.__name__, make()
-        yield _batch(name, work, Numba=by_numba(name, work))
+        yield _batch(name, work, **by_numba(name, work))
 
 
 def small_gradients() -> Iterator[Race]:
@@ -130,10 +130,12 @@ def huge_caps() -> Iterator[Race]:
 
 def single_loops() -> Iterator[Race]:
     singles = {make.__name__: make() for make in _GRADIENTS}
-    singles["escape_time"] = w.escape_time()._replace(params=jnp.asarray(0.25 + 1e-9))
+    # Over its 99,344 passes, fusing the multiply with the add moves the result by 9e-6 of itself.
+    slowest = jnp.asarray(0.25 + 1e-9)
+    singles["escape_time"] = w.escape_time()._replace(params=slowest, tolerance=2e-5)
     for name, it in singles.items():
         functions = {"jaxplan": c.ours(it, cap=1_000_000), "while_loop": c.by_hand(it)}
-        yield race(name, functions, it.params)
+        yield race(name, functions, it.params, check=agreeing(it.tolerance))
 
 
 def small_calls() -> Iterator[Race]:

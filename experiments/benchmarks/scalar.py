@@ -247,14 +247,18 @@ _SOLVERS = {
 }
 
 
-def by_numba(name: str, work: Iteration | Filter) -> Callable[[], Any]:
-    """A call that solves all the lanes of the workload of this name. The first one compiles."""
+def by_numba(name: str, work: Iteration | Filter) -> dict[str, Callable[[], Any]]:
+    """Calls that solve all the lanes of the workload of this name. The first one compiles.
+
+    The one on a single thread shows whether the other had the machine to itself.
+    """
     rows = [np.array(work.rows)] if isinstance(work, Filter) else []
     solve = partial(_SOLVERS[name], *rows, np.array(work.params))
-    chunk = max(1, len(work.params) // (_CHUNKS_PER_THREAD * numba.get_num_threads()))
 
-    def call() -> Any:
-        with numba.parallel_chunksize(chunk):
+    def call(threads: int) -> Any:
+        numba.set_num_threads(threads)
+        with numba.parallel_chunksize(max(1, len(work.params) // (_CHUNKS_PER_THREAD * threads))):
             return solve()
 
-    return call
+    everything = numba.config.NUMBA_NUM_THREADS
+    return {"Numba": partial(call, everything), "Numba, one thread": partial(call, 1)}
