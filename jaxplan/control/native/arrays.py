@@ -29,6 +29,7 @@ Shape = tuple[int, ...]
 Index = Sequence[Any]
 """For each axis, an `int` or a `Value` of type `INDEX`. It is always within the array."""
 
+_LONG_ROW = 16
 _LONGEST_CHAIN = 8
 """Constants among which choices pick faster than a table in memory does."""
 
@@ -178,7 +179,9 @@ def indices(shape: Shape) -> Iterator[Index]:
 
 
 def is_small(shape: Shape) -> bool:
-    return math.prod(shape) <= current().unrolled
+    """Whether an array is taken apart. A row that could fill vectors is not."""
+    has_long_rows = spread_width() > 1 and bool(shape) and shape[-1] >= _LONG_ROW and all(shape)
+    return math.prod(shape) <= current().unrolled and not has_long_rows
 
 
 def spread_width() -> int:
@@ -250,8 +253,9 @@ def write(
     mask: Value | None = None,
 ) -> None:
     """Put each element of `x`, which must not depend on `target`, at its `place` there."""
-    x = x if is_small(x.shape) else addressable(x)
-    for index in each_index(x.shape):
+    is_unrolled = is_small(x.shape) or isinstance(target, Unrolled)
+    x = x if is_unrolled else addressable(x)
+    for index in indices(x.shape) if is_unrolled else each_index(x.shape):
         target.put(place(index), x.at(index), mask)
 
 

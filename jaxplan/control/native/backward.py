@@ -28,8 +28,8 @@ PutRow = Callable[[int, Value, Array, Value], None]
 """`(operand, pass, cotangent, mask)` takes the cotangent of one row of an operand."""
 
 _DIGIT_BITS = 4
-_FEWEST_BITS = 2
-"""A ring has at least four carries, however large they are."""
+_FEWEST_BITS, _MOST_BITS = 2, 13
+"""A ring has from 4 to 8,192 carries, whatever their size."""
 
 
 class _Tape:
@@ -38,7 +38,7 @@ class _Tape:
         types = select(it.carry_types, self.kept)
         affordable = ring_bytes // max(sum(map(size_in_bytes, types)), 1)
         needed = int(it.most_passes - 1).bit_length()
-        self.bits = min(max(affordable.bit_length() - 1, _FEWEST_BITS), needed)
+        self.bits = min(max(affordable.bit_length() - 1, _FEWEST_BITS), _MOST_BITS, needed)
         digits = math.ceil((needed - self.bits) / _DIGIT_BITS)
         self.has_checkpoints = digits > 0
         slots = min(digits << _DIGIT_BITS, int(it.most_passes - 1 >> self.bits) + 1)

@@ -27,7 +27,7 @@ def style(has_lanes: bool) -> Style:
     size = 16 if is_arm else 64 if host.has("avx512vl") and host.has("avx512dq") else 32
     if has_lanes:
         return Style(size, True, True, 32 << 10, most_work=50_000, most_bytes=64 << 10)
-    return Style(size, False, True, 2 << 20, most_work=30_000, most_bytes=1 << 20)
+    return Style(size, False, True, 8 << 20, most_work=20_000, most_bytes=1 << 20)
 
 
 def division(kernel: Kernel, lanes: int, is_pull: bool) -> Division:

@@ -33,6 +33,7 @@ _IDENTITIES = {
     *("name", "pvary", "stage", "sharding_constraint"),
 }
 _SUMS = {"add": 1, "add_any": 1, "sub": -1}
+_SQUARE = "integer_pow", 2
 _IN_KERNEL = Target("kernel")
 
 
@@ -102,9 +103,11 @@ def _contracted(steps: Sequence[Step], uses: Counter[Name]) -> list[Step]:
     LLVM is not left to decide, because every kernel that repeats a pass must get the same bits.
     """
     products = {
-        step.results[0]: step.operands
+        step.results[0]: (step.operands[0], step.operands[-1])
         for step in steps
-        if step.primitive == "mul"
+        if (
+            step.primitive in ("mul", "square") or (step.primitive, step.params.get("y")) == _SQUARE
+        )
         and uses[step.results[0]] == 1
         and all(x.dtype == step.results[0].dtype and x.dtype.kind == "f" for x in step.operands)
     }

@@ -32,7 +32,7 @@ def _is_known(x: Array) -> bool:
 
 
 def _needs_memory(x: Array, accesses: int, *indices: Array) -> bool:
-    if not arrays.is_small(x.shape) or not arrays.is_small((accesses,)):
+    if not arrays.is_small(x.shape) or accesses > current().unrolled:
         return True
     return x.size * accesses > _CHOICES * current().unrolled and not all(map(_is_known, indices))
 
@@ -125,8 +125,9 @@ def _scatter(
         params["update_jaxpr"],
     )
     starts, updates = arrays.settled(_apart_from(starts, x)), _apart_from(updates, x)
-    found, mask = _to_update(site, x, _needs_memory(x, updates.size, starts))
-    if not arrays.is_small(updates.shape):
+    is_looped = not arrays.is_small(updates.shape)
+    found, mask = _to_update(site, x, is_looped or _needs_memory(x, updates.size, starts))
+    if is_looped:
         starts, updates = arrays.addressable(starts), arrays.addressable(updates)
     for index in arrays.each_index(updates.shape, spreads=False):
         place, is_inside = windows.locate(index, starts)

@@ -44,14 +44,12 @@ class _Fold:
         count, shape = math.prod(self.extent), site.shape
         is_few = math.prod(shape) * count <= _TERMS * ir.current().unrolled
         if is_few and arrays.is_small(shape) and not any(map(_is_better_in_a_loop, operands)):
-            items = [self._written_out(index, operands) for index in arrays.indices(shape)]
+            items = [self._written_out(index, *operands) for index in arrays.indices(shape)]
             return arrays.Unrolled(shape, site.dtype, items)
         operands = tuple(map(arrays.addressable, operands))
-        found = arrays.scratch(shape, site.dtype)
         if count <= _SHORT:
-            for index in arrays.each_index(shape, unrolls=False):
-                found.put(index, self._written_out(index, operands))
-            return found
+            return arrays.computed(shape, site.dtype, self._written_out, *operands)
+        found = arrays.scratch(shape, site.dtype)
         width = arrays.spread_width()
         spreads_terms = self.merge is not None and 1 < width <= self.extent[-1]
         run = self._in_vectors if spreads_terms else self._in_loops
@@ -60,7 +58,7 @@ class _Fold:
                 found.put(index, self.finish(total))
         return found
 
-    def _written_out(self, index: Index, operands: Sequence[Array]) -> Element:
+    def _written_out(self, index: Index, *operands: Array) -> Element:
         total = self.first
         for position in arrays.indices(self.extent):
             total = self.step(total, index, position, *operands)
@@ -90,7 +88,9 @@ class _Fold:
 
 def _is_better_in_a_loop(x: Array) -> bool:
     """A formula is then written once, and a large array may be read in vectors."""
-    return not arrays.is_small(x.shape) and (isinstance(x, arrays.Lazy) or arrays.spread_width() > 1)
+    return not arrays.is_small(x.shape) and (
+        isinstance(x, arrays.Lazy) or arrays.spread_width() > 1
+    )
 
 
 def _groups(shape: Shape, width: int) -> Any:
