@@ -26,7 +26,7 @@ def test_a_call_gives_the_outputs_in_their_order_with_static_leaves_kept():
     assert list(countdown()(n=7).items()) == [("z", 4), ("a", "label")]
 
 
-def test_a_pure_program_is_one_computation_with_no_callback_and_with_named_scopes():
+def test_a_pure_program_is_one_computation_with_no_callback_and_with_named_scopes(in_xla):
     text = countdown().lower(n=3).as_text(debug_info=True)
     assert text.count("func.func public") == 1
     assert "stablehlo.while" in text

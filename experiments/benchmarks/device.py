@@ -130,9 +130,8 @@ def huge_caps() -> Iterator[Race]:
 
 def single_loops() -> Iterator[Race]:
     singles = {make.__name__: make() for make in _GRADIENTS}
-    # Over its 99,344 passes, fusing the multiply with the add moves the result by 9e-6 of itself.
     slowest = jnp.asarray(0.25 + 1e-9)
-    singles["escape_time"] = w.escape_time()._replace(params=slowest, tolerance=2e-5)
+    singles["escape_time"] = w.escape_time()._replace(params=slowest)
     for name, it in singles.items():
         functions = {"jaxplan": c.ours(it, cap=1_000_000), "while_loop": c.by_hand(it)}
         yield race(name, functions, it.params, check=agreeing(it.tolerance))

@@ -7,6 +7,7 @@ import numpy as np
 from jaxplan.control.iteration import COUNT, Iteration
 from jaxplan.control.loop import loop
 from jaxplan.control.tracing.staging import Staged, type_of, zeros
+from tests.support.backends import running_as
 
 
 def as_loop(fn, backend="native"):
@@ -30,9 +31,11 @@ def as_loop(fn, backend="native"):
 
 def in_kernel(fn, *args):
     """`fn(*args)`, computed by a kernel for one lane."""
-    return jax.jit(as_loop(fn))(*args)
+    with running_as("native"):
+        return jax.jit(as_loop(fn))(*args)
 
 
 def in_lanes(fn, *args):
     """`jax.vmap(fn)(*args)`, computed by a kernel."""
-    return jax.jit(jax.vmap(as_loop(fn)))(*args)
+    with running_as("native"):
+        return jax.jit(jax.vmap(as_loop(fn)))(*args)

@@ -14,7 +14,20 @@ from jax import lax
 FLOATS, COMPLEX = ("float32", "float64"), ("complex64", "complex128")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = ("bool", *INTEGERS, *FLOATS, *COMPLEX)
-SHAPES = ((), (1,), (3,), (2, 3), (4, 1), (3, 3), (2, 2, 2), (37,), (5, 9), (9, 4), (2, 3, 8))
+SHAPES = (
+    (),
+    (1,),
+    (3,),
+    (2, 3),
+    (4, 1),
+    (3, 3),
+    (2, 2, 2),
+    (37,),
+    (5, 9),
+    (9, 4),
+    (2, 3, 8),
+    (16, 2),
+)
 
 
 def edge_values(dtype):
@@ -75,6 +88,8 @@ class Body:
         dtype = np.dtype(dtype or (x.dtype if is_a(x, kinds) else self.dtype(kinds)))
         if is_a(x, "c") and dtype.kind != "c":
             x = x.real - x.imag
+        if dtype.kind == "c" and is_a(x, "f"):  # XLA has no one rule for products of such numbers.
+            x = jnp.where(jnp.isfinite(x), x, 1)
         x = lax.convert_element_type(x, dtype)
         x = tamed(x)
         if shape is None and x.ndim < rank:
@@ -162,11 +177,11 @@ def _choices(b):
 def _retype(b):
     x = b.any("iu")
     same = b.pick([t for t in INTEGERS if np.dtype(t).itemsize == x.dtype.itemsize])
-    y = b.any("f")
+    y = b.any("c").real
     return (
         lax.bitcast_convert_type(x, same),
         b.any(dtype=b.dtype("biufc")),
-        lax.complex(y, b.like(y)),
+        lax.complex(y, -y),
     )
 
 

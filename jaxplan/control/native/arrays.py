@@ -253,7 +253,7 @@ def write(
     mask: Value | None = None,
 ) -> None:
     """Put each element of `x`, which must not depend on `target`, at its `place` there."""
-    is_unrolled = is_small(x.shape) or isinstance(target, Unrolled)
+    is_unrolled = is_small(x.shape) or isinstance(x, Unrolled) or isinstance(target, Unrolled)
     x = x if is_unrolled else addressable(x)
     for index in indices(x.shape) if is_unrolled else each_index(x.shape):
         target.put(place(index), x.at(index), mask)

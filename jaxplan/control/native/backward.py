@@ -41,7 +41,9 @@ class _Tape:
         self.bits = min(max(affordable.bit_length() - 1, _FEWEST_BITS), _MOST_BITS, needed)
         digits = math.ceil((needed - self.bits) / _DIGIT_BITS)
         self.has_checkpoints = digits > 0
-        slots = min(digits << _DIGIT_BITS, int(it.most_passes - 1 >> self.bits) + 1)
+        # The leading digit may not reach its largest value.
+        leading = int(it.most_passes - 1) >> (self.bits + max(digits - 1, 0) * _DIGIT_BITS)
+        slots = (max(digits - 1, 0) << _DIGIT_BITS) + leading + 1
         self.ring, self.checkpoints = (
             [arrays.scratch((count, *t.shape), t.dtype) for t in types]
             for count in (min(1 << self.bits, int(it.most_passes)), slots)

@@ -10,7 +10,8 @@ from jax import lax
 
 from jaxplan.control.iteration import COUNT, Iteration
 from jaxplan.control.loop import loop
-from jaxplan.control.native import cpu
+from jaxplan.control.native import backward, cpu
+from jaxplan.control.native.ir.values import Builder, as_index, building
 from jaxplan.control.tracing.staging import Staged, type_of
 from tests.support import assert_close, difference
 from tests.support.backends import kernel_calls, running_as
@@ -103,6 +104,19 @@ def test_reverse_mode_is_right_on_both_sides_of_every_level_of_checkpoints(way):
     with running_as(way):
         assert_close(jax.vmap(jax.grad(total), (None, 0))(0.3, passes), np.array(expected))
         assert_close(jax.grad(total)(0.3, passes[-1]), np.array(expected[-1]))
+
+
+@pytest.mark.parametrize("limit", [5, 64, 65, 68, 69, 1025])
+def test_the_tape_has_room_for_a_loop_that_reaches_its_cap(limit):
+    with building(Builder()):
+        wide = jax.ShapeDtypeStruct((600,), float)
+        it = Iteration(
+            "test", Staged(lambda x, _: (-x, False), (wide, COUNT)), 0, 1, limit, True, (False,)
+        )
+        tape = backward._Tape(it, ring_bytes=1)
+        starts = range(0, limit, 1 << tape.bits)
+        slots = [int(as_index(tape.slot(as_index(start))).known) for start in starts]
+    assert max(slots) == tape.checkpoints[0].shape[0] - 1
 
 
 def chaotic(x, rate):

@@ -223,6 +223,7 @@ _FOLDS: dict[str, Any] = {
     **{"shl": operator.lshift, "shr": operator.rshift, "copysign": np.copysign},
     **{"neg": np.negative, "abs": np.abs, "sqrt": np.sqrt},
     **{"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "rint": np.rint},
+    "cttz": lambda x: np.bitwise_count((x & -x) - 1),
     **_COMPARISONS,
 }
 _COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq", "ne", "max", "min"}

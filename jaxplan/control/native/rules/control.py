@@ -35,6 +35,7 @@ def _weight(function: Any) -> float:
         if eqn.primitive.name in LOOPS:
             return math.inf
         total += sum(min(getattr(v.aval, "size", 1), most) for v in eqn.outvars)
+        total += eqn.params["length"] if eqn.primitive.name == "scan" else 0
     return total
 
 

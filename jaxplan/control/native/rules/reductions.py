@@ -202,9 +202,12 @@ def _running(name: str) -> Rule:
     def rule(site: Site, x: Array, *, axis: int, reverse: bool) -> Array:
         is_small, length = arrays.is_small(x.shape), x.shape[axis]
         found = arrays.unrolled(x) if is_small else arrays.copied(x)
+        others = (*x.shape[:axis], *x.shape[axis + 1 :])
         for k in flow.steps(1, length, is_small):
             here, before = (length - 1 - k, length - k) if reverse else (k, k - 1)
-            for rest in arrays.each_index((*x.shape[:axis], *x.shape[axis + 1 :]), False, is_small):
+            for rest in (
+                arrays.indices(others) if is_small else arrays.each_index(others, False, False)
+            ):
                 earlier, place = (_merged(rest, [i], [axis]) for i in (before, here))
                 found.put(place, combine(found.at(earlier), found.at(place)))
         return found
