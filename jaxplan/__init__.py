@@ -26,6 +26,7 @@ _EXPORTS = {
         "KernelExecutionFailed",
         "KernelNotFound",
         "LoopError",
+        "LoopWarning",
         "MissingInput",
         "PlanError",
         "StoreError",

@@ -9,6 +9,7 @@ from jaxplan.compiler.emit import emit_plan
 from jaxplan.compiler.flow import find_flow
 from jaxplan.compiler.fuse import fuse_calls
 from jaxplan.compiler.prune import drop_dead_nodes
+from jaxplan.compiler.statuses import settle_caps
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.nodes import Definition
 from jaxplan.plan import ExecutionPlan
@@ -37,7 +38,7 @@ class Compiled:
 def compile_graph(definition: Definition, registry: KernelRegistry | None = None) -> Compiled:
     resolved = resolve_kernels(definition, registry)
     effectful = find_effects(resolved)
-    live = drop_dead_nodes(resolved, effectful)
+    live = settle_caps(drop_dead_nodes(resolved, effectful), effectful)
     units = fuse_calls(live, effectful)
     plan = emit_plan(live, units).simplify()
     plan = with_flow(plan, partial(find_flow, live, effectful))

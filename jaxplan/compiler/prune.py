@@ -48,8 +48,9 @@ def drop_dead_nodes(definition: Definition, effectful: frozenset[str]) -> Defini
 
 
 def _without_record(node: Loop) -> Loop:
-    carry, until, _ = node.body.results
-    return replace(node, bodies=(replace(node.body, results=(carry, until, Template.of(None))),))
+    carry, until, _, *verdict = node.body.results
+    results = carry, until, Template.of(None), *verdict
+    return replace(node, bodies=(replace(node.body, results=results),))
 
 
 def _without_output(node: Stream, effectful: frozenset[str]) -> Stream:

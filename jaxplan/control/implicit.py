@@ -24,7 +24,10 @@ from jaxplan.control.tracing.staging import (
     push_forward,
     scatter,
     select,
+    type_of,
+    zeros,
 )
+from jaxplan.core.status import NEAR_A_FIXED_POINT
 
 DENSE_LIMIT = 128
 """Up to this many unknowns, the Jacobian is built and factorised. Beyond, GMRES is used."""
@@ -33,23 +36,65 @@ RESTART, MAX_RESTARTS = 20, 1000
 Operator = Callable[[jax.Array], jax.Array]
 
 
-def fixed_point(it: Iteration, operands: Arrays) -> list[Any]:
-    """`loop`, with the derivative of the fixed point that it finds."""
+def fixed_point(
+    it: Iteration, operands: Arrays, has_failed: Callable[[Arrays], Any] | None = None
+) -> list[Any]:
+    """`loop`, with the derivative of the fixed point that it finds.
+
+    That is NaN if the loop `has_failed`, given its results; and with no such test, if the fixed
+    point is not near. The history has no derivative, and gets NaN too.
+    """
 
     def push(operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
         outs = solve(*operands)
         point = (*operands[: it.n_consts], *outs[: it.n_carry], outs[-2] - 1)
-        return outs, [*_tangents(it, point, tangents), *[None] * (len(outs) - it.n_carry)]
+        found, unknown = _tangents(it, point, tangents)
+        if has_failed is not None:
+            failed = has_failed(outs)
+        else:
+            failed = any(unknown) and _is_far(it, unknown, point, it.split(operands).carry)
+        found = [t if t is None else t * jnp.where(failed, jnp.nan, 1.0) for t in found]
+        return outs, [*found, *_unknowable(it, tangents), None, None]
 
     solve = with_rule(lambda *operands: loop(it, operands), push)
     return solve(*operands)
 
 
-def _tangents(it: Iteration, point: Arrays, given: Arrays) -> Arrays:
-    """The carry's tangents, at `point`: the arguments of a pass that starts at the fixed point."""
+def _unknowable(it: Iteration, tangents: Arrays) -> Arrays:
+    """The history's tangents. A cotangent of zero for it spoils nothing, as `jacrev` needs."""
+    moved = it.groups(it.perturbed(present(tangents)).results)[1]
+    types = scatter(select(it.history_types, moved), tuple(moved))
+    given = [t if t is None else type_of(t) for t in tangents]
+
+    def spoil(likes: Arrays) -> Any:
+        def run(_: Arrays, vector: Arrays) -> Arrays:
+            is_moved = jnp.array([(x != 0).any() for x in vector if x is not None], bool).any()
+            return [t and zeros(t) + jnp.where(is_moved, jnp.nan, 0.0) for t in likes]
+
+        return run
+
+    return LinearMap(spoil(types), spoil(given), ())((), tangents, types)
+
+
+def _is_far(it: Iteration, unknown: Mask, point: Arrays, start: Arrays) -> Any:
+    point, start = lax.stop_gradient((point, start))
+    before, after, first = (
+        _ravel(select(carry, unknown))[0]
+        for carry in (it.split(point).carry, it.step(*point)[: it.n_carry], start)
+    )
+    (step,) = _inverse(it, unknown).forward(point, [after - before])
+    size = jnp.maximum(abs(before).max(), abs(first).max())
+    return ~(abs(step).max() <= NEAR_A_FIXED_POINT * size)
+
+
+def _tangents(it: Iteration, point: Arrays, given: Arrays) -> tuple[Arrays, Mask]:
+    """The carry's tangents, and which of its leaves are unknowns.
+
+    `point` has the arguments of a pass that starts at the fixed point.
+    """
     n, d_consts = it.n_carry, given[: it.n_consts]
     if not any(present(d_consts)):
-        return [None] * n
+        return [None] * n, ()
     perturbed = it.perturbed(present(given)).results[:n]
     others = (False,) * (it.n_results + 1 - n)
     wrt = (*[False] * it.n_consts, *perturbed, False)
@@ -61,11 +106,11 @@ def _tangents(it: Iteration, point: Arrays, given: Arrays) -> Arrays:
 
     direct = push([None] * n)
     if not any(unknown):
-        return direct
+        return direct, unknown
     b, unravel = _ravel(or_zeros(select(direct, unknown), select(it.carry_types, unknown)))
     (solution,) = _inverse(it, unknown)(point, [b], [b])
     solved = unravel(solution)
-    return scatter(solved, unknown, push(scatter(solved, unknown)))
+    return scatter(solved, unknown, push(scatter(solved, unknown))), unknown
 
 
 def _ravel(leaves: Arrays) -> tuple[jax.Array, Callable[[jax.Array], Arrays]]:

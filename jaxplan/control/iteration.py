@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplan.control.nans import Watch
 from jaxplan.control.setting import current_backend
 from jaxplan.control.tracing.forward_mode import push_jointly
 from jaxplan.control.tracing.staging import (
@@ -59,8 +60,7 @@ class Iteration:
     limit: int | None
     stops: bool
     """Whether it may take fewer than `limit` passes."""
-    watch: Mask
-    """The leaves of the carry in which a NaN stops it."""
+    watch: Watch | None = None
     record_every: int = 1
     tangents: frozenset[int] = frozenset()
     """The places of the operands that are tangents of others."""
@@ -146,7 +146,9 @@ class Iteration:
     def stop_together(self, laned: Mask) -> bool:
         """Whether lanes that differ in these operands are sure to take the same passes."""
         flow, done_differs = self.batched(laned)
-        return not (done_differs or any(both(self.watch, flow.results[: self.n_carry])))
+        return not (
+            done_differs or any(flow.operands[i] for i in (self.watch.places if self.watch else ()))
+        )
 
     def are_tangents(self, operands: Mask) -> bool:
         return self.tangents.issuperset(select(range(len(operands)), operands))
@@ -159,7 +161,7 @@ class Iteration:
     def counted(self) -> "Iteration":
         """For when the number of passes is known: nothing stops this early."""
         step = Staged(lambda *args: (*self.step(*args)[:-1], False), self.step.in_types)
-        return replace(self, step=step, watch=(False,) * self.n_carry)
+        return replace(self, step=step, watch=None)
 
     @memoised
     def as_differentiated(self, wrt: Mask) -> "Iteration":
@@ -187,7 +189,7 @@ class Iteration:
             tangents=frozenset([*(places[0][i] for i in self.tangents), *added]),
             n_consts=self.n_consts + sum(masks.consts),
             n_carry=n + sum(masks.carry),
-            watch=(*self.watch, *[False] * sum(masks.carry)),
+            watch=self.watch and self.watch.moved(places[0].__getitem__),
         )
 
     @memoised
@@ -246,7 +248,7 @@ class Iteration:
             self,
             step=Staged(step, (*types.consts, *extra, *types.carry, *types.rows, COUNT)),
             n_consts=self.n_consts + len(extra),
-            watch=(False,) * self.n_carry,
+            watch=None,
         )
 
 

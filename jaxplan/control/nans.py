@@ -1,9 +1,10 @@
-"""Looking for NaN in arrays, in the forms that XLA runs fastest."""
+"""The signs of a NaN that stop a loop, and looking for them in the forms that XLA runs fastest."""
 
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,40 @@ _FEW = 4
 _PARTS = 16
 _MANY = 16_384
 """Elements, from which a product is quicker than adding `_PARTS` parts."""
+
+
+class Watch(NamedTuple):
+    """Where a loop looks after every 16th pass. Places are those of its operands."""
+
+    leaves: tuple[tuple[int, int], ...]
+    """Leaves of the carry, each with a const that marks the elements that started as NaN."""
+    blind: int | None
+    """A flag in the carry: the last pass compared a NaN to tell whether it was done."""
+    needs_both: bool
+
+    @property
+    def places(self) -> list[int]:
+        return [place for pair in self.leaves for place in pair] + [self.blind or 0] * (
+            self.blind is not None
+        )
+
+    def moved(self, to: Callable[[int], int]) -> "Watch":
+        leaves = tuple((to(leaf), to(marks)) for leaf, marks in self.leaves)
+        return Watch(leaves, None if self.blind is None else to(self.blind), self.needs_both)
+
+    def signs(self, operands: Arrays, lanes: int = 0) -> tuple[Any, Any]:
+        """Whether a number has turned NaN, and the flag, for each lane of the carry."""
+        fresh = [jnp.where(operands[marks], 0, operands[leaf]) for leaf, marks in self.leaves]
+        is_blind = np.False_ if self.blind is None else operands[self.blind]
+        return has_nan(fresh, lanes), is_blind if lanes else is_blind.any()
+
+    def stops(self, has_turned: Any, is_blind: Any) -> Any:
+        return has_turned & is_blind if self.needs_both else has_turned | is_blind
+
+
+def is_alarming(watch: Watch | None, operands: Arrays, lanes: int = 0) -> Any:
+    """Whether a loop with these consts and this carry has to stop."""
+    return np.False_ if watch is None else watch.stops(*watch.signs(operands, lanes))
 
 
 def has_nan(leaves: Arrays, lanes: int = 0) -> Any:

@@ -53,7 +53,11 @@ class KernelExecutionFailed(ExecutionError):
 
 
 class LoopError(ExecutionError):
-    """A loop's carry changed type, or the loop reached its cap under `on_cap="raise"`."""
+    """A loop's carry changed type, or the loop ended unfinished."""
+
+
+class LoopWarning(RuntimeWarning):
+    """A loop with `on_cap="warn"` ended unfinished."""
 
 
 class BranchError(ExecutionError):

@@ -1,6 +1,8 @@
 """`Graph`: the methods that an experiment is written with."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -15,6 +17,7 @@ from jaxplan.graph.ref import Ref
 from jaxplan.graph.results import LoopResult, Next, StreamResult
 from jaxplan.graph.stages import Evolving, check_stages, stage_body, stage_kind
 from jaxplan.graph.template import Use
+from jaxplan.graph.walk import rewrite
 
 
 class Graph:
@@ -96,7 +99,7 @@ class Graph:
         max_iterations: int | None = None,
         over: Any = None,
         gradient: Literal["passes", "implicit"] = "passes",
-        on_cap: Literal["warn", "raise", "ignore"] = "warn",
+        on_cap: Literal["raise", "warn", "ignore", "nan"] | None = None,
         record_every: int = 1,
         save_every: int | None = None,
         *,
@@ -106,16 +109,21 @@ class Graph:
 
         The body returns the new carry, or `Next(carry, until=, record=)`. The result has `carry`,
         `iterations`, `status`, `history` and `history_mask`.
+
+        A loop whose `until` never fires raises `LoopError`, unless an output or an effect depends
+        on its `status`, or `on_cap` says what to do instead.
         """
         draft = self._draft
         with draft.node(id, checks.stem(body, "loop")) as id:
             checks.choice(gradient, ("passes", "implicit"), "gradient", id)
-            checks.choice(on_cap, ("warn", "raise", "ignore"), "on_cap", id)
+            if on_cap is not None:
+                checks.choice(on_cap, ("raise", "warn", "ignore", "nan"), "on_cap", id)
 
             def build(carry: Any, row: Any) -> tuple[Any, ...]:
                 result = body(carry) if over is None else body(carry, row)
                 result = result if isinstance(result, Next) else Next(result)
-                return result.carry, result.until, result.record
+                verdict = () if result.status is None else (result.status,)
+                return result.carry, result.until, result.record, *verdict
 
             node = nodes.Loop(
                 id=id,
@@ -130,6 +138,23 @@ class Graph:
             checks.loop(node)
             record = node.body.results[2].tree()
             return draft.add(node, LoopResult(_like(init), None, None, record, None))
+
+    @contextmanager
+    def tentative(self) -> Iterator[None]:
+        """A context for a computation whose result is thrown away if it is not finite.
+
+        Each loop that is made in it gets `on_cap="nan"`, unless it has `"ignore"`. So a solver
+        that rejects a point at which an inner solve is unfinished neither raises nor is marked.
+        """
+
+        def excused(node: nodes.Node) -> nodes.Node:
+            is_excused = isinstance(node, nodes.Loop) and node.on_cap != "ignore"
+            return replace(node, on_cap="nan") if is_excused else node  # type: ignore[call-arg]
+
+        made = self._draft.scopes[-1].nodes
+        start = len(made)
+        yield
+        made[start:] = rewrite(nodes.Body((), tuple(made[start:]), ()), excused).nodes
 
     def branch(
         self,

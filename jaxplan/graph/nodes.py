@@ -94,11 +94,15 @@ class Key(Node):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Loop(Node):
-    """args: (init, over). Body: (carry, row) -> (carry, until, record). Absent parts are None."""
+    """args: (init, over). Body: (carry, row) -> (carry, until, record), and a status if it has one.
+
+    Absent parts are None. The compiler replaces an `on_cap` of None, by `"report"` if the loop's
+    status is used.
+    """
 
     max_iterations: int | None
     gradient: Literal["passes", "implicit"]
-    on_cap: Literal["warn", "raise", "ignore"]
+    on_cap: Literal["raise", "warn", "ignore", "nan", "report"] | None
     record_every: int
     save_every: int | None
 
@@ -113,6 +117,14 @@ class Loop(Node):
     @property
     def has_record(self) -> bool:
         return not self.body.results[2].is_none
+
+    @property
+    def has_verdict(self) -> bool:
+        return len(self.body.results) > 3
+
+    @property
+    def may_not_finish(self) -> bool:
+        return self.has_until or self.has_verdict
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxplan.core.errors import KernelExecutionFailed
@@ -84,3 +86,20 @@ def take(node: Index, operand: Any, arrays: Sequence[Any], index: Sequence[Any])
             if isinstance(index[place], int) and not -size <= index[place] < size:
                 raise IndexError(f"index {index[place]} is outside axis {axis}, of size {size}")
         return operand[items]
+
+
+def outside(
+    operand: Any, arrays: Sequence[Any], index: Sequence[Any]
+) -> list[tuple[Any, Any, int]]:
+    """For each index array: whether it leaves its axis, an entry that does, and the axis's size."""
+    if not is_array(operand):
+        return []
+    places = [place for place, item in enumerate(index) if item is Marker.OPERAND]
+    axes, found = indexed_axes(index, operand.ndim), []
+    for place, array in zip(places, map(jnp.ravel, arrays), strict=True):
+        if array.dtype.kind in "iu" and array.size:
+            size, limits = operand.shape[axes[place]], np.iinfo(array.dtype)
+            is_out = (array < max(-size, limits.min)) | (array > max(min(size - 1, limits.max), 0))
+            is_out |= size == 0
+            found.append((is_out.any(), array[jnp.argmax(is_out)], size))
+    return found

@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True, eq=False)
 class Next:
-    """A loop body's result: the new carry, whether to stop, and a value for the history."""
+    """A loop body's result: the new carry, whether to stop, and a value for the history.
+
+    `status` is the body's own verdict, as a `Status`. If that of the last pass is not `DONE`, it
+    becomes the loop's status, and the loop counts as unfinished.
+    """
 
     carry: Any
     until: Any = None
     record: Any = None
+    status: Any = None
 
 
 class LoopResult(NamedTuple):

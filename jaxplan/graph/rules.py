@@ -1,14 +1,23 @@
 """What loops, branches, maps and streams require of their values, and the errors that say so."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplan.core.errors import BranchError, GraphError, LoopError
-from jaxplan.core.values import data_mask, describe, is_array, leaf_names, split
+from jaxplan.core.errors import (
+    BranchError,
+    GraphError,
+    KernelExecutionFailed,
+    LoopError,
+    LoopWarning,
+)
+from jaxplan.core.status import Status
+from jaxplan.core.values import data_mask, describe, is_array, is_float, leaf_names, split
 from jaxplan.graph.nodes import Branch, Loop, Node, Stream
 
 
@@ -63,10 +72,95 @@ def carry_mismatch(node: Node, where: str, before: str, after: str) -> LoopError
     )
 
 
-def cap_reached(node: str, passes: int, place: str = "") -> LoopError:
+def check_verdict(node: Loop, status: Any) -> None:
+    if not is_array(status) or status.shape != () or status.dtype.kind not in "iu":
+        raise LoopError(
+            f"the status of loop {node.id!r} must be one integer, but is {describe(status)}.",
+            "Give a jp.Status, as in jnp.where(failed, jp.Status.NAN, jp.Status.DONE).",
+            node.id,
+        )
+
+
+class Ending(IntEnum):
+    """Whether a loop has finished, or else why not."""
+
+    FINISHED = 0
+    CAP = 1
+    NAN = 2
+    VERDICT = 3
+    """Its body gave a status that is not `DONE`."""
+
+
+def ending(node: Loop, fired: Any, has_nan: Any, verdict: Any = Status.DONE) -> tuple[Any, Any]:
+    """A loop's status and its `Ending`, as int32. `has_nan`: it ended with a sign of NaN."""
+    xp: Any = jnp if any(isinstance(x, jax.Array) for x in (fired, has_nan, verdict)) else np
+    is_waiting = xp.logical_not(fired) & node.has_until
+    status = xp.where(has_nan, Status.NAN.value, xp.where(is_waiting, Status.CAPPED.value, 0))
+    why = xp.where(is_waiting, xp.where(has_nan, Ending.NAN.value, Ending.CAP.value), 0)
+    if node.has_verdict:
+        status = xp.where(verdict == 0, status, verdict)
+        why = xp.where((verdict == 0) | is_waiting, why, Ending.VERDICT.value)
+    return status.astype(np.int32), why.astype(np.int32)
+
+
+def has_turned_nan(init: Any, carry: Any) -> bool:
+    """Whether an element that started as a number is NaN. In the shell, a leaf may change shape."""
+
+    def has_turned(first: Any, last: Any) -> bool:
+        xp: Any = jnp if isinstance(last, jax.core.Tracer) else np
+        was_nan = jnp.isnan(first) if isinstance(first, jax.core.Tracer) else np.isnan(first)
+        was_nan = was_nan if np.shape(first) == last.shape else was_nan.any()
+        return bool((xp.isnan(last) & ~was_nan).any())
+
+    pairs = zip(jax.tree.leaves(init), jax.tree.leaves(carry), strict=True)
+    return any(has_turned(first, last) for first, last in pairs if is_float(last))
+
+
+def unfinished(node: str, why: int, passes: int, place: str = "") -> LoopError:
+    problem, fix = {
+        Ending.CAP: (
+            f"reached its cap of {passes} passes before its until fired",
+            "Raise max_iterations",
+        ),
+        Ending.NAN: (
+            f"met a NaN, and its until had not fired after {passes} passes",
+            "Find where the NaN comes from",
+        ),
+        Ending.VERDICT: (
+            f"gave up after {passes} passes, with a status that is not DONE",
+            "Give it a better start, a looser tolerance or more passes",
+        ),
+    }[Ending(why)]
     return LoopError(
-        f"loop {node!r} reached its cap of {passes} passes before its until fired{place}.",
-        'Raise max_iterations, or pass on_cap="warn" and read the status.',
+        f"loop {node!r} {problem}{place}.",
+        f'{fix}, or use its status. If the cap is a budget, pass on_cap="ignore".',
+        node,
+    )
+
+
+def describe_unfinished(loop: str) -> str:
+    rows = getattr(loop, "rows", None)
+    where = f" in {rows[0]:,} of {rows[1]:,} rows" if rows else ""
+    return f"loop {str(loop)!r} ended unfinished{where}: it reached its cap, met a NaN or gave up."
+
+
+def warn_of(loops: Iterable[str]) -> None:
+    """Give the warning of each unfinished loop that has `on_cap="warn"`."""
+    for loop in loops:
+        if getattr(loop, "warns", False):
+            warnings.warn(describe_unfinished(loop), LoopWarning, stacklevel=2)
+
+
+def spoilt(tree: Any, flag: Any) -> Any:
+    """`tree` with NaN for its floats, and for their derivatives, if `flag` is set."""
+    factor = jnp.where(flag, jnp.nan, 1.0)
+    return jax.tree.map(lambda x: x * factor if is_float(x) else x, tree)
+
+
+def outside_axis(node: str, index: int, size: int, place: str = "") -> KernelExecutionFailed:
+    return KernelExecutionFailed(
+        f"node {node!r} failed in indexing: index {index} is outside an axis of size {size}{place}.",
+        'To clamp or fill instead, write g.call(jnp.take, x, index, mode="clip").',
         node,
     )
 

@@ -56,3 +56,13 @@ def rewrite(
 
     params = templates(body.params)
     return Body(params, tuple(map(visit, body.nodes)), templates(body.results), body.label)
+
+
+def ancestors(body: Body, result: Template, is_included: Callable[[Node], bool]) -> list[Node]:
+    """The nodes of `body` that `result` comes from, as far back as they are included."""
+    wanted, found = {use.node for use in result.uses()}, []
+    for node in reversed(body.nodes):
+        if node.id in wanted and is_included(node):
+            wanted.update(use.node for use in needs(node))
+            found.append(node)
+    return found[::-1]

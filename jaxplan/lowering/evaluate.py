@@ -58,7 +58,7 @@ def _map(node: nodes.Map, frame: Frame) -> Any:
     found: list[Skeleton] = []
 
     def one_row(row: Arrays, number: Any) -> tuple[Arrays, Report]:
-        (result,), report = frame.run(node.body, skeleton.fill(row), row=number)
+        (result,), report = frame.run(node.body, skeleton.fill(row), rows=count, row=number)
         outs, result_skeleton = split(result)
         found.append(result_skeleton)
         return outs, report

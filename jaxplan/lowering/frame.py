@@ -20,6 +20,8 @@ class Findings:
 
     selectors: dict[int, str | type] = field(default_factory=dict)
     """For each branch that can fault, its selector's label, or else `bool` or `int`."""
+    rows: dict[int, int] = field(default_factory=dict)
+    """For each node in a map that can fault or be reported, the rows of all the maps around it."""
     slices: set[tuple[int, int | None, Any]] = field(default_factory=set)
     """`(range, size, fit)`: the executable holds while that range has that `fit` to that size."""
 
@@ -54,6 +56,8 @@ class Frame:
     halted: Any = None
     """Whether a scope around this one has a fault already, if it can."""
     report: Report = NOTHING
+    rows: int | None = None
+    """Those of all the maps around it."""
 
     def read(self, template: Template) -> Any:
         return template.fill(self.values, to_jax)
@@ -63,8 +67,10 @@ class Frame:
             self.values[node.id] = self.context.evaluate(node, self)
         return [self.read(result) for result in body.results]
 
-    def run(self, body: Body, *args: Any, **place: Any) -> tuple[list[Any], Report]:
-        """Trace a body within this one. `place` is its `index` or `row`, if it has one."""
+    def run(
+        self, body: Body, *args: Any, rows: int | None = None, **place: Any
+    ) -> tuple[list[Any], Report]:
+        """Trace a body within this one. `place` is its `index`, or its `row` among `rows`."""
         values: dict[str, Any] = {}
         for pattern, arg in zip(body.params, args, strict=True):
             values |= pattern.match(arg)
@@ -74,6 +80,7 @@ class Frame:
             position=(*self.position, *place.values()),
             halted=self.is_halted(),
             report=NOTHING,
+            rows=self.rows if rows is None else rows * (self.rows or 1),
             **place,
         )
         return inner.evaluate(body), inner.report
@@ -87,7 +94,16 @@ class Frame:
     def add(self, report: Report) -> None:
         self.report = self.report.then(report)
 
-    def fail_if(self, condition: Any, node: Node, detail: Any) -> None:
-        fields = (self.context.sites[node.id], self.index + 1, self.row + 1, detail)
+    def fail_if(self, condition: Any, node: Node, detail: Any, cause: Any = 0) -> None:
+        fields = (self._site(node), self.index + 1, self.row + 1, detail, cause, 1)
         fault = jnp.stack([jnp.asarray(x).astype(np.int32) for x in fields])
         self.add(Report(jnp.where(condition, fault, NO_FAULT), {}))
+
+    def report_if(self, is_unfinished: Any, node: Node) -> None:
+        self.add(Report(None, {self._site(node): jnp.asarray(is_unfinished, np.int32)}))
+
+    def _site(self, node: Node) -> int:
+        site = self.context.sites[node.id]
+        if self.rows is not None:
+            self.context.findings.rows[site] = self.rows
+        return site

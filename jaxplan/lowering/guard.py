@@ -1,6 +1,5 @@
-"""Raising a region's fault, under any transformation."""
+"""Raising a region's fault and giving its warnings, under any transformation."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,41 +7,50 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import io_callback
+from jax.interpreters import partial_eval as pe
 
 from jaxplan.control.tracing.primitive import define, target
-from jaxplan.control.tracing.staging import Arrays, Mask
-from jaxplan.core.values import is_inexact
-from jaxplan.lowering.report import Fault
+from jaxplan.control.tracing.staging import Arrays, Mask, spread
+from jaxplan.core.values import flatten, is_inexact
+from jaxplan.graph.rules import spoilt
+from jaxplan.lowering.report import Report
 
-Explain = Callable[[Fault, tuple[int, ...]], Exception]
-"""The error for a fault in a lane."""
+React = Callable[[Report], None]
+"""Raises or warns. The report's arrays are NumPy's, with an axis first for each `vmap`."""
 
 
-def guard(fault: Any, outs: Arrays, explain: Explain) -> Arrays:
+def guard(report: Report, outs: Arrays, react: React) -> Arrays:
     """`outs`, unless there is a fault."""
-    if not isinstance(fault, jax.core.Tracer):
-        _check(fault, explain)
+    leaves, structure = flatten(report)
+    if not any(isinstance(x, jax.core.Tracer) for x in leaves):
+        _on_host(*leaves, structure=structure, react=react)
         return outs
-    (is_sound,) = guard_p.bind(fault, explain=explain)
-    return _depend_on(is_sound, outs)
+    (is_sound,) = guard_p.bind(*leaves, structure=structure, react=react)
+    return outs if report.fault is None else _depend_on(is_sound, outs)
 
 
-def _check(faults: Any, explain: Explain) -> np.ndarray:
-    """Raise the fault of the first lane that has one."""
-    faults = np.asarray(faults)
-    if faults.any():
-        lane = tuple(map(int, np.argwhere(faults[..., 0])[0]))
-        raise explain(Fault(*map(int, faults[lane])), lane)
-    return np.ones(faults.shape[:-1], bool)
+def _is_sound(report: Report) -> Any:
+    if report.fault is not None:
+        return report.fault[..., 0] == 0
+    return np.ones(next(iter(report.capped.values())).shape, bool)
+
+
+def _on_host(*leaves: Any, structure: Any, react: React) -> np.ndarray:
+    arrays = list(map(np.asarray, leaves))
+    report = structure.unflatten(arrays)
+    if any(x.any() for x in arrays):
+        react(report)
+    return _is_sound(report)
 
 
 @jax.jit
 def _depend_on(is_sound: Any, outs: Arrays) -> Arrays:
-    """XLA drops a check whose result is unused. So values and gradients are made to use it."""
+    """What uses the results waits for the check. Where none can be made, a fault shows in them."""
 
     def poison(x: Any) -> Any:
         if is_inexact(x):
-            return x * jnp.where(is_sound, 1.0, jnp.nan)
+            return spoilt(x, ~is_sound)
         if jax.dtypes.issubdtype(x.dtype, jnp.integer):
             limits = jnp.iinfo(x.dtype)
             return jnp.where(is_sound, x, x.dtype.type(limits.min or limits.max))
@@ -51,29 +59,40 @@ def _depend_on(is_sound: Any, outs: Arrays) -> Arrays:
     return [poison(x) for x in outs]
 
 
-def _raise_from_device(faults: Any, *, explain: Explain) -> Arrays:
-    is_sound, where = faults[..., 0] == 0, target()
+def _from_device(*leaves: Any, structure: Any, react: React) -> Arrays:
+    report, where = structure.unflatten(leaves), target()
+    is_sound = jnp.asarray(_is_sound(report))
     if where and where.is_export:  # An exported function cannot call back. A fault shows as NaN.
         return [is_sound]
-    check = functools.partial(_check, explain=explain)
-    # A callback costs hundreds of microseconds, so it is reached only on a fault.
-    return [
-        lax.cond(
-            is_sound.all(),
-            lambda: is_sound,
-            lambda: jax.pure_callback(check, jax.ShapeDtypeStruct(is_sound.shape, bool), faults),
-        )
-    ]
+
+    def call_back() -> Any:
+        def check(*leaves: Any) -> np.ndarray:
+            return _on_host(*leaves, structure=structure, react=react)
+
+        # XLA would drop a pure callback whose result is unused, as in the Hessian of a line.
+        return io_callback(check, jax.ShapeDtypeStruct(is_sound.shape, bool), *leaves)
+
+    # A callback costs hundreds of microseconds, so it is reached only when there is news.
+    is_quiet = jnp.stack([is_sound.all(), *((x == 0).all() for x in report.capped.values())]).all()
+    return [lax.cond(is_quiet, lambda: is_sound, call_back)]
 
 
-def _batch(args: Arrays, mask: Mask, size: int, *, explain: Explain) -> tuple[Arrays, Mask]:
-    return guard_p.bind(*args, explain=explain), mask
+def _result_types(*types: Any, structure: Any, **_: Any) -> Arrays:
+    report = structure.unflatten(types)
+    shape = types[0].shape if report.fault is None else report.fault.shape[:-1]
+    return [jax.ShapeDtypeStruct(shape, np.bool_)]
+
+
+def _batch(args: Arrays, mask: Mask, size: int, **params: Any) -> tuple[Arrays, Mask]:
+    return guard_p.bind(*spread(args, mask, (True,) * len(mask), size), **params), (True,)
 
 
 guard_p = define(
     "jaxplan_guard",
-    _raise_from_device,
-    lambda faults, explain: [jax.ShapeDtypeStruct(faults.shape[:-1], np.bool_)],
+    _from_device,
+    _result_types,
     _batch,
-    impl=lambda faults, explain: [jnp.asarray(_check(faults, explain))],
+    impl=lambda *leaves, **params: [jnp.asarray(_on_host(*leaves, **params))],
 )
+# It is never dead code. An effect would say so too, but would slow every call of the user's `jit`.
+pe.dce_rules[guard_p] = lambda _, *rest: ([True] * len(rest[-1].invars), rest[-1])

@@ -9,10 +9,11 @@ import numpy as np
 from jaxplan.control.implicit import fixed_point
 from jaxplan.control.iteration import COUNT, Iteration
 from jaxplan.control.loop import loop
-from jaxplan.control.nans import has_nan
+from jaxplan.control.nans import Watch, has_nan
 from jaxplan.control.tracing.capture import Captured, capture
 from jaxplan.control.tracing.staging import Arrays, Staged, scatter, select, type_of, zeros
-from jaxplan.core.status import NAN_CHECK_EVERY, Status
+from jaxplan.core.blindness import may_be_blind, with_blindness
+from jaxplan.core.status import Status
 from jaxplan.core.values import Skeleton, describe, flatten, is_inexact, leaf_names, split
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Loop
@@ -25,7 +26,7 @@ from jaxplan.lowering.segment import saved_loop
 
 
 class Pass(NamedTuple):
-    """A traced body: `(*carry, *row, index) -> (*carry, *record, *report, until)`."""
+    """A traced body: `(*carry, *row, index) -> (*carry, *record, *report, *verdict, until)`."""
 
     body: Captured
     carry_types: Arrays
@@ -36,6 +37,16 @@ class Pass(NamedTuple):
     """An empty report, of the structure that the body gives."""
 
 
+class Notes(NamedTuple):
+    """What a loop carries beside the user's carry. A part is None where it is not needed."""
+
+    report: Report
+    verdict: Any
+    fired: Any
+    """The primitive's `done` is also set by a fault, and on some backends by a NaN."""
+    is_blind: Any
+
+
 def evaluate_loop(node: Loop, frame: Frame) -> LoopResult:
     init, over = map(frame.read, node.args)
     limit = rules.pass_limit(node, over)
@@ -44,21 +55,20 @@ def evaluate_loop(node: Loop, frame: Frame) -> LoopResult:
     carry: Arrays = unify.cast_all(leaves, traced.carry_types)
     history: Arrays
     if limit == 0:
-        history, passes, done = (
-            [zeros(t, 0) for t in traced.record_types],
-            jnp.int32(0),
-            jnp.bool_(0),
-        )
+        history, passes = [zeros(t, 0) for t in traced.record_types], jnp.int32(0)
+        status, why = map(jnp.asarray, rules.ending(node, False, False))
     else:
-        carry, history, passes, done = _run(node, frame, traced, carry, split(over)[0], limit)
+        carry, history, passes, status, why = _run(
+            node, frame, traced, carry, split(over)[0], limit
+        )
 
-    ended = jnp.where(done | (not node.has_until), Status.DONE.value, Status.CAPPED.value)
-    status = jnp.where(has_nan(carry), Status.NAN.value, ended).astype(np.int32)
-    is_capped = status == Status.CAPPED.value
-    if node.has_until and node.on_cap == "raise":
-        frame.fail_if(is_capped, node, passes)
-    elif node.has_until and node.on_cap == "warn" and frame.context.reports_caps:
-        frame.add(Report(None, {frame.context.sites[node.id]: is_capped}))
+    if node.may_not_finish:
+        if node.on_cap in ("raise", None):
+            frame.fail_if(why != 0, node, passes, why)
+        elif node.on_cap == "warn" or (node.on_cap == "report" and frame.context.reports_caps):
+            frame.report_if(why != 0, node)
+        elif node.on_cap == "nan":
+            carry, history = rules.spoilt((carry, history), why != 0)
 
     result = LoopResult(unify.fill(treedef, traced.carry_types, carry), passes, status, None, None)
     if limit is None or not node.has_record:
@@ -77,15 +87,18 @@ def _trace(node: Loop, frame: Frame, init: Any, over: Any) -> Pass:
     def body(*args: Any) -> Arrays:
         n = len(args) - len(rows) - 1
         before, row = unify.fill(treedef, types, args[:n]), row_skeleton.fill(args[n:-1])
-        (after, until, record), report = frame.run(node.body, before, row, index=args[-1])
+        (after, until, record, *verdict), report = frame.run(node.body, before, row, index=args[-1])
         if node.has_until:
             rules.check_until(node, until)
+        if node.has_verdict:
+            rules.check_verdict(node, *verdict)
         common = _common_types(node, before, after)
         data, skeleton = split(record)
         data = [jnp.asarray(x) for x in data]
         found[:] = common, skeleton, [type_of(x) for x in data], report.cleared()
         carry = unify.cast_all(jax.tree.leaves(after), common)
-        return (*carry, *data, *jax.tree.leaves(report), until if node.has_until else False)
+        notes = (*jax.tree.leaves(report), *(jnp.asarray(x, np.int32) for x in verdict))
+        return (*carry, *data, *notes, until if node.has_until else False)
 
     row_types = [unify.leaf_type(x, x.shape[1:]) for x in rows]
     while True:
@@ -120,63 +133,81 @@ def _common_types(node: Loop, before: Any, after: Any) -> Arrays:
 
 def _run(
     node: Loop, frame: Frame, traced: Pass, init: Arrays, rows: Arrays, limit: int | None
-) -> tuple[Arrays, Arrays, Any, Any]:
-    """`(carry, history, passes, done)`. What the passes report is added to `frame`."""
+) -> tuple[Arrays, Arrays, Any, Any, Any]:
+    """`(carry, history, passes, status, ending)`. What the passes report is added to `frame`."""
     # A leaf that the body only passes on is a constant: it needs no select, tape or linear solve.
     changes = tuple(source != i for i, source in enumerate(traced.body.forwards[: len(init)]))
     unchanged = tuple(not c for c in changes)
-    fixed = select(init, unchanged)
+    fixed, moving = select(init, unchanged), select(init, changes)
     # After a fault the values mean nothing, and a loop on them might never end.
-    halted = frame.is_halted()
+    halted = frame.is_halted() if node.has_until else None
     has_inner_loop = any(isinstance(inner, Loop) for inner in all_nodes(node.body.nodes))
     stops = node.has_until or (has_inner_loop and traced.report.fault is not None)
-    deadlines = [] if halted is None or not node.has_until else [(halted, 1)]
-    if node.has_until and any(map(is_inexact, fixed)):
-        deadlines.append((has_nan(fixed), NAN_CHECK_EVERY))
 
-    report, report_def = flatten(traced.report)
-    groups = (
-        traced.body.consts,
-        fixed,
-        [flag for flag, _ in deadlines],
-        select(init, changes),
-        report,
+    can_be_blind = node.has_until and may_be_blind(traced.body.jaxpr, -1)
+    is_watched = node.has_until and (can_be_blind or limit is None)
+    was_nan = [jnp.isnan(x) for x in moving if is_inexact(x)]
+    notes = Notes(
+        traced.report,
+        np.int32(Status.DONE) if node.has_verdict else None,
+        np.False_ if is_watched else None,
+        np.False_ if can_be_blind else None,
     )
-    operands, structure = flatten((*groups, rows))
-    n_carry, n_records = sum(changes), len(traced.record_types)
+    consts = traced.body.consts, fixed, halted, was_nan if is_watched else []
+    operands, structure = flatten((consts, moving, notes, rows))
+    n_records, report_def = len(traced.record_types), flatten(traced.report)[1]
 
     def step(*args: Any) -> Arrays:
-        consts, fixed, flags, carry, earlier, row = structure.unflatten(args[:-1])
-        carry = scatter(carry, changes, scatter(fixed, unchanged))
-        *outs, done = traced.body.fn(*consts, *carry, *row, args[-1])
+        (consts, fixed, halted, _), carry, earlier, row = structure.unflatten(args[:-1])
+        given = (*consts, *scatter(carry, changes, scatter(fixed, unchanged)), *row, args[-1])
+        (*outs, fired), is_blind = with_blindness(traced.body.jaxpr, given, -1)
+        verdict = outs.pop() if node.has_verdict else None
         carry, rest = select(outs[: len(init)], changes), outs[len(init) :]
         now = report_def.unflatten(rest[n_records:])
-        for flag, (_, passes) in zip(flags, deadlines, strict=True):
-            done = done | (flag & (args[-1] >= passes - 1))
+        done = fired if halted is None else fired | halted
         if now.fault is not None and stops:
             done = done | now.has_fault
-        so_far = report_def.unflatten(earlier).then(now)
-        return (*carry, *jax.tree.leaves(so_far), *rest[:n_records], done)
+        notes = Notes(
+            earlier.report.then(now),
+            verdict,
+            fired if is_watched else None,
+            is_blind if can_be_blind else None,
+        )
+        return (*carry, *jax.tree.leaves(notes), *rest[:n_records], done)
 
-    n_consts = len(operands) - n_carry - len(report) - len(rows)
-    types = [type_of(x) for x in operands[: len(operands) - len(rows)]]
-    watch = [node.has_until and is_inexact(x) for x in select(init, changes)]
+    (*_, marks), places, noted, _ = structure.unflatten(range(len(operands)))
+    floats = select(places, map(is_inexact, moving))
+    watch = Watch(tuple(zip(floats, marks, strict=False)), noted.is_blind, limit is not None)
+    n_consts, n_fixed = len(jax.tree.leaves(consts)), len(operands) - len(rows)
+    types = [type_of(x, x.shape[i >= n_fixed :]) for i, x in enumerate(operands)]
     it = Iteration(
         name=node.id,
-        step=Staged(step, (*types, *[type_of(x, x.shape[1:]) for x in rows], COUNT)),
+        step=Staged(step, (*types, COUNT)),
         n_consts=n_consts,
-        n_carry=n_carry + len(report),
+        n_carry=n_fixed - n_consts,
         limit=limit,
         stops=stops,
-        watch=(*watch, *[False] * len(report)),
+        watch=watch if is_watched and watch.places else None,
         record_every=node.record_every,
     )
+
+    def ended(outs: Arrays, has_sign: Any) -> tuple[Any, Any]:
+        """The status and the ending. A derivative rule holds this, so it must hold no array."""
+        fired = outs[-1] if noted.fired is None else outs[noted.fired - n_consts]
+        verdict = Status.DONE if noted.verdict is None else outs[noted.verdict - n_consts]
+        return rules.ending(node, fired, has_sign, verdict)
+
     context = frame.context
     if node.save_every and node.id in context.saved:
         site, place = context.sites[node.id], (context.lane, *frame.position)
-        *outs, passes, done = saved_loop(it, operands, site, node.save_every, traced.record, place)
+        outs = saved_loop(it, operands, site, node.save_every, traced.record, len(moving), place)
+    elif node.gradient == "implicit" and node.may_not_finish:
+        outs = fixed_point(it, operands, lambda outs: ended(outs, False)[1] != 0)
     else:
-        *outs, passes, done = (fixed_point if node.gradient == "implicit" else loop)(it, operands)
-    carry, history = it.groups(outs)
-    frame.add(report_def.unflatten(carry[n_carry:]))
-    return scatter(carry[:n_carry], changes, init), history, passes, done
+        outs = (fixed_point if node.gradient == "implicit" else loop)(it, operands)
+    _, carry, notes, _ = structure.unflatten([*operands[:n_consts], *outs[: it.n_carry], *rows])
+    frame.add(notes.report)
+    pairs = zip(filter(is_inexact, carry), was_nan, strict=True)
+    has_sign = has_nan([jnp.where(old, 0, x) for x, old in pairs])
+    has_sign = has_sign | notes.is_blind if can_be_blind else has_sign
+    return scatter(carry, changes, init), it.groups(outs)[1], outs[-2], *ended(outs, has_sign)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxplan.control.setting import current_backend
 from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.errors import JaxplanError
+from jaxplan.core.status import Unfinished
 from jaxplan.core.values import Skeleton, split
 from jaxplan.graph import nodes, rules
 from jaxplan.lowering.cache import CACHE, Executable, Signature
@@ -51,29 +52,62 @@ class Prepared:
 
     def checked(self, outs: Arrays, report: Report) -> list[Any]:
         """The results, unless there was a fault."""
-        if report.fault is not None:
-            outs = guard(report.fault, outs, self.explain)
+        if report.fault is not None or report.capped:
+            outs = guard(report, outs, self._react)
         return self.executable.results.fill(outs)
 
+    def _react(self, report: Report) -> None:
+        """Raise the fault of the first lane that has one, or else give the warnings."""
+        if report.fault is not None and (sites := report.fault[..., 0]).any():
+            lane = tuple(map(int, np.argwhere(sites)[0]))
+            lanes = int((sites == sites[lane]).sum()), sites.size
+            raise self.explain(Fault(*report.fault[lane].tolist()), lane, lanes)
+        for site, counts in report.capped.items():
+            if counts.any():
+                rows = self.executable.findings.rows.get(site, 1 if counts.ndim else None)
+                share = None if rows is None else (int(counts.sum()), rows * counts.size)
+                rules.warn_of([self._unfinished(site, share)])
+
+    def _unfinished(self, site: int, rows: tuple[int, int] | None) -> Unfinished:
+        node = self.region.node_at(site)
+        return Unfinished(node.id, rows, getattr(node, "on_cap", None) == "warn")
+
+    def unfinished(self, site: int, count: int) -> Unfinished:
+        """The loop at `site`, which a report has `count` for."""
+        rows = self.executable.findings.rows.get(site)
+        return self._unfinished(site, None if rows is None else (int(count), rows))
+
     def by_lane(self, report: Report) -> tuple[dict[int, JaxplanError], dict[int, tuple[str, ...]]]:
-        """From a report with lanes: the error of each that has one, and its capped loops."""
+        """From a report with lanes: the error of each that has one, and its unfinished loops."""
         errors: dict[int, JaxplanError] = {}
         if report.fault is not None:
             faults = np.asarray(report.fault)
             for lane in np.flatnonzero(faults[:, 0]).tolist():
                 errors[lane] = self.explain(Fault(*faults[lane].tolist()))
         capped: dict[int, tuple[str, ...]] = {}
-        for site, flags in report.capped.items():
-            for lane in np.flatnonzero(flags).tolist():
-                capped[lane] = (*capped.get(lane, ()), self.region.node_at(site).id)
+        for site, counts in report.capped.items():
+            counts = np.asarray(counts)
+            for lane in np.flatnonzero(counts).tolist():
+                capped[lane] = (*capped.get(lane, ()), self.unfinished(site, counts[lane]))
+            if counts.any():
+                rules.warn_of([self._unfinished(site, None)])
         return errors, capped
 
-    def explain(self, fault: Fault, lane: tuple[int, ...] = ()) -> JaxplanError:
-        node = self.region.node_at(fault.site)
+    def explain(
+        self, fault: Fault, lane: tuple[int, ...] = (), lanes: tuple[int, int] | None = None
+    ) -> JaxplanError:
+        """`lanes`: how many of how many have a fault at the same node."""
+        node, findings = self.region.node_at(fault.site), self.executable.findings
         place = describe_place(fault.turn, fault.row, lane)
+        if fault.site in findings.rows:
+            place += f", in {fault.rows:,} of the {findings.rows[fault.site]:,} rows of its map"
+        if lane and lanes:
+            place += f", in {lanes[0]:,} of {lanes[1]:,} lanes"
+        if isinstance(node, nodes.Index):
+            return rules.outside_axis(node.id, fault.detail, fault.cause, place)
         if not isinstance(node, nodes.Branch):
-            return rules.cap_reached(node.id, fault.detail, place)
-        kind = self.executable.findings.selectors[fault.site]
+            return rules.unfinished(node.id, fault.cause, fault.detail, place)
+        kind = findings.selectors[fault.site]
         selector = kind if isinstance(kind, str) else kind(fault.detail)
         return rules.no_arm(node.id, node.labels, selector, place)
 
@@ -89,7 +123,7 @@ def describe_place(turn: int, row: int, lane: tuple[int, ...] = ()) -> str:
 class Region:
     """`body` as a function of the values that it takes from outside, whose ids are `inputs`.
 
-    With `reports_caps`, its report says which `on_cap="warn"` loops reached their cap. If it has
+    With `reports_caps`, its report also has the unfinished loops whose status is used. If it has
     `saved` loops, given by id, its function can only be run as `Pieces`.
     """
 

@@ -18,7 +18,11 @@ class Fault(NamedTuple):
     row: int
     """The row of the innermost map around the node, from 1; or 0."""
     detail: int
-    """A branch's selector, or a loop's passes."""
+    """A branch's selector, a loop's passes, or an index."""
+    cause: int
+    """A loop's `Ending`, or the size of an indexed axis."""
+    rows: int
+    """How many rows of the maps around the node have this fault."""
 
 
 NO_FAULT = np.zeros(len(Fault._fields), np.int32)
@@ -30,7 +34,7 @@ class Report:
     fault: Any
     """The earliest fault, or None where there can be none."""
     capped: dict[int, Any]
-    """By site, whether a loop with `on_cap="warn"` has reached its cap."""
+    """By site, in how many rows of its maps a loop that is reported has ended unfinished."""
 
     @property
     def has_fault(self) -> Any:
@@ -40,21 +44,26 @@ class Report:
         fault = later.fault if self.fault is None else self.fault
         if self.fault is not None and later.fault is not None:
             fault = jnp.where(self.has_fault, self.fault, later.fault)
-        repeated = {s: c | later.capped[s] for s, c in self.capped.items() if s in later.capped}
+        shared = self.capped.keys() & later.capped.keys()
+        repeated = {site: jnp.maximum(self.capped[site], later.capped[site]) for site in shared}
         return Report(fault, self.capped | later.capped | repeated)
 
     def cleared(self) -> "Report":
         """A report of the same structure, with nothing in it."""
         return Report(
-            None if self.fault is None else NO_FAULT, dict.fromkeys(self.capped, np.False_)
+            None if self.fault is None else NO_FAULT, dict.fromkeys(self.capped, np.int32(0))
         )
 
     def over_rows(self) -> "Report":
         """One report for those stacked in this."""
         fault = self.fault
-        if fault is not None:
-            fault = fault[jnp.argmax(fault[:, 0] != 0)] if len(fault) else NO_FAULT
-        return Report(fault, {site: flags.any() for site, flags in self.capped.items()})
+        if fault is not None and len(fault):
+            first = fault[jnp.argmax(fault[:, 0] != 0)]
+            rows = jnp.where(fault[:, 0] == first[0], fault[:, -1], 0).sum(dtype=np.int32)
+            fault = jnp.append(first[:-1], rows)
+        elif fault is not None:
+            fault = NO_FAULT
+        return Report(fault, {site: x.sum(dtype=np.int32) for site, x in self.capped.items()})
 
 
 NOTHING = Report(None, {})

@@ -17,7 +17,7 @@ from jax import lax
 
 from jaxplan.control.iteration import COUNT, FLAG, Iteration
 from jaxplan.control.loop import loop
-from jaxplan.control.nans import has_nan
+from jaxplan.control.nans import is_alarming
 from jaxplan.control.tracing.primitive import define
 from jaxplan.control.tracing.staging import (
     Arrays,
@@ -26,7 +26,6 @@ from jaxplan.control.tracing.staging import (
     either,
     key_words,
     lane_axes,
-    select,
     type_of,
     where_lanes,
     with_keys,
@@ -45,6 +44,8 @@ class SavedLoop:
     site: int
     save_every: int
     record: Skeleton
+    own_leaves: int
+    """How many leaves of the carry are the user's. The others follow them."""
     laned: Mask
     lanes: tuple[int, ...] = ()
     """The size of each `vmap` around it, outermost first."""
@@ -90,7 +91,7 @@ class SavedLoop:
         is out of step with the whole loop's, it has to stop before the difference shows.
         """
         periods = [self.it.record_every] * bool(self.it.history_types)
-        periods += [NAN_CHECK_EVERY] * any(self.it.watch)
+        periods += [NAN_CHECK_EVERY] * bool(self.it.watch)
         return min([goal, *(start - start % n + n for n in periods if start % n)])
 
     @cached_property
@@ -133,7 +134,11 @@ class SavedLoop:
             outs = [x[None] for x in run(args, True)]
         after, (fired, *records, taken, _) = outs[: it.n_carry], outs[it.n_carry :]
         is_due = (start + taken) % NAN_CHECK_EVERY == 0
-        done = fired | (taken < count) | (is_due & has_nan(select(after, it.watch), lanes=1))
+        done = (
+            fired
+            | (taken < count)
+            | (is_due & is_alarming(it.watch, (*operands[: it.n_consts], *after), lanes=1))
+        )
         kept = [key_words(where_lanes(active, *pair)) for pair in zip(after, before, strict=True)]
         return kept, list(map(key_words, records)), taken, done
 
@@ -155,15 +160,21 @@ class SavedLoop:
             n_carry=it.n_carry + 1,
             limit=min(self.save_every, self.limit),
             stops=True,
-            watch=(*it.watch, False),
+            watch=it.watch and it.watch.moved(lambda place: place + 2 * (place >= a)),
         )
 
 
 def saved_loop(
-    it: Iteration, operands: Arrays, site: int, every: int, record: Skeleton, place: Sequence[Any]
+    it: Iteration,
+    operands: Arrays,
+    site: int,
+    every: int,
+    record: Skeleton,
+    own_leaves: int,
+    place: Sequence[Any],
 ) -> list[Any]:
     """As `loop`. `place` has a value that varies with each `vmap` around it."""
-    saved = SavedLoop(it, site, every, record, (False,) * len(operands))
+    saved = SavedLoop(it, site, every, record, own_leaves, (False,) * len(operands))
     return saved_loop_p.bind(*operands, *place, saved=saved)
 
 

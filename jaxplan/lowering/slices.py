@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxplan.core.values import is_array
 from jaxplan.graph.nodes import Index
-from jaxplan.graph.operations import blame, indexed_axes, take
+from jaxplan.graph.operations import blame, indexed_axes, outside, take
 from jaxplan.lowering.frame import Frame
 
 _FAR = 2**31 - 1
@@ -37,7 +37,12 @@ def evaluate_index(node: Index, frame: Frame) -> Any:
             if axes is not None:
                 operand = _slice(operand, axes[place], index[place], context.starts[number])
                 index[place] = slice(None)
-    return take(node, operand, arrays, index)
+    result = take(node, operand, arrays, index)
+    for is_outside, entry, size in outside(operand, arrays, index):
+        limits = jnp.iinfo(entry.dtype)
+        shown = jnp.clip(entry, max(-_FAR, limits.min), min(_FAR, limits.max))
+        frame.fail_if(is_outside, node, shown, size)
+    return result
 
 
 def _slice(operand: Any, axis: int, bounds: slice, start: Any) -> Any:

@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.compiler.effects import find_effects, resolve_kernels
+from jaxplan.compiler.statuses import settle_caps
+from jaxplan.core.blindness import is_blind
 from jaxplan.core.errors import ChildFailure, HandoffError, KernelExecutionFailed
 from jaxplan.core.host import child_seeds, to_host
 from jaxplan.core.keys import derive_key, salt
 from jaxplan.core.requests import Child, Goto, check_depth, child_failed, handoff_number
-from jaxplan.core.status import NAN_CHECK_EVERY, Status
-from jaxplan.core.values import is_inexact, normalise, split, to_jax
+from jaxplan.core.status import NAN_CHECK_EVERY, Unfinished
+from jaxplan.core.values import normalise, split, to_jax
 from jaxplan.graph import operations, rules
 from jaxplan.graph.bindings import Bindings, Bound, bind
 from jaxplan.graph.builder import Graph, definition
@@ -42,9 +44,10 @@ from jaxplan.graph.nodes import (
 from jaxplan.graph.results import LoopResult
 from jaxplan.graph.sources import read_source
 from jaxplan.graph.template import Template
+from jaxplan.graph.walk import ancestors
 from jaxplan.reference import streams
 from jaxplan.reference.carry import reconcile
-from jaxplan.reference.implicit import with_implicit_gradient
+from jaxplan.reference.implicit import with_implicit_gradient, with_nan_gradient
 from jaxplan.reference.rows import pad, row, stack, zero_row
 from jaxplan.reference.steps import as_effect, completed, run_step
 
@@ -68,10 +71,12 @@ class Executor:
 def _execute(
     registry: KernelRegistry, written: Definition, bound: Bound, depth: int
 ) -> dict[str, Any]:
+    effectful = find_effects(written)
+    written = settle_caps(written, effectful)
     values = bound.values | {
         d.id: normalise(bound.values[d.id]) for d in written.inputs if not d.host
     }
-    frame = _Frame(registry, find_effects(written), written.inputs, bound.seed, values, depth)
+    frame = _Frame(registry, effectful, written.inputs, bound.seed, values, depth)
     return dict(zip(written.outputs, frame.run(written.body), strict=True))
 
 
@@ -124,7 +129,7 @@ class _Frame:
             case Call():
                 return self.call(node, *args)
             case Index():
-                return operations.take(node, args[0], args[1], node.index)
+                return self.index(node, *args)
             case Bind():
                 return operations.check_inputs(node, *args)
             case Key():
@@ -143,6 +148,13 @@ class _Frame:
             case Remote():
                 return self.run(node.body, *args)[0]
         raise NotImplementedError(type(node))
+
+    def index(self, node: Index, operand: Any, arrays: Sequence[Any]) -> Any:
+        result = operations.take(node, operand, arrays, node.index)
+        for is_outside, entry, size in operations.outside(operand, arrays, node.index):
+            if not isinstance(is_outside, jax.core.Tracer) and is_outside:
+                raise rules.outside_axis(node.id, int(entry), size, self.place)
+        return result
 
     def call(self, node: Call, args: Any, kwargs: Any) -> Any:
         kernel = self.registry.resolve(node.kernel, node.id)
@@ -212,64 +224,98 @@ class _Frame:
             raise
         return stack(node.id, rows)
 
-    def loop(self, node: Loop, carry: Any, over: Any) -> LoopResult:
+    def loop(self, node: Loop, init: Any, over: Any) -> LoopResult:
         limit = rules.pass_limit(node, over)
         if limit == 0 or self.types_only:
-            return self.loop_without_passes(node, carry, over, limit)
-        passes, fired, records = 0, False, []
+            return self.loop_without_passes(node, init, over, limit)
+        carry, passes, fired, records = init, 0, False, []
         while not fired and passes != limit:
-            _, carry, until, record = self.at(node, passes).take_pass(
-                node, carry, row(over, passes)
-            )
+            last = self.at(node, passes)
+            _, carry, until, record, *verdict = last.take_pass(node, carry, row(over, passes))
             if passes % node.record_every == 0:
                 records.append(record)
             passes += 1
             fired = node.has_until and bool(until)
-            if node.has_until and passes % NAN_CHECK_EVERY == 0 and _has_nan(carry):
-                break
+            if node.has_until and passes % NAN_CHECK_EVERY == 0:
+                has_turned = rules.has_turned_nan(init, carry)
+                if limit is None and (has_turned or last.is_blind(node)):
+                    break
+                if has_turned and last.is_blind(node):
+                    break
+        has_nan = rules.has_turned_nan(init, carry) or last.is_blind(node)
+        status, why = rules.ending(node, fired, has_nan, *verdict)
         history = stack(node.id, records)
         if node.gradient == "implicit" and node.id not in self.effectful:
-            last = self.at(node, passes - 1)
-            carry = with_implicit_gradient(lambda x: last.take_pass(node, x, None)[1], carry)
-            history = operations.stop_gradient(history)
-        return self.finish(node, carry, passes, fired, history, limit)
+            start = None if node.may_not_finish else init
+            carry = with_implicit_gradient(lambda x: last.take_pass(node, x, None)[1], carry, start)
+            carry, history = with_nan_gradient(carry) if why else carry, with_nan_gradient(history)
+        return self.finish(node, carry, passes, history, limit, status, why)
 
-    def take_pass(self, node: Loop, carry: Any, given: Any) -> tuple[Any, Any, Any, Any]:
-        """The carry before and after one pass, in the types that the body gives; until; record."""
+    def is_blind(self, node: Loop) -> bool:
+        """Whether the `until` of the pass that was just taken came from comparing a NaN."""
+
+        def gives_flags(inner: Node) -> bool:
+            leaves = split(self.values[inner.id])[0]
+            is_plain = isinstance(inner, Call | Index | Map) and inner.id not in self.effectful
+            return is_plain and any(x.dtype == bool for x in leaves)
+
+        until = node.body.results[1]
+        body = Body((), tuple(ancestors(node.body, until, gives_flags)), (until,))
+        if not (node.has_until and body.nodes):
+            return False
+        frame = replace(self, values=dict(self.values))
+        try:
+            return bool(is_blind(lambda: frame.run(body)[0]))
+        except (KernelExecutionFailed, jax.errors.JAXTypeError):  # It needs concrete values.
+            return False
+
+    def take_pass(self, node: Loop, carry: Any, given: Any) -> tuple[Any, ...]:
+        """The carry before and after one pass, in the types that the body gives, and the rest."""
         in_shell = node.id in self.effectful
         while True:
-            after, until, record = self.run(node.body, carry, given)
+            after, until, record, *verdict = self.run(node.body, carry, given)
             if node.has_until:
                 rules.check_until(node, until)
+            if node.has_verdict:
+                rules.check_verdict(node, *verdict)
             carry, after, retyped = reconcile(node, carry, after, may_reshape=in_shell)
             # A compiled loop has one type from its first pass on, so that pass is taken again.
             if in_shell or not retyped:
-                return carry, after, until, record
+                return carry, after, until, record, *verdict
 
     def loop_without_passes(
         self, node: Loop, carry: Any, over: Any, limit: int | None
     ) -> LoopResult:
+        ended = rules.ending(node, self.types_only, False)
         if node.id in self.effectful:
-            return self.finish(node, carry, 0, False, _untyped_rows(node.body.results[2]), limit)
-        typed, _, _, record = self.zeros(
+            return self.finish(node, carry, 0, _untyped_rows(node.body.results[2]), limit, *ended)
+        typed, _, _, record, *_ = self.zeros(
             node, lambda frame: frame.take_pass(node, carry, zero_row(over))
         )
         carry, _, _ = reconcile(node, carry, typed, may_reshape=False)
-        return self.finish(node, carry, 0, False, pad(stack(node.id, [record]), 0), limit)
+        return self.finish(node, carry, 0, pad(stack(node.id, [record]), 0), limit, *ended)
 
     def finish(
-        self, node: Loop, carry: Any, passes: int, fired: bool, records: Any, limit: int | None
+        self,
+        node: Loop,
+        carry: Any,
+        passes: int,
+        records: Any,
+        limit: int | None,
+        status: Any,
+        why: Any,
     ) -> LoopResult:
-        status = Status.CAPPED if node.has_until and not fired else Status.DONE
-        if not self.types_only:
-            status = Status.NAN if _has_nan(carry) else status
-            if status == Status.CAPPED and node.on_cap == "raise":
-                raise rules.cap_reached(node.id, passes, self.place)
         history = mask = None
         if node.has_record and limit is not None:
             length = rules.history_length(node, limit)
             history = pad(records, length)
             mask = jnp.asarray(np.arange(length) < rules.history_length(node, passes))
+        if why and node.on_cap == "raise":
+            raise rules.unfinished(node.id, int(why), passes, self.place)
+        if why and node.on_cap == "nan":
+            carry, history = rules.spoilt((carry, history), True)
+        if why:
+            rules.warn_of([Unfinished(node.id, warns=node.on_cap == "warn")])
         return LoopResult(carry, jnp.int32(passes), jnp.int32(status), history, mask)
 
     def zeros(self, node: Loop | Map, fn: Callable[["_Frame"], Any]) -> Any:
@@ -285,7 +331,3 @@ class _Frame:
 def _untyped_rows(result: Template) -> Any:
     """No rows of a result whose type only an effect could tell."""
     return result.treedef.unflatten([jnp.zeros(0) for _ in result.leaves])
-
-
-def _has_nan(carry: Any) -> bool:
-    return any(bool(jnp.isnan(leaf).any()) for leaf in split(carry)[0] if is_inexact(leaf))

@@ -8,14 +8,25 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxplan.core.values import Skeleton, is_inexact, split
+from jaxplan.core.status import NEAR_A_FIXED_POINT
+from jaxplan.core.values import Skeleton, is_float, is_inexact, split
 
 ORDERS = 3
 """Derivatives are exact up to this order."""
 
 
-def with_implicit_gradient(step: Callable[[Any], Any], carry: Any) -> Any:
-    """`carry`, with the derivatives of the fixed point of `step` and not those of its passes."""
+def with_nan_gradient(tree: Any) -> Any:
+    def spoil(x: Any) -> Any:
+        return _add_derivatives(lax.stop_gradient(x), x * jnp.nan) if is_float(x) else x
+
+    return jax.tree.map(spoil, tree)
+
+
+def with_implicit_gradient(step: Callable[[Any], Any], carry: Any, start: Any = None) -> Any:
+    """`carry`, with the derivatives of the fixed point of `step` and not those of its passes.
+
+    If the loop's `start` is given, they are NaN unless the fixed point is near.
+    """
     data, skeleton = split(carry)
     # A leaf that is only passed on is a parameter, and keeps the derivative that it came with.
     moving = [i for i, leaf in enumerate(split(step(carry))[0]) if leaf is not data[i]]
@@ -31,14 +42,14 @@ def with_implicit_gradient(step: Callable[[Any], Any], carry: Any) -> Any:
         return any(bool(jnp.isnan(t).any()) for t in tangents)
 
     unknown = list(filter(feeds_back, perturbed))
-    solved = _solve(step, data, skeleton, unknown) if unknown else skeleton.fill(data)
+    solved = _solve(step, data, skeleton, unknown, start) if unknown else skeleton.fill(data)
     pairs = enumerate(zip(split(solved)[0], split(step(solved))[0], strict=True))
     derived = set(perturbed) - set(unknown)
     return skeleton.fill([_add_derivatives(x, new) if i in derived else x for i, (x, new) in pairs])
 
 
 def _solve(
-    step: Callable[[Any], Any], data: list[Any], skeleton: Skeleton, active: list[int]
+    step: Callable[[Any], Any], data: list[Any], skeleton: Skeleton, active: list[int], start: Any
 ) -> Any:
     """The carry, with the fixed point's derivatives in its `active` leaves.
 
@@ -61,6 +72,10 @@ def _solve(
 
     inverse = jnp.linalg.inv(-lax.stop_gradient(jax.jacfwd(residual)(point)))
     inverse = jnp.where(jnp.isfinite(inverse).all(), inverse, jnp.nan)
+    if start is not None:
+        size = jnp.maximum(abs(point).max(), abs(ravel_pytree(to_reals(start))[0]).max())
+        is_near = abs(inverse @ residual(point)).max() <= NEAR_A_FIXED_POINT * size
+        inverse = jnp.where(is_near, inverse, jnp.nan)
     for _ in range(ORDERS):
         point = _add_derivatives(point, jnp.matmul(inverse, residual(point), precision="highest"))
     return to_carry(point)

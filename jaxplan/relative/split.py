@@ -8,6 +8,7 @@ import jax
 
 from jaxplan.compiler.effects import find_effects, is_effect, resolve_kernels
 from jaxplan.compiler.prune import drop_dead_nodes
+from jaxplan.compiler.statuses import settle_caps
 from jaxplan.core.errors import GraphError
 from jaxplan.core.values import split
 from jaxplan.graph.bindings import Bindings, bind, pairs_of
@@ -29,7 +30,8 @@ def relativize(
     registry = KernelRegistry.default() if registry is None else registry
     source, pairs = resolve_kernels(definition(graph), registry), pairs_of(inputs)
     values = bind(graph, source, pairs).values
-    live = drop_dead_nodes(source, find_effects(source))
+    effectful = find_effects(source)
+    live = settle_caps(drop_dead_nodes(source, effectful), effectful)
     for node in all_nodes(live.body.nodes):
         if is_effect(node):
             raise GraphError(

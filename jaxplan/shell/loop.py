@@ -6,12 +6,11 @@ import jax
 import numpy as np
 
 from jaxplan.core.host import to_host
-from jaxplan.core.status import NAN_CHECK_EVERY, Status
+from jaxplan.core.status import NAN_CHECK_EVERY, Status, Unfinished
 from jaxplan.core.values import (
     describe,
     flatten,
     is_array,
-    is_inexact,
     leaf_names,
     normalise,
     split,
@@ -28,44 +27,52 @@ from jaxplan.store.checkpoints import Records, joined
 
 
 def run_loop(node: Loop, place: Place) -> LoopResult:
-    carry, over = normalise([place.read(arg) for arg in node.args])
+    init, over = normalise([place.read(arg) for arg in node.args])
     limit, row = rules.pass_limit(node, over), rows_of(over)
     progress = _Progress(node, place, limit)
-    passes, given = progress.resume(carry)
+    passes, given = progress.resume(init)
     records: list[Any] = []
+    carry, inner, verdict = init, None, [np.int32(Status.DONE)]
     first, fired, is_finished = passes, False, limit == 0
+
+    def is_blind() -> bool:
+        return node.has_until and inner is not None and place.script.until_of(node).is_blind(inner)
+
     while not is_finished:
-        after, until, record = place.at_pass(passes).run(node.body, given, row(passes))
+        inner = place.at_pass(passes).inside(node.body, given, row(passes))
+        after, until, record, *verdict = place.session.walk(inner, node.body)
         if node.has_until:
             rules.check_until(node, until)
             fired = bool(until)
+        if node.has_verdict:
+            rules.check_verdict(node, *verdict)
         if node.has_record and passes == first > 0:
             records = progress.earlier_records(record, passes)
         if node.has_record and passes % node.record_every == 0:
             records.append(record)
         before, (carry, given) = given, _reconcile(node, given, after)
         passes += 1
-        is_broken = node.has_until and passes % NAN_CHECK_EVERY == 0 and _has_nan(carry)
-        is_finished = fired or is_broken or passes == limit
+        is_finished = fired or passes == limit
+        if node.has_until and not is_finished and passes % NAN_CHECK_EVERY == 0:
+            has_turned = rules.has_turned_nan(init, carry)
+            is_finished = has_turned or is_blind() if limit is None else has_turned and is_blind()
         if node.save_every and (is_finished or passes % node.save_every == 0):
             progress.save(passes, before, records)
 
-    status = Status.CAPPED if node.has_until and not fired else Status.DONE
-    status = Status.NAN if _has_nan(carry) else status
-    if status == Status.CAPPED and node.on_cap == "raise":
-        raise rules.cap_reached(node.id, passes, describe_place(place.turn, place.row))
-    if status == Status.CAPPED and node.on_cap == "warn":
-        place.report_cap(node.id)
+    has_nan = rules.has_turned_nan(init, carry) or is_blind()
+    status, why = rules.ending(node, fired, has_nan, *map(np.asarray, verdict))
     history = mask = None
     if node.has_record and limit is not None:
         length = rules.history_length(node, limit)
         history = stack(node.id, records, node.body.results[2], length)
         mask = np.arange(length) < len(records)
+    if why and node.on_cap == "raise":
+        raise rules.unfinished(node.id, int(why), passes, describe_place(place.turn, place.row))
+    if why and node.on_cap in ("warn", "report"):
+        place.report_cap(Unfinished(node.id, warns=node.on_cap == "warn"))
+    if why and node.on_cap == "nan":
+        carry, history = rules.spoilt((carry, history), True)
     return normalise(LoopResult(carry, np.int32(passes), np.int32(status), history, mask))
-
-
-def _has_nan(carry: Any) -> bool:
-    return any(np.isnan(np.asarray(x)).any() for x in split(carry)[0] if is_inexact(x))
 
 
 def _reconcile(node: Loop, before: Any, after: Any) -> tuple[Any, Any]:
@@ -144,7 +151,7 @@ class _Progress:
             added |= zip(column_names(skeleton), to_host(data), strict=True)
         if self._saved:
             leaves = [x if is_array(x) else None for x in jax.tree.leaves(before)]
-            self._saved.save(passes, (leaves, list(place.session.capped)), added)
+            self._saved.save(passes, (leaves, list(map(str, place.session.capped))), added)
         self._passes = passes
         message = f"loop {node.id!r} has taken {passes} passes"
         place.emit("progress", node.id, message, passes=passes, total=self._limit, records=added)

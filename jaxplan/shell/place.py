@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from jaxplan.core.errors import ReplayError
 from jaxplan.core.values import to_jax
+from jaxplan.graph import rules
 from jaxplan.graph.nodes import Body, Node
 from jaxplan.graph.template import Template
 from jaxplan.shell.digest import digest
@@ -100,10 +101,13 @@ class Place(NamedTuple):
         return template.fill(self.values, to_jax)
 
     def run(self, body: Body, *operands: Any) -> list[Any]:
+        return self.session.walk(self.inside(body, *operands), body)
+
+    def inside(self, body: Body, *operands: Any) -> "Place":
         values: dict[str, Any] = {}
         for pattern, operand in zip(body.params, operands, strict=True):
             values |= pattern.match(operand)
-        return self.session.walk(self._replace(values=self.values.new_child(values)), body)
+        return self._replace(values=self.values.new_child(values))
 
     def at_pass(self, index: int) -> "Place":
         return self._replace(position=(*self.position, index), turn=index + 1)
@@ -128,15 +132,18 @@ class Place(NamedTuple):
     def emit(self, kind: str, node: str, message: str, **data: Any) -> None:
         self.session.emit(Event(kind, node, self.key(node), message, data))
 
-    def warn(self, node: str, message: str, kind: str = "warning") -> None:
+    def warn(self, node: str, message: str) -> None:
         if message not in self.session.warned:
             self.session.warned.add(message)
             logging.getLogger("jaxplan").warning(message)
-            self.emit(kind, node, message)
+            self.emit("warning", node, message)
 
-    def report_cap(self, node: str) -> None:
-        self.session.capped[node] = None
-        self.warn(node, f"loop {node!r} reached its cap before its until fired.", "capped")
+    def report_cap(self, loop: str) -> None:
+        """Note a loop that has ended unfinished."""
+        if loop not in self.session.capped:
+            self.session.capped[loop] = None
+            self.emit("capped", str(loop), rules.describe_unfinished(loop))
+            rules.warn_of([loop])
 
     def checkpoints(self, node: Node) -> Checkpoints | None:
         journal = self.session.journal

@@ -15,7 +15,7 @@ from jaxplan.graph.bindings import Bindings, Bound, bind
 from jaxplan.graph.builder import Graph, definition
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.template import Leaf, Static
-from jaxplan.graph.walk import all_nodes, rewrite
+from jaxplan.graph.walk import all_nodes, ancestors, rewrite
 from jaxplan.lowering.region import MAX_REMEMBERED, Region
 from jaxplan.shell.digest import by_code, by_content, digest
 from jaxplan.shell.kernel_digests import KernelDigests
@@ -138,6 +138,14 @@ class Script:
         """A cached kernel's call as a region."""
         if node.id not in self._alone:
             self._alone[node.id] = Stretch.giving([node], [node.id], False)
+        return self._alone[node.id]
+
+    def until_of(self, node: nodes.Loop) -> Stretch:
+        """The pure nodes that make a loop's `until`, after the last of its effects."""
+        if node.id not in self._alone:
+            until, effectful = node.body.results[1], self.compiled.effectful
+            members = ancestors(node.body, until, lambda inner: inner.id not in effectful)
+            self._alone[node.id] = Stretch(members, [until], False)
         return self._alone[node.id]
 
     def schedule(self, body: nodes.Body, saving: bool) -> Schedule | Stretch:

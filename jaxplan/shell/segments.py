@@ -100,7 +100,13 @@ class Segments:
         lanes, records = self._lanes(owner), joined(saved.records)
         targets = [x[lanes] for x in (self._passes, self._done, *self._carry)]
         targets += self.records(owner, stop=saved.done).values()
-        sources = [*saved.state, *records.values()]
+        state, own = list(saved.state), 2 + self._loop.own_leaves
+        if [*map(describe, state[own:])] != [*map(describe, targets[own : len(self._carry) + 2])]:
+            # Another release kept other notes beside the user's carry.
+            if state[1].any() or any(notes.any() for notes in state[own:]):
+                return  # They cannot be read, and a pure loop can start again.
+            state[own:] = targets[own : len(self._carry) + 2]
+        sources = [*state, *records.values()]
         if saved.done > self._loop.limit or [*map(describe, targets)] != [*map(describe, sources)]:
             raise misfit(self._node, saved.done)
         for target, source in zip(targets, sources, strict=True):

@@ -1,11 +1,14 @@
 """Pure nodes between effects, run as one region."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import jax
 import numpy as np
 
+from jaxplan.core.blindness import is_blind
 from jaxplan.graph import nodes
 from jaxplan.graph.template import Leaf, Template, Use
 from jaxplan.graph.walk import free_uses, rewrite
@@ -17,6 +20,7 @@ from jaxplan.shell.place import Place
 from jaxplan.shell.segments import Segments, saved_loops_in
 
 _pieces: WeakKeyDictionary[Executable, Pieces] = WeakKeyDictionary()
+_blindness: WeakKeyDictionary[Executable, Callable[..., Any]] = WeakKeyDictionary()
 
 
 class Stretch:
@@ -72,10 +76,20 @@ class Stretch:
             raise prepared.explain(
                 fault._replace(turn=fault.turn or place.turn, row=fault.row or place.row)
             )
-        for site, is_capped in report.capped.items():
-            if is_capped:
-                place.report_cap(prepared.region.node_at(site).id)
+        for site, count in report.capped.items():
+            if count:
+                place.report_cap(prepared.unfinished(site, count))
         return prepared.executable.results.fill(outs)
+
+    def is_blind(self, place: Place) -> bool:
+        """Whether its one result is a flag that was made by comparing a NaN."""
+        prepared, arguments = self.prepare(place.values, place.seed, place.position)
+        function, args = prepared.executable.function, (prepared.data, *arguments)
+        if prepared.executable not in _blindness:
+            check = jax.jit(partial(is_blind, lambda *args: function(*args)[0][0]))
+            can_be = check.eval_shape(*args) is not None
+            _blindness[prepared.executable] = check if can_be else lambda *_: False
+        return bool(_blindness[prepared.executable](*args))
 
     def _run_in_segments(
         self, place: Place, prepared: Prepared, arguments: Arguments

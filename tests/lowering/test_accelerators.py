@@ -12,6 +12,7 @@ import pytest
 
 import jaxplan as jp
 from jaxplan.control.xla import policy
+from jaxplan.lowering import guard
 from tests.support import assert_close, compiled
 from tests.support.backends import kernel_calls
 
@@ -71,7 +72,7 @@ def test_on_a_gpu_only_a_fault_reaches_the_host_and_in_an_export_nothing_does(na
     fn, x = jax.jit(transform(compiled(everything, "x"))), jnp.ones(shape)
     # With no GPU, JAX refuses to lower a callback for one. So the fault's has a stand-in.
     with mock.patch.object(
-        jax, "pure_callback", lambda _, t, x: jax.ffi.ffi_call("callback", t)(x)
+        guard, "io_callback", lambda _, t, x: jax.ffi.ffi_call("callback", t)(x)
     ):
         lowered = fn.trace(x).lower(lowering_platforms=("cuda",))
     assert kernel_calls(lowered)

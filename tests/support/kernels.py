@@ -22,8 +22,7 @@ def as_loop(fn, backend="native"):
             return (*jax.tree.leaves(fn(*structure.unflatten(flat[: len(leaves)]))), np.False_)
 
         staged = Staged(step, [*map(type_of, leaves), *map(type_of, outs), COUNT])
-        watch = (False,) * len(outs)
-        it = Iteration("body", staged, len(leaves), len(outs), 1, False, watch, backend=backend)
+        it = Iteration("body", staged, len(leaves), len(outs), 1, False, backend=backend)
         return results.unflatten(loop(it, [*leaves, *map(zeros, outs)])[: len(outs)])
 
     return run

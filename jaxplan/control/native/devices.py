@@ -69,7 +69,7 @@ def _check(candidate: Device, hardware: Any) -> None:
         return lax.sub(x, one), x, lax.le(x, one)
 
     types = jax.ShapeDtypeStruct((), np.float32), COUNT
-    it = Iteration("check", Staged(step, types), 0, 1, 4, True, (False,), backend="native")
+    it = Iteration("check", Staged(step, types), 0, 1, 4, True, backend="native")
     call = LoopCall(it, (True,))
     kernel = build(Job(call, (False, True, True, False), ()), candidate.style(True))
     run = jax.jit(lambda x: launch.run(candidate, kernel, call, [x])[1:3])

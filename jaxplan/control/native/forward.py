@@ -44,8 +44,13 @@ class Loop(NamedTuple):
         rows = [arrays.row(x, ir.minimum(index, x.shape[0] - 1)) for x in self.rows]
         return [*self.consts, *carry, *rows, arrays.scalar(index.astype(I32), COUNT.dtype)]
 
-    def take_pass(self, evaluator: Evaluator, index: Value, flag: Value) -> Value:
-        """Advance the slots where `flag` is set. It gives their `done`."""
+    def take_pass(
+        self, evaluator: Evaluator, index: Value, flag: Value, keeps_results: bool = True
+    ) -> Value:
+        """Advance the slots where `flag` is set. It gives their `done`.
+
+        The other slots keep their carry. Unless it `keeps_results`, only what a pass reads.
+        """
         it, inner = self.it, evaluator.within(flag)
         args = self.arguments([cell.get() for cell in self.carry], index)
         *outs, done = inner.run(it.step, args, cells.memories(self.carry))
@@ -55,12 +60,28 @@ class Loop(NamedTuple):
             if history is not None:
                 arrays.write_row(history, place, record, inner.live & is_due)
         fired = done.at(())
-        cells.assign(self.carry, carry, flag, evaluator.live)
+        kept = [
+            keeps_results or is_read or cell.stored is not None
+            for is_read, cell in zip(it.read_carry, self.carry, strict=True)
+        ]
+        rest = [not is_kept for is_kept in kept]
+        cells.assign(select(self.carry, kept), select(carry, kept), flag, evaluator.live)
+        cells.assign(select(self.carry, rest), select(carry, rest), always(), always())
         return fired
 
-    def has_nan(self) -> Value:
-        found = [_has_nan(cell.get()) for cell in select(self.carry, self.it.watch)]
-        return functools.reduce(operator.or_, found, ~always())
+    def is_blind(self) -> Value:
+        place = self.it.watch and self.it.watch.blind
+        return ~always() if place is None else self.carry[place - self.it.n_consts].get().at(())
+
+    def is_alarming(self) -> Value:
+        """Whether it shows the signs of a NaN that stop it."""
+        if (watch := self.it.watch) is None:
+            return ~always()
+        found = [
+            _has_turned(self.carry[leaf - self.it.n_consts].get(), self.consts[marks])
+            for leaf, marks in watch.leaves
+        ]
+        return watch.stops(functools.reduce(operator.or_, found, ~always()), self.is_blind())
 
 
 def record_place(it: Iteration, index: Value) -> tuple[Value, Value]:
@@ -75,15 +96,12 @@ def is_check_due(passes: Value) -> Value:
     return (passes & (NAN_CHECK_EVERY - 1)).eq(0)
 
 
-def _has_nan(x: Array) -> Value:
-    if arrays.is_small(x.shape):
-        numbers = [part for item in x.elements() for part in parts(item)]
-        pairs = zip(numbers[::2], [*numbers[1::2], *numbers[-1:]], strict=False)
-        flags = (ir.binary("unordered", a, b) for a, b in pairs)
-        return functools.reduce(operator.or_, flags, ~always())
+def _has_turned(x: Array, was_nan: Array) -> Value:
     found = Variable(~always())
+    was_nan = was_nan if arrays.is_small(x.shape) else arrays.addressable(was_nan)
     for index in arrays.each_index(x.shape):
-        found.set(functools.reduce(operator.or_, map(ir.is_nan, parts(x.at(index))), found.get()))
+        is_nan = functools.reduce(operator.or_, map(ir.is_nan, parts(x.at(index))))
+        found.set(found.get() | (is_nan & ~was_nan.at(index)))
     return found.get() if ir.current().has_lanes else ir.in_any_slot(found.get())
 
 
@@ -105,9 +123,9 @@ def run(
         passes.set(where(flag, (index + 1).astype(I32), passes.get()))
         done.set(where(flag, fired, done.get()))
         is_running.set(flag & ~fired)
-        if any(it.watch):
+        if it.watch:
             with flow.only_if(is_check_due(index + 1)):
-                is_running.set(is_running.get() & ~loop.has_nan())
+                is_running.set(is_running.get() & ~loop.is_alarming())
         flow.leave_if(~ir.in_any_slot(is_running.get() & evaluator.live))
     ended = arrays.scalar(passes.get(), I32), arrays.scalar(done.get(), ir.BOOL)
     return [cell.get() for cell in carry], *ended

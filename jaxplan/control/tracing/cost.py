@@ -55,6 +55,7 @@ class Cost:
     """The part of `own` in products with a shared matrix, which XLA may spread over cores."""
     joined: int = 0
     """The elements of the largest value that a lane pads or concatenates, which lanes slow."""
+    has_effects: bool = False
     has_fft: bool = False
     """Whether it has a transform, which is vectorised only across lanes."""
 
@@ -70,7 +71,7 @@ def size_in_bytes(value: Any) -> int:
 @memoised
 def cost_of(fn: Staged, laned: Mask) -> Cost:
     """The cost of `fn` when its first inputs differ between lanes where `laned` says so."""
-    cost = Cost(shared=LAUNCH * len(fn.out_types))
+    cost = Cost(shared=LAUNCH * len(fn.out_types), has_effects=bool(fn.effects))
     _add(cost, fn.jaxpr, (*laned, *[False] * (len(fn.in_types) - len(laned))), 1)
     return cost
 

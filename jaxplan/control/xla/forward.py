@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxplan.control.iteration import Iteration, Operands
-from jaxplan.control.nans import has_nan
+from jaxplan.control.nans import is_alarming
 from jaxplan.control.tape import Layout, Tape
 from jaxplan.control.tracing.staging import Arrays, Flat, select, zeros
 from jaxplan.control.xla.stencils import without_recomputation
@@ -86,9 +86,9 @@ def advance(
         block = NAN_CHECK_EVERY - lax.rem(s.passes, np.int32(NAN_CHECK_EVERY))
         block_end = s.passes + jnp.minimum(end - s.passes, block)
         s = repeat(one_pass, s._replace(marks=(), has_nan=None), block_end)
-        return s._replace(has_nan=has_nan(select(s.carry, it.watch)), marks=marks)
+        return s._replace(has_nan=is_alarming(it.watch, (*operands.consts, *s.carry)), marks=marks)
 
-    if any(it.watch) or state.marks:
+    if it.watch or state.marks:
         return repeat(one_block, state._replace(has_nan=np.False_), end)
     return repeat(one_pass, state._replace(marks=(), has_nan=None), end)
 

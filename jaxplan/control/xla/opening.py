@@ -12,13 +12,12 @@ import jax.numpy as jnp
 
 from jaxplan.control.iteration import FLAG, Iteration
 from jaxplan.control.lanes import swap_results, swap_rows
-from jaxplan.control.nans import has_nan
+from jaxplan.control.nans import is_alarming
 from jaxplan.control.tracing.staging import (
     Arrays,
     Mask,
     Staged,
     lane_axes,
-    select,
     spread,
     with_lanes,
     zeros,
@@ -40,7 +39,7 @@ def run_opening(it: Iteration, flat: Arrays, laned: Mask, size: int) -> tuple[Ar
 
     types = with_lanes(it.step.in_types, (*flow.operands, False), size)
     staged = Staged(step, (*types[:end], flags, *types[end:]))
-    wide = replace(it, step=staged, n_carry=n + 1, watch=(*it.watch, False))
+    wide = replace(it, step=staged, n_carry=n + 1)
     operands = swap_rows(it, spread(flat, laned, flow.operands, size), flow.operands)
     *outs, passes, _ = forward.run(
         wide, wide.split([*operands[:end], zeros(flags), *operands[end:]])
@@ -48,5 +47,7 @@ def run_opening(it: Iteration, flat: Arrays, laned: Mask, size: int) -> tuple[Ar
 
     results = swap_results(it, (*outs[:n], *outs[n + 1 :]), flow.results)
     results = spread(results, flow.results, (True,) * it.n_results, size)
-    is_broken = forward.is_check_due(passes) & has_nan(select(results[:n], it.watch), 1)
+    is_broken = forward.is_check_due(passes) & is_alarming(
+        it.watch, (*flat[: it.n_consts], *results[:n]), 1
+    )
     return results, jnp.broadcast_to(passes, size), jnp.broadcast_to(outs[n] | is_broken, size)

@@ -68,6 +68,8 @@ def _is_matrix_bound(cost: Cost) -> bool:
 
 def _best_width(cost: Cost) -> int:
     """The fewest lanes in step at which each is about as cheap as it gets."""
+    if cost.has_effects:  # An idle slot would repeat another's.
+        return 1
     if not on_cpu():
         return max(1, min(_ACCELERATOR_SLOTS, _ACCELERATOR_BYTES // cost.largest))
     if _is_matrix_bound(cost):

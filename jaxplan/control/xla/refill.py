@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxplan.control.iteration import Iteration, Operands
-from jaxplan.control.nans import has_nan
+from jaxplan.control.nans import is_alarming
 from jaxplan.control.tracing.staging import (
     Arrays,
     Mask,
@@ -193,7 +193,7 @@ class _Runner(NamedTuple):
             return Progress(jnp.where(live, clock, slots.clock), list(carry)), history
 
         def check(slots: Progress, history: Arrays) -> tuple[Progress, Arrays]:
-            is_broken = has_nan(select(slots.carry, it.watch), lanes=1)
+            is_broken = is_alarming(it.watch, (*consts, *slots.carry), lanes=1)
             return slots.stopped(forward.is_check_due(slots.passes) & is_broken), history
 
         def one_round(state: tuple[Progress, Arrays]) -> tuple[Progress, Arrays]:

@@ -14,11 +14,11 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend import source_info_util
-from jax.extend.core import Literal, Var
+from jax.extend.core import Var
 
 from jaxplan.control.tracing.staging import Arrays, Flat, Staged, memoised
 from jaxplan.control.xla import policy
+from jaxplan.core.jaxprs import as_written, bind, read
 from jaxplan.core.values import is_inexact
 
 _SMALLEST = 32
@@ -101,9 +101,6 @@ def _replay(closed: Any, args: Arrays, rules: Mapping[Var, Rule], seen: dict[Any
     jaxpr = closed.jaxpr
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *args), strict=True))
 
-    def read(atoms: Arrays) -> Arrays:
-        return [v.val if isinstance(v, Literal) else values[v] for v in atoms]
-
     def evaluate(eqn: Any, operands: Arrays) -> Arrays:
         if eqn.primitive.name == "jit":
             return _replay(eqn.params["jaxpr"], operands, {}, seen)
@@ -112,16 +109,11 @@ def _replay(closed: Any, args: Arrays, rules: Mapping[Var, Rule], seen: dict[Any
             if key not in seen:
                 seen[key] = eqn.primitive.bind(*operands, **eqn.params), operands
             return seen[key][:1]
-        outs = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-        return outs if eqn.primitive.multiple_results else [outs]
+        return bind(eqn, operands)
 
     for eqn in jaxpr.eqns:
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with (
-            source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-            eqn.ctx.manager,
-        ):
-            operands = read(eqn.invars)
+        with as_written(eqn):
+            operands = read(values, eqn.invars)
             for var, out in zip(eqn.outvars, evaluate(eqn, operands), strict=True):
                 values[var] = rules[var](eqn, operands, out) if var in rules else out
-    return read(jaxpr.outvars)
+    return read(values, jaxpr.outvars)

@@ -98,6 +98,7 @@ def _positive(part: Part) -> int:
     return part.count(1, MAX_COUNT)
 
 
+_ON_CAP = "raise", "warn", "ignore", "nan", "report"
 _SETTINGS: dict[str, Callable[[Part], Any]] = {
     "kernel": lambda part: _value(part, Kernel | str),
     "fn": lambda part: _value(part, Callable),
@@ -105,7 +106,7 @@ _SETTINGS: dict[str, Callable[[Part], Any]] = {
     "inputs": lambda part: tuple(map(read_input, part.items())),
     "kinds": lambda part: tuple(p.choice("fixed", "evolving", "barrier") for p in part.items()),
     "gradient": lambda part: part.choice("passes", "implicit"),
-    "on_cap": lambda part: part.choice("warn", "raise", "ignore"),
+    "on_cap": lambda part: part.optional(lambda p: p.choice(*_ON_CAP)),
     "mode": lambda part: part.choice("value_and_grad", "forward", "reverse"),
     "max_iterations": lambda part: part.optional(lambda part: part.count(0, MAX_COUNT)),
     **dict.fromkeys(["record_every", "chunk_size"], _positive),
@@ -161,7 +162,8 @@ class Reader:
             for use in pattern.uses():
                 self.declare(Part(use.node, params.place).name(), params)
         made = tuple(map(self.node, inner.items()))
-        given = tuple(map(self.template, results.items(n_results)))
+        has_verdict = n_results == 3 and len(results.items()) == 4  # Only a loop has three.
+        given = tuple(map(self.template, results.items(n_results + has_verdict)))
         while len(self._visible) > visible:
             self._visible.popitem()
         self._depth -= 1

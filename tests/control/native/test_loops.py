@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxplan.control.iteration import COUNT, Iteration
 from jaxplan.control.loop import loop
+from jaxplan.control.nans import Watch
 from jaxplan.control.native import backward, cpu
 from jaxplan.control.native.ir.values import Builder, as_index, building
 from jaxplan.control.tracing.staging import Staged, type_of
@@ -25,11 +26,14 @@ def iterate(step, consts, carry, rows=(), limit=None, watch=False, every=1):
     operands = list(map(jnp.asarray, (*consts, *carry, *rows)))
     fixed = len(consts) + len(carry)
     types = [type_of(x, x.shape[i >= fixed :]) for i, x in enumerate(operands)]
-    watched = tuple(watch and x.dtype.kind == "f" for x in operands[len(consts) : fixed])
     staged = Staged(step, (*types, COUNT))
-    return loop(
-        Iteration("test", staged, len(consts), len(carry), limit, True, watched, every), operands
-    )
+    watched = None
+    if watch:  # The first leaf of the carry, which starts as numbers.
+        consts, operands = (None, *consts), [jnp.zeros(carry[0].shape, bool), *operands]
+        staged = Staged(lambda _, *args: step(*args), (type_of(operands[0]), *types, COUNT))
+        watched = Watch(((len(consts), 0),), None, False)
+    it = Iteration("test", staged, len(consts), len(carry), limit, True, watched, every)
+    return loop(it, operands)
 
 
 def both_ways(way, fn, *args):
@@ -110,9 +114,7 @@ def test_reverse_mode_is_right_on_both_sides_of_every_level_of_checkpoints(way):
 def test_the_tape_has_room_for_a_loop_that_reaches_its_cap(limit):
     with building(Builder()):
         wide = jax.ShapeDtypeStruct((600,), float)
-        it = Iteration(
-            "test", Staged(lambda x, _: (-x, False), (wide, COUNT)), 0, 1, limit, True, (False,)
-        )
+        it = Iteration("test", Staged(lambda x, _: (-x, False), (wide, COUNT)), 0, 1, limit, True)
         tape = backward._Tape(it, ring_bytes=1)
         starts = range(0, limit, 1 << tape.bits)
         slots = [int(as_index(tape.slot(as_index(start))).known) for start in starts]

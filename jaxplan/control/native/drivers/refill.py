@@ -57,14 +57,21 @@ class _Slots:
         loop = Loop(it, consts, carry, rows, [x and x.at(lane) for x in history])
         room = ir.as_index(it.most_passes - ir.over_slots(ir.maximum, before))
         taken = Variable(ir.as_index(0))
-        done, is_broken = Variable(~is_busy), Variable(~is_busy)
+        done = Variable(~is_busy)
         with flow.forever():
             index = ir.as_index(before + where(is_busy, taken.get().astype(I32), 0))
             # An idle slot stays at a lane's first pass: passes that never happen could be slow.
-            done.set(fired := loop.take_pass(evaluator, index, is_busy))
-            is_broken.set(has_nan := loop.has_nan())
+            done.set(fired := loop.take_pass(evaluator, index, is_busy, keeps_results=False))
+            may_stop = loop.is_blind() if it.watch and it.watch.needs_both else loop.is_alarming()
             taken.set(count := taken.get() + 1)
-            flow.leave_if(ir.in_any_slot((fired | has_nan) & is_busy) | (count >= room))
+            flow.leave_if(ir.in_any_slot((fired | may_stop) & is_busy) | (count >= room))
+        is_broken = Variable(~is_busy)
+        with flow.only_if(
+            ir.in_any_slot(
+                loop.is_blind() | ir.constant(not (it.watch and it.watch.needs_both), BOOL)
+            )
+        ):
+            is_broken.set(loop.is_alarming())
         for home, cell in zip(self.carry, carry, strict=True):
             if cell.stored is None:
                 arrays.write(home, cell.get())
