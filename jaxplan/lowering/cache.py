@@ -60,6 +60,8 @@ class Executable:
     unchanged: Callable[[], bool]
     """Whether its kernels still capture what they did. Its jaxpr may alias their NumPy arrays."""
     jaxpr: Any = None
+    digest: str = ""
+    """Of what it traced to."""
 
     def fits(self, ranges: Sequence[slice]) -> bool:
         return all(fit(ranges[i], size) == fixed for i, size, fixed in self.findings.slices)
@@ -98,18 +100,22 @@ class Cache:
     def get(
         self, signature: Signature, ranges: Sequence[slice], trace: Callable[[], Executable]
     ) -> Executable:
+        """An executable that computes what `trace()` does, and may be compiled already.
+
+        Only a trace shows what a kernel takes from files, modules and libraries' state.
+        """
         key = signature.key()
         with self._lock:
-            for executable, known in self._by_key.get(key, {}).items():
-                if _differences(executable, known, signature, ranges):
-                    continue
-                if executable.unchanged():
-                    self.hits += 1
-                    self._recent.move_to_end(executable)
-                    return executable
             executable = trace()
+            for old, known in self._by_key.get(key, {}).items():
+                if old.digest != executable.digest or _differences(old, known, signature, ranges):
+                    continue
+                if old.unchanged():
+                    self.hits += 1
+                    self._recent.move_to_end(old)
+                    return old
             self.misses += 1
-            self._reasons.append(self._reason(signature, ranges))
+            self._reasons.append(self._reason(signature, ranges, executable.digest))
             self._by_key.setdefault(key, {})[executable] = signature
             self._recent[executable] = key
             if len(self._recent) > MAX_EXECUTABLES:
@@ -125,15 +131,16 @@ class Cache:
             self._by_key.clear()
             self._recent.clear()
 
-    def _reason(self, signature: Signature, ranges: Sequence[slice]) -> str:
+    def _reason(self, signature: Signature, ranges: Sequence[slice], digest: str) -> str:
+        # With no difference left, a static value is the same object, but holds something else.
         differences = [
             _differences(executable, known, signature, ranges)
+            or ["static_values" if executable.digest == digest else "trace"]
             for entries in self._by_key.values()
             for executable, known in entries.items()
             if known.structure.digest == signature.structure.digest
         ]
-        # With no difference left, a static value is the same object, but holds something else.
-        nearest = min(differences, key=len, default=["structure"]) or ["static_values"]
+        nearest = min(differences, key=len, default=["structure"])
         return "new " + " and ".join(nearest).replace("_", " ")
 
     def info(self) -> CacheInfo:

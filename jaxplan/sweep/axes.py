@@ -14,8 +14,8 @@ from jaxplan.core.values import describe
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.document import Text
 from jaxplan.sweep.layers import param_key, replaced
+from jaxplan.sweep.place import Place
 from jaxplan.sweep.schema import Distribution, Random
-from jaxplan.sweep.text import Place
 
 MAX_TRIALS = 1_000_000
 SEED = ("",)

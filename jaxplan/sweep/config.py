@@ -9,8 +9,9 @@ from pathlib import Path
 from jaxplan.core.values import describe
 from jaxplan.sweep.document import Key, Text, parse
 from jaxplan.sweep.layers import AXES, Data, extended, overridden, param_key
+from jaxplan.sweep.place import Place
 from jaxplan.sweep.schema import Settings, validate
-from jaxplan.sweep.text import Place, read_text
+from jaxplan.tables.text import read_text
 
 MAX_FILES = 100
 """How many files a config may extend, directly or not."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
 
-from jaxplan.sweep.text import Place
+from jaxplan.sweep.place import Place
 
 MAX_DEPTH = 32
 MAX_VALUES = 2_000_000

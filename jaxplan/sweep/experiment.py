@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from jaxplan.core.errors import JaxplanError, suggest
 from jaxplan.core.fingerprint.libraries import is_users_source, release
 from jaxplan.sweep.config import Config
-from jaxplan.sweep.text import Place
+from jaxplan.sweep.place import Place
 
 
 class Source(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 
 from jaxplan.core.errors import suggest
 from jaxplan.sweep.document import MAX_DEPTH, Key, Text, parse, scalar
+from jaxplan.sweep.place import Place
 from jaxplan.sweep.schema import Settings
-from jaxplan.sweep.text import Place
 
 Data = dict[str, Any]
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from jaxplan.core.errors import suggest
 from jaxplan.core.values import describe
 from jaxplan.sweep.document import Key
-from jaxplan.sweep.text import Place
+from jaxplan.sweep.place import Place
 
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Count = Annotated[int, Field(ge=1)]

@@ -9,6 +9,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import os
 import re
 import uuid
 import weakref
@@ -44,7 +45,7 @@ _is_plain_tree = re.compile(r"PyTreeDef(?:[*,:()\[\]{} ]|None|'\w*')*+").fullmat
 _HEAP_TYPE = 1 << 9
 # Names, places, documentation and caches. `update_wrapper` copies `_jit_info` onto wrappers, and
 # pydantic derives these from a model's fields and methods, with addresses in them.
-_NOTES = frozenset(
+NOTES = frozenset(
     """__module__ __name__ __qualname__ __doc__ __annotations__ __annotate__ __annotate_func__
     __annotations_cache__ __type_params__ __firstlineno__ __static_attributes__ __dict__ __weakref__
     __slotnames__ __orig_bases__ __orig_class__ __parameters__ __dataclass_params__ __signature__
@@ -98,6 +99,8 @@ class Reader:
             return Content("tree", (obj.node_data(), *obj.children()))
         if hasattr(type(obj), "__fingerprint__"):
             return Content("custom", (type(obj), obj.__fingerprint__()))
+        if obj is os.environ:  # Only the variables that code names count: see `reads.py`.
+            return Content("environ")
         if isinstance(obj, jax.core.Tracer):
             return self._opaque(obj)
         if isinstance(obj, jax.Array | np.generic) or type(obj) in (np.ndarray, np.memmap):
@@ -166,7 +169,7 @@ class Reader:
         return counted
 
     def _attributes(self, state: Mapping[str, Any], captures: bool) -> Content:
-        names = sorted(state.keys() - _NOTES)
+        names = sorted(state.keys() - NOTES)
         values = [self._capture(state[name]) if captures else state[name] for name in names]
         if not self._takes_data:  # Data may come and go, as well as change.
             names = [name for name, value in zip(names, values, strict=True) if value is not _DATA]
@@ -180,7 +183,7 @@ class Reader:
 
     def _function(self, fn: FunctionType) -> Content:
         code = fn.__code__
-        cells = dict(zip(code.co_freevars, map(_cell, fn.__closure__ or ()), strict=True))
+        cells = dict(zip(code.co_freevars, map(cell_value, fn.__closure__ or ()), strict=True))
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(fn.__defaults__ or ()), strict=False))
         defaults |= fn.__kwdefaults__ or {}
@@ -194,9 +197,9 @@ class Reader:
         parts.append(self._attributes(vars(fn), captures=True))
         written = set() if self._captured == "all" else assigned(code)
         for read in summary.reads:
-            parts.append(self._variable(read, _resolve(read, fn.__globals__, cells), written))
+            parts.append(self._variable(read, resolve(read, fn.__globals__, cells), written))
         for statement in summary.imports:
-            parts += map(self._capture, _imported(statement, fn.__globals__.get("__package__")))
+            parts += map(self._capture, imported(statement, fn.__globals__.get("__package__")))
         if any(part is builtins.globals or part is builtins.eval for part in parts):
             parts.append(self._attributes(fn.__globals__, captures=True))
         return Content(summary.digest, parts)
@@ -254,14 +257,14 @@ def _record(obj: Any) -> Content:
     return Content("record " + " ".join(state), (type(obj), *state.values()))
 
 
-def _cell(cell: Any) -> Any:
+def cell_value(cell: Any) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
         return _ABSENT
 
 
-def _resolve(read: Read, scope: Mapping[str, Any], cells: Mapping[str, Any]) -> Any:
+def resolve(read: Read, scope: Mapping[str, Any], cells: Mapping[str, Any]) -> Any:
     """What `read` gives. Of a user's module, only the attribute that is taken counts."""
     if not read.is_global:
         value = cells[read.name]
@@ -276,7 +279,7 @@ def _resolve(read: Read, scope: Mapping[str, Any], cells: Mapping[str, Any]) -> 
     return value
 
 
-def _imported(statement: Import, package: str | None) -> list[Any]:
+def imported(statement: Import, package: str | None) -> list[Any]:
     """What an import inside a function gives. A user's module is imported to see that."""
     try:
         name = importlib.util.resolve_name(statement.module, package)
