@@ -14,10 +14,10 @@ from jaxplan.sweep.executable import Batch
 from tests.support import assert_close, compiled, program_and_oracle
 
 
-def countdown():
+def countdown(on_cap="ignore"):
     g = jp.Graph("countdown")
     n, arm = g.input("n", shape=()), g.input("arm", shape=(), default=0)
-    loop = g.loop(lambda n: jp.Next(n - 1, until=n <= 1), n, max_iterations=5, id="count")
+    loop = g.loop(lambda n: jp.Next(n - 1, until=n <= 1), n, 5, on_cap=on_cap, id="count")
     g.output(z=g.branch(arm, {"only": lambda n: n * 2}, loop.carry, id="pick"), a="label")
     return jp.compile(g)
 
@@ -124,7 +124,8 @@ def test_slices_follow_pythons_rules(rows, columns):
 
 def test_in_a_batch_a_fault_or_a_cap_belongs_to_its_own_lane():
     lanes = {"n": np.int32([1, 9, 2]), "arm": np.int32([0, 0, 4])}
-    result = Batch(countdown(), {}, lanes)(lanes)
+    with pytest.warns(jp.LoopWarning):
+        result = Batch(countdown("warn"), {}, lanes)(lanes)
     assert result.outputs["z"][:2].tolist() == [0, 8]
     assert result.capped == {1: ("count",)}
     assert [(lane, error.node) for lane, error in result.errors.items()] == [(2, "pick")]

@@ -27,7 +27,7 @@ from jaxplan.control.tracing.staging import (
     type_of,
     zeros,
 )
-from jaxplan.core.status import NEAR_A_FIXED_POINT
+from jaxplan.core.status import is_near_a_fixed_point
 
 DENSE_LIMIT = 128
 """Up to this many unknowns, the Jacobian is built and factorised. Beyond, GMRES is used."""
@@ -83,8 +83,7 @@ def _is_far(it: Iteration, unknown: Mask, point: Arrays, start: Arrays) -> Any:
         for carry in (it.split(point).carry, it.step(*point)[: it.n_carry], start)
     )
     (step,) = _inverse(it, unknown).forward(point, [after - before])
-    size = jnp.maximum(abs(before).max(), abs(first).max())
-    return ~(abs(step).max() <= NEAR_A_FIXED_POINT * size)
+    return ~is_near_a_fixed_point(step, before, first)
 
 
 def _tangents(it: Iteration, point: Arrays, given: Arrays) -> tuple[Arrays, Mask]:

@@ -1,13 +1,12 @@
 """How a loop ended."""
 
 from enum import IntEnum
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
 
 NAN_CHECK_EVERY = 16
 """A loop with an `until` looks for the signs of a NaN after every this many passes."""
-NEAR_A_FIXED_POINT = 1e-3
-"""A loop with no `until` has converged if a step of Newton's method would move its carry by less
-than this share of its first or last size. Only then does it have an implicit gradient."""
 
 
 class Status(IntEnum):
@@ -34,3 +33,13 @@ class Unfinished(str):
         self = super().__new__(cls, id)
         self.rows, self.warns = rows, warns
         return self
+
+
+def is_near_a_fixed_point(step: Any, last: Any, first: Any) -> Any:
+    """Whether a loop with no `until` has converged, so that it has an implicit gradient.
+
+    `step` is that of Newton's method from its `last` carry. Its `first` gives a scale to a fixed
+    point at zero.
+    """
+    floor = float(np.finfo(last.dtype).eps) ** (2 / 3) * abs(first).max()
+    return abs(step).max() <= 1e-3 * abs(last).max() + floor

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,8 @@ import numpy as np
 from jaxplan.control.setting import current_backend
 from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.errors import JaxplanError
+from jaxplan.core.fingerprint.reads import Reads, States, note_reads, watching
+from jaxplan.core.numerics import current_numerics
 from jaxplan.core.status import Unfinished
 from jaxplan.core.values import Skeleton, split
 from jaxplan.graph import nodes, rules
@@ -23,6 +25,7 @@ from jaxplan.lowering.lifted import LITERALS, Data, Lifted
 from jaxplan.lowering.pieces import unwrapped
 from jaxplan.lowering.report import Fault, Report
 from jaxplan.lowering.structure import Structure
+from jaxplan.lowering.traces import trace_digest
 
 MAX_REMEMBERED = 32
 """Executables that one region keeps at hand, beside the shared cache."""
@@ -45,6 +48,8 @@ class Prepared:
     region: "Region"
     executable: Executable
     data: Data
+    reads: States = field(default_factory=dict)
+    """The files that its kernels opened as they were traced."""
 
     def run(self, arguments: Arguments) -> tuple[Arrays, Report]:
         """The data leaves of the results, and what went wrong. Nothing is raised."""
@@ -161,9 +166,11 @@ class Region:
         flat = jax.tree.leaves(arguments)
         named = named or any(isinstance(x, jax.core.Tracer) for x in flat)
         backend = current_backend()
-        call = (jax.enable_x64.value, backend, skeleton, *map(jax.typeof, flat))
+        settings = (jax.enable_x64.value, current_numerics(), backend, skeleton)
+        call = (*settings, *map(jax.typeof, flat))
         if (prepared := self._recall(call, named)) is not None:
             CACHE.hits += 1
+            note_reads(prepared.reads)
             return prepared, arguments
 
         if jax.enable_x64.value not in self._data:
@@ -180,12 +187,18 @@ class Region:
             tuple(t.shape for t in types),
             backend,
         )
-        executable = CACHE.get(
-            signature, self.lifted.ranges, lambda: self._trace(signature, data, arguments)
-        )
+        with watching(reads := Reads()):
+            executable = CACHE.get(
+                signature, self.lifted.ranges, lambda: self._trace(signature, data, arguments)
+            )
+        prepared = Prepared(self, executable, data, reads.found())
+        other = self._remembered.get((call, not named))
+        if other and other.executable.digest != executable.digest:
+            prepared = other  # As in `_recall`, after an edit to a file that a kernel reads.
+        note_reads(prepared.reads)
         if len(self._remembered) >= MAX_REMEMBERED:
             self._remembered.clear()
-        prepared = self._remembered[call, named] = Prepared(self, executable, data)
+        self._remembered[call, named] = prepared
         return prepared, arguments
 
     def _recall(self, call: Hashable, named: bool) -> Prepared | None:
@@ -226,6 +239,9 @@ class Region:
             return structure.key() == code
 
         if saved:
-            return Executable(unwrapped(region, data, *arguments), found[0], findings, unchanged)
+            replay = unwrapped(region, data, *arguments)
+            digest = trace_digest(jax.make_jaxpr(replay)(data, *arguments))
+            return Executable(replay, found[0], findings, unchanged, None, digest)
         function = FlatJit(region, unchanged, data, *arguments)
-        return Executable(function, found[0], findings, unchanged, function.jaxpr)
+        digest = trace_digest(function.flat.trace(*jax.tree.leaves((data, *arguments))).jaxpr)
+        return Executable(function, found[0], findings, unchanged, function.jaxpr, digest)

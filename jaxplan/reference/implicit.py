@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxplan.core.status import NEAR_A_FIXED_POINT
+from jaxplan.core.status import is_near_a_fixed_point
 from jaxplan.core.values import Skeleton, is_float, is_inexact, split
 
 ORDERS = 3
@@ -73,8 +73,8 @@ def _solve(
     inverse = jnp.linalg.inv(-lax.stop_gradient(jax.jacfwd(residual)(point)))
     inverse = jnp.where(jnp.isfinite(inverse).all(), inverse, jnp.nan)
     if start is not None:
-        size = jnp.maximum(abs(point).max(), abs(ravel_pytree(to_reals(start))[0]).max())
-        is_near = abs(inverse @ residual(point)).max() <= NEAR_A_FIXED_POINT * size
+        first = ravel_pytree(to_reals(start))[0]
+        is_near = is_near_a_fixed_point(inverse @ residual(point), point, first)
         inverse = jnp.where(is_near, inverse, jnp.nan)
     for _ in range(ORDERS):
         point = _add_derivatives(point, jnp.matmul(inverse, residual(point), precision="highest"))

@@ -185,9 +185,9 @@ def test_a_key_can_be_carried_and_recorded_on_lanes_and_in_reverse_mode():
 
 
 @pytest.mark.parametrize("size", [3, 100, 131, 20_001])
-def test_a_nan_anywhere_in_a_carry_stops_its_loop_and_infinities_do_not(size):
+def test_a_nan_anywhere_in_a_carry_stops_a_loop_with_no_cap_and_infinities_do_not(size):
     def build(g, x):
-        loop = g.loop(lambda c: jp.Next((c[0] + 1, c[1] * 1.0), until=c[0] > 38), (0, x), 99)
+        loop = g.loop(lambda c: jp.Next((c[0] + 1, x * 1.0), until=c[0] > 38), (0, np.zeros(size)))
         return loop.iterations, loop.status
 
     run, sound = compiled(build, "x"), np.resize(np.float32([np.inf, -np.inf, 1e30]), size)

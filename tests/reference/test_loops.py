@@ -47,10 +47,11 @@ def test_an_until_that_fires_on_the_last_pass_is_not_capped(cap, status):
     assert looping(square, max_iterations=cap)(2.0).status == status
 
 
-def test_on_cap_raise_raises_only_when_capped():
+def test_on_cap_raise_raises_even_if_the_status_is_used():
     run = looping(square, max_iterations=3, on_cap="raise")
     assert run(2.0).status == jp.Status.DONE
-    assert run(np.nan).status == jp.Status.NAN
+    with pytest.raises(jp.LoopError, match="met a NaN"):
+        run(np.nan)
     with pytest.raises(jp.LoopError, match="cap of 3 passes") as caught:
         run(1.0)
     assert caught.value.node == "it"
@@ -59,7 +60,8 @@ def test_on_cap_raise_raises_only_when_capped():
 def test_a_nan_stops_a_loop_with_an_until_but_infinity_does_not():
     run = looping(lambda g, p, x: jp.Next(y := g.call(jnp.log, x), until=abs(y) < 1e-6))
     assert run(0.5)[1:3] == (16, jp.Status.NAN)
-    assert looping(lambda g, p, x: x, max_iterations=17)(np.nan)[1:3] == (17, jp.Status.NAN)
+    assert looping(lambda g, p, x: x, max_iterations=17)(np.nan)[1:3] == (17, jp.Status.DONE)
+    assert looping(lambda g, p, x: x * 0, max_iterations=17)(np.inf)[1:3] == (17, jp.Status.NAN)
     assert looping(lambda g, p, x: x, max_iterations=1)(np.inf).status == jp.Status.DONE
 
 
@@ -166,11 +168,11 @@ def test_implicit_derivatives_of_a_square_root_are_right_to_second_order():
 
     run = looping(newton, max_iterations=9, gradient="implicit")
     assert jax.hessian(lambda p: run(p).carry)(4.0) == pytest.approx(-1 / 32)
-    assert jax.grad(lambda p: run(p).history.sum())(4.0) == 0
+    assert np.isnan(jax.grad(lambda p: run(p).history.sum())(4.0))
 
 
 def test_a_complex_fixed_point_has_the_implicit_derivative():
-    run = looping(lambda g, p, z: z * 0.5j + p, 0j, max_iterations=2, gradient="implicit")
+    run = looping(lambda g, p, z: z * 0.5j + p, 0j, max_iterations=20, gradient="implicit")
     assert jax.jvp(lambda p: run(p).carry, (1.0,), (1.0,))[1] == pytest.approx(1 / (1 - 0.5j))
 
 

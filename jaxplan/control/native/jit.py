@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxplan.control.native.ir.values import Unfusable
+from jaxplan.core.folders import is_private
 
 _lock = threading.RLock()
 """LLVM's target machines and its linker serve one thread at a time."""
@@ -77,7 +78,7 @@ def compiled(text: str, machine: Machine) -> bytes:
     file = _cache_file(digest(text, machine))
     if file:
         with suppress(OSError):
-            saved = file.read_bytes()
+            saved = file.read_bytes() if is_private(file.parent) else b""
             # A damaged file would be run as code, so each starts with a hash of the rest.
             if saved[:32] == hashlib.sha256(saved[32:]).digest():
                 return saved[32:]
