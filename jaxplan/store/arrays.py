@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.values import weaken
+from jaxplan.store.disk import make_folder, sync_file, sync_folder
 from jaxplan.store.failures import damaged, reporting
 
 INLINE_BYTES = 1 << 14
@@ -102,25 +102,8 @@ def _write(file: Path, array: np.ndarray) -> None:
             np.lib.format.write_array_header_1_0(stream, header)
             stream.write(array.reshape(-1).view(np.uint8).data)
             stream.flush()
-            os.fsync(stream.fileno())
+            sync_file(stream.fileno())
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
     sync_folder(file.parent)
-
-
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    """Put the folder's names on disk."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

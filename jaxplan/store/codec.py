@@ -22,6 +22,7 @@ from jaxplan.core.errors import StoreError
 from jaxplan.core.values import describe
 from jaxplan.store import arrays
 from jaxplan.store.failures import damaged
+from jaxplan.store.statics import description, difference, static_parts
 
 MAX_DEPTH = 100
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -119,13 +120,18 @@ class Codec:
                 *map(list, zip(kind._fields, map(form, value), strict=True)),
             ]
         if not jax.tree_util.all_leaves([value]):
-            return ["node", origin, *([key, form(item, True)] for key, item in _fields(value)[0])]
+            children, treedef = _fields(value)
+            node = ["node", origin, *([key, form(item, True)] for key, item in children)]
+            parts = static_parts(value, dict(children), treedef)
+            return ["with", node, parts] if parts else node
         if statics:
-            return ["static", f"<{getattr(value, '__name__', kind.__name__)}>"]
+            return ["static", _static_name(value), *description(value)]
         raise unstorable(value)
 
     def _value(self, form: Any, like: Any) -> Any:
         if type(form) is not list:
+            if callable(like):  # A function's place, which the stored value has left empty.
+                raise _unlike(repr(form), description(like)[0])
             return form
         tag, *rest = form
         if tag == "array":
@@ -155,8 +161,22 @@ class Codec:
 
     def _object(self, form: list[Any], like: Any) -> Any:
         match form:
-            case ["static", name]:
-                return name if like is None else like
+            case ["static", name, *stored]:
+                if like is None:
+                    return name
+                given = description(like) if stored else [_static_name(like)]
+                if found := difference(stored or [name], given):
+                    raise _unlike(*found)
+                return like
+            case ["with", node, parts]:
+                value = self._object(node, like)
+                if like is not None:
+                    children, treedef = _fields(like)
+                    own = static_parts(like, dict(children), treedef)
+                    for name in sorted(parts.keys() & own.keys()):
+                        if found := difference(parts[name], own[name]):
+                            raise _unlike(f"{name} = {found[0]}", found[1])
+                return value
             case ["enum", origin, item]:
                 kind, value = loaded(origin), self._value(item, None)
                 return kind(value) if isinstance(kind, enum.EnumType) else value
@@ -175,7 +195,8 @@ class Codec:
         name = origin.replace(":", ".").rpartition(".")[2]
         if like is not None:
             likes, treedef = _fields(like)
-            if [key for key, _ in likes] != list(fields):
+            is_other_class = tag == "node" and type(like).__name__ != name
+            if is_other_class or [key for key, _ in likes] != list(fields):
                 raise _unlike(f"a {name} with fields {list(fields)}", describe(like))
             return treedef.unflatten([self._value(fields[key], item) for key, item in likes])
         values = {key: self._value(item, None) for key, item in fields.items()}
@@ -199,7 +220,7 @@ class Codec:
                 return {str(self._value(key, None)): self._outline(item) for key, item in pairs}
             case [tag, *items] if tag in _COLLECTIONS:
                 return [self._outline(item) for item in items]
-            case ["enum", _, item]:
+            case ["enum", _, item] | ["with", item, _]:
                 return self._outline(item)
         return self._value(form, None)
 
@@ -209,6 +230,10 @@ def unstorable(value: Any) -> Unstorable:
         f"cannot store {describe(value)}, of type {type(value).__name__}.",
         "Use arrays, numbers and strings, in lists, tuples, dicts or Equinox modules.",
     )
+
+
+def _static_name(value: Any) -> str:
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 
 def _is_array(value: Any) -> bool:

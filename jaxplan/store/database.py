@@ -10,8 +10,9 @@ from typing import Any, Self
 
 from jaxplan.core.errors import StoreError
 from jaxplan.store.codec import Codec
+from jaxplan.store.disk import make_folder
 from jaxplan.store.failures import reporting
-from jaxplan.store.lock import writer_lock
+from jaxplan.store.lock import WriterLock, writer_lock
 
 FORMAT = 1
 """Adding a table keeps the format; changing the meaning of what is stored does not."""
@@ -29,10 +30,11 @@ class Store:
         self.codec = Codec(self.folder)
         self._turn = threading.RLock()
         self._tables: set[str] = set()
+        self._lock: WriterLock | None = None
         with reporting(self.folder), ExitStack() as stack:
             if write:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(writer_lock(self.folder))
+                make_folder(self.folder)
+                self._lock = stack.enter_context(writer_lock(self.folder))
             elif not (self.folder / FILE).is_file():
                 raise StoreError(
                     f"there is no store in {self.folder}: it has no {FILE}.",
@@ -46,6 +48,7 @@ class Store:
             # The journal stays SQLite's default. A write-ahead log needs shared memory, which a
             # network file system does not give.
             self._connection.execute("PRAGMA synchronous = EXTRA")
+            self._connection.execute("PRAGMA fullfsync = ON")  # Only macOS heeds it.
             self._connection.execute(f"PRAGMA query_only = {not write}")
             self._check_format(write)
             self._resources = stack.pop_all()
@@ -77,9 +80,26 @@ class Store:
             if connection.in_transaction:
                 yield connection
                 return
+            self.check_lock()
             connection.execute("BEGIN IMMEDIATE")
             with connection:
                 yield connection
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """The block's queries see the store as it is at one moment. A writer waits meanwhile."""
+        with self._turn, reporting(self.folder):
+            if self._connection.in_transaction:
+                yield
+                return
+            self._connection.execute("BEGIN")
+            with self._connection:
+                yield
+
+    def check_lock(self) -> None:
+        """Raise if another machine has taken over as the writer."""
+        if self._lock:
+            self._lock.check()
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         """Every row at once, because an open cursor would keep the writer waiting."""

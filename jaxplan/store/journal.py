@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jaxplan.core.errors import StoreError
 from jaxplan.store.database import Store
 from jaxplan.store.failures import damaged
-from jaxplan.store.log import Log
+from jaxplan.store.log import Count, Log
 
 LOG_BYTES = 1 << 20
 """New entries go to a log, and from there to the table when it is this large or the run ends."""
@@ -42,8 +42,8 @@ def short_name(*parts: str, size: int = 16) -> str:
 class Journal:
     """Threads may share it. `identity` is what the run was started with, or None for a new run."""
 
-    def __init__(self, store: Store, run: str, log: Log) -> None:
-        self.store, self.run, self._log = store, run, log
+    def __init__(self, store: Store, run: str, log: Log, count: Count) -> None:
+        self.store, self.run, self._log, self._count = store, run, log, count
         self._lock = threading.Lock()
         self._is_closed, self._can_fold = False, True
         self.identity: dict[str, str] | None
@@ -57,10 +57,12 @@ class Journal:
         if owner != run or not is_typed or total != _total(list(self._entries.values())):
             raise damaged(store.folder, f"the journal of run {run!r} does not match its checksum")
         self._total = total
-        logged = (line.split(b"\t", 2) for line in log.read())
-        entries = (Entry(key.decode(), request.decode(), value) for key, request, value in logged)
+        entries = (entry for line in log.read() for entry in _entries_in(line))
         self._logged = [entry for entry in entries if entry.key not in self._entries]
         self._entries |= {entry.key: entry for entry in self._logged}
+        self._recorded = len(self._entries)
+        if (lost := count.read() - self._recorded) > 0:
+            raise damaged(store.folder, f"the log of run {run!r} has lost {lost} entries or more")
         self._fold()
 
     def identify(self, identity: dict[str, str]) -> None:
@@ -76,7 +78,11 @@ class Journal:
         """The entries are on disk when this returns, unless the run has ended without them."""
         with self._lock:
             if entries and not self._is_closed:
-                self._log.append(entry.line() for entry in entries)
+                self.store.check_lock()
+                if self._logged:  # A line that another follows was not torn by a crash.
+                    self._count.write(self._recorded)
+                self._log.append(b"\t".join(entry.line() for entry in entries))
+                self._recorded += len(entries)
                 self._logged += entries
                 if self._log.size >= LOG_BYTES:
                     self._fold()
@@ -93,6 +99,7 @@ class Journal:
             if self._logged:
                 self._commit(self._logged)
             self._log.delete()
+            self._count.delete()
             self._logged, self._can_fold = [], True
 
     def _commit(self, entries: list[Entry]) -> None:
@@ -102,6 +109,12 @@ class Journal:
             connection.execute("INSERT OR REPLACE INTO runs VALUES (?, ?)", (self.run, head))
             rows = ((self.run, *entry) for entry in entries)
             connection.executemany("INSERT INTO journal VALUES (?, ?, ?, ?)", rows)
+
+
+def _entries_in(line: bytes) -> Iterator[Entry]:
+    fields = line.split(b"\t")
+    for key, request, value in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
+        yield Entry(key.decode(), request.decode(), value)
 
 
 def _total(entries: list[Entry]) -> int:
@@ -121,7 +134,8 @@ def open_journal(store: Store, run: str) -> Iterator[Journal]:
     try:
         with (
             closing(Log(store.folder, f"logs/{short_name(run)}.log")) as log,
-            closing(Journal(store, run, log)) as journal,
+            closing(Count(store.folder, f"counts/{short_name(run)}")) as count,
+            closing(Journal(store, run, log, count)) as journal,
         ):
             yield journal
     finally:

@@ -1,72 +1,120 @@
-"""One writing process. The operating system holds the lock, so it dies with its holder."""
+"""One writing process.
 
-import errno
+The operating system's lock dies with its holder, but under NFS's `nolock` or Lustre's `localflock`
+each machine has its own. So the writer also holds a lease: a file that it touches every second.
+"""
+
 import os
 import socket
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from jaxplan.core.errors import StoreError
 
-
-@dataclass
-class _Hold:
-    descriptor: int
-    users: int = 0
+LEASE_SECONDS = 10.0
+"""How long another machine's lease has to lie untouched before its holder counts as dead."""
+_TOUCHES_IN_A_LEASE = 10
 
 
-_holds: dict[tuple[int, Path], _Hold] = {}
+class WriterLock:
+    """Taken when it is made."""
+
+    def __init__(self, folder: Path) -> None:
+        import filelock  # Readers, and programs with no store, do not pay for the import.
+
+        self._folder, self._marker = folder, folder / "writer.lease"
+        self.users = 0
+        # filelock closes both in a forked child, which would otherwise hold them while it lives.
+        lock = filelock.FileLock(folder / "writer.lock", thread_local=False, fallback_to_soft=False)
+        self._lease = filelock.SoftFileLease(
+            self._marker,
+            lease_duration=LEASE_SECONDS,
+            heartbeat_interval=LEASE_SECONDS / _TOUCHES_IN_A_LEASE,
+            thread_local=False,
+        )
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(lock.acquire(blocking=False))
+            except filelock.Timeout:
+                raise self._taken() from None
+            except OSError as error:
+                if error.filename:  # The file could not be opened, which is no fault of locks.
+                    raise
+                raise StoreError(
+                    f"cannot lock the store {folder}: {error.strerror}.",
+                    "Use a file system with locks (on Lustre, one mounted with -o flock).",
+                ) from error
+            try:
+                self._take_lease()
+            except filelock.Timeout:
+                raise self._taken() from None
+            stack.callback(self._lease.release)
+            self._held = stack.pop_all()
+
+    def _take_lease(self) -> None:
+        lease, touched = self._lease, self._touched()
+        owner = lease.owner
+        # On this machine the system's lock has decided. After "?" comes a process namespace.
+        if owner and owner.hostname.partition("?")[0] == socket.gethostname():
+            lease.force_break()
+        try:
+            lease.acquire(
+                timeout=1.2 * LEASE_SECONDS,
+                cancel_check=lambda: self._touched() not in (touched, None),
+            )
+        except TimeoutError:
+            if lease.owner or self._touched() != touched:
+                raise
+            lease.force_break()  # A crash has left it empty, and filelock never expires that.
+            lease.acquire(blocking=False)
+
+    def _touched(self) -> int | None:
+        try:
+            with self._marker.open("rb") as file:  # Opening it makes NFS ask the server.
+                return os.fstat(file.fileno()).st_mtime_ns
+        except FileNotFoundError:
+            return None
+
+    def _taken(self) -> StoreError:
+        owner = self._lease.owner
+        who = f" ({owner.pid} on {owner.hostname.partition('?')[0]})" if owner else ""
+        return StoreError(
+            f"the store {self._folder} is being written by another process{who}.",
+            "A store has one writer. Wait for that process to end, or use another folder.",
+        )
+
+    def check(self) -> None:
+        """Raise if the lease has been lost, as it is by a process that was paused for too long."""
+        if (loss := self._lease.compromise) and loss.reason != "refresh-failed":
+            raise StoreError(
+                f"this process is no longer the writer of the store {self._folder}: its lease was "
+                "taken over or deleted.",
+                "Wait for any other writer to end, and run again to resume.",
+            )
+
+    def close(self) -> None:
+        self._held.close()
+
+
+_locks: dict[tuple[int, Path], WriterLock] = {}
 _guard = threading.Lock()
 
 
 @contextmanager
-def writer_lock(folder: Path) -> Iterator[None]:
+def writer_lock(folder: Path) -> Iterator[WriterLock]:
     """Hold the folder's lock. All who ask for it in one process share it."""
     key = os.getpid(), folder.resolve()
     with _guard:
-        if key not in _holds:
-            _holds[key] = _Hold(_acquire(folder / "writer.lock"))
-        hold = _holds[key]
-        hold.users += 1
+        if key not in _locks:
+            _locks[key] = WriterLock(folder)
+        lock = _locks[key]
+        lock.users += 1
     try:
-        yield
+        yield lock
     finally:
         with _guard:
-            hold.users -= 1
-            if not hold.users:
-                os.close(_holds.pop(key).descriptor)
-
-
-def _acquire(path: Path) -> int:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(descriptor)
-        if error.errno not in (errno.EAGAIN, errno.EACCES):
-            raise StoreError(
-                f"cannot lock the store {path.parent}: {error.strerror}.",
-                "Use a file system with locks (on Lustre, one mounted with -o flock).",
-            ) from error
-        holder = ""
-        with suppress(OSError):
-            holder = path.read_text(errors="replace")[:200]
-        raise StoreError(
-            f"the store {path.parent} is being written by {holder or 'another process'}.",
-            "A store has one writer. Wait for that process to end, or use another folder.",
-        ) from None
-    with suppress(OSError):  # Only a courtesy to whoever is refused.
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, f"another process ({os.getpid()} on {socket.gethostname()})".encode())
-    return descriptor
+            lock.users -= 1
+            if not lock.users:
+                _locks.pop(key).close()

@@ -1,11 +1,18 @@
-"""The tables of sweeps. An outcome is kept once, by content; each run lists the trials it asked."""
+"""The tables of sweeps. An outcome is kept once, by content; each run lists the trials it asked.
+
+SQLite has no checksums. A blob has its own, and two tables hold those of the columns beside the
+blobs. Stores that were written before those tables are read without them.
+"""
 
 import sys
+import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from jaxplan.store.database import Store
+from jaxplan.store.failures import damaged
 
 _TABLES = (
     "sweeps (number INTEGER PRIMARY KEY, started TEXT NOT NULL, settings BLOB NOT NULL)",
@@ -13,7 +20,10 @@ _TABLES = (
     " seed TEXT NOT NULL, PRIMARY KEY (sweep, position)) WITHOUT ROWID",
     "outcomes (trial TEXT PRIMARY KEY, status TEXT NOT NULL, outputs BLOB NOT NULL,"
     " notes BLOB NOT NULL)",
+    "sweep_checksums (sweep INTEGER PRIMARY KEY, checksum INTEGER NOT NULL)",
+    "outcome_checksums (trial TEXT PRIMARY KEY, checksum INTEGER NOT NULL) WITHOUT ROWID",
 )
+_STATUSES = "completed", "failed", "pruned", "suspended"
 _IDS_IN_A_QUERY = 900
 
 
@@ -22,13 +32,15 @@ class Outcome(NamedTuple):
     status: str
     outputs: bytes
     notes: bytes
-    """An encoded dict: `run`, `error`, `capped`, `pending`, `pruned`, and what is added later."""
+    """An encoded dict: `run`, `error`, `capped`, `rows`, `pending`, `pruned`, and others."""
 
 
 class Row(NamedTuple):
     params: bytes
     seed: int
     outcome: Outcome
+    sweep: int
+    """The number of the latest run that asked for the trial."""
 
 
 class Sweep(NamedTuple):
@@ -51,31 +63,42 @@ def start_sweep(store: Store, settings: Any, trials: Iterable[tuple[str, Any, in
 
 def add_trials(store: Store, sweep: int, trials: Iterable[tuple[str, Any, int]]) -> None:
     """Add to a run each trial's id, parameters and seed."""
-    encode = store.codec.encode
+    store.create(*_TABLES)
     with store.transaction() as connection:
         [(first,)] = store.query("SELECT count(*) FROM sweep_trials WHERE sweep = ?", (sweep,))
-        connection.executemany(
-            "INSERT INTO sweep_trials VALUES (?, ?, ?, ?, ?)",
-            (
-                (sweep, position, trial, encode(params), str(seed))
-                for position, (trial, params, seed) in enumerate(trials, first)
-            ),
-        )
+        rows = [
+            (sweep, position, trial, store.codec.encode(params), str(seed))
+            for position, (trial, params, seed) in enumerate(trials, first)
+        ]
+        connection.executemany("INSERT INTO sweep_trials VALUES (?, ?, ?, ?, ?)", rows)
+        total = sum(_checksum(trial, seed, params) for _, _, trial, params, seed in rows)
+        if first:
+            update = "UPDATE sweep_checksums SET checksum = checksum + ? WHERE sweep = ?"
+            connection.execute(update, (total, sweep))
+        else:
+            connection.execute("REPLACE INTO sweep_checksums VALUES (?, ?)", (sweep, total))
 
 
 def save_outcomes(store: Store, outcomes: Iterable[Outcome]) -> None:
+    outcomes = list(outcomes)
+    checksums = [(outcome.trial, _checksum(*outcome)) for outcome in outcomes]
+    store.create(*_TABLES)
     with store.transaction() as connection:
-        connection.executemany("INSERT OR REPLACE INTO outcomes VALUES (?, ?, ?, ?)", outcomes)
+        connection.executemany("REPLACE INTO outcomes VALUES (?, ?, ?, ?)", outcomes)
+        connection.executemany("REPLACE INTO outcome_checksums VALUES (?, ?)", checksums)
 
 
 def find_outcomes(store: Store, trials: Sequence[str]) -> Iterator[Outcome]:
-    """The outcomes of those of `trials` that have one."""
+    """The outcomes of those of `trials` that have one. A damaged one counts as none."""
     if not store.has_table("outcomes"):
         return
+    tables = f"outcomes LEFT JOIN {_outcome_checksums(store)} USING (trial)"
     for start in range(0, len(trials), _IDS_IN_A_QUERY):
         ids = trials[start : start + _IDS_IN_A_QUERY]
-        select = f"SELECT * FROM outcomes WHERE trial IN ({','.join('?' * len(ids))})"
-        yield from map(Outcome._make, store.query(select, ids))
+        select = f"SELECT * FROM {tables} WHERE trial IN ({','.join('?' * len(ids))})"
+        for *columns, checksum in store.query(select, ids):
+            if _is_sound(outcome := Outcome(*columns), checksum):
+                yield outcome
 
 
 def find_sweep(store: Store, number: int | None = None) -> Sweep | None:
@@ -89,15 +112,54 @@ def find_sweep(store: Store, number: int | None = None) -> Sweep | None:
 
 
 def finished_rows(store: Store, sweep: int | None) -> list[Row]:
-    """The trials that have an outcome, in the order asked: by one run, or first by any."""
-    rows = store.query(
-        "SELECT sweep, params, seed, trial, status, outputs, notes FROM sweep_trials"
-        " JOIN outcomes USING (trial) WHERE sweep BETWEEN ? AND ? ORDER BY sweep, position",
-        (0, sys.maxsize) if sweep is None else (sweep, sweep),
-    )
+    """The trials that have an outcome, in the order asked: by one run, or first by any.
+
+    Raises:
+        StoreError: if a row has changed or vanished since it was written.
+    """
+    span = (0, sys.maxsize) if sweep is None else (sweep, sweep)
+    with store.snapshot():
+        rows = store.query(
+            "SELECT sweep, params, seed, trial, status, outputs, notes, checksum FROM sweep_trials"
+            f" LEFT JOIN outcomes USING (trial) LEFT JOIN {_outcome_checksums(store)} USING (trial)"
+            " WHERE sweep BETWEEN ? AND ? ORDER BY sweep, position",
+            span,
+        )
+        has_totals = store.has_table("sweep_checksums")
+        totals = dict(store.query("SELECT * FROM sweep_checksums")) if has_totals else {}
+        numbers = {number for (number,) in store.query("SELECT number FROM sweeps")}
+    found: Counter[int] = Counter()
+    for number, params, seed, trial, *_ in rows:
+        found[number] += _checksum(trial, seed, params)
+    for number, total in totals.items():
+        if sweep in (None, number) and found[number] != total:
+            raise damaged(store.folder, f"the trials of run {number} do not match their checksum")
+    if not rows or (totals and max(totals) not in numbers):
+        raise damaged(store.folder, "its latest run is lost")
+
     first: dict[str, int] = {}
-    return [
-        Row(params, int(seed), Outcome(trial, *outcome))
-        for number, params, seed, trial, *outcome in rows
-        if first.setdefault(trial, number) == number
-    ]
+    latest = {row[3]: row[0] for row in rows}
+    finished = []
+    for number, params, seed, trial, status, outputs, notes, checksum in rows:
+        if status is checksum is None or first.setdefault(trial, number) != number:
+            continue
+        if not _is_sound(outcome := Outcome(trial, status, outputs, notes), checksum):
+            raise damaged(store.folder, f"the outcome of trial {trial} does not match its checksum")
+        finished.append(Row(params, int(seed), outcome, latest[trial]))
+    return finished
+
+
+def _outcome_checksums(store: Store) -> str:
+    """The table's name, or an empty one in its place."""
+    empty = "(SELECT NULL AS trial, NULL AS checksum WHERE 0)"
+    return "outcome_checksums" if store.has_table("outcome_checksums") else empty
+
+
+def _is_sound(outcome: Outcome, checksum: int | None) -> bool:
+    return outcome.status in _STATUSES and checksum in (None, _checksum(*outcome))
+
+
+def _checksum(*columns: Any) -> int:
+    """A blob counts by its own checksum, which is how it starts. Damage may change any type."""
+    parts = [x[:8] if type(x) is bytes else ascii(x).encode() for x in columns]
+    return zlib.crc32(b" ".join(parts))

@@ -93,6 +93,37 @@ def test_a_killed_writers_log_counts_up_to_its_last_whole_line(killed, tear, aga
     assert (calls, file.exists()) == ([0, 1, 2, *again, 3], False)
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: bytes(30) + b[30:],
+        lambda b: b[:30] + bytes(len(b) - 30),
+        lambda b: bytes(len(b)),
+        lambda b: b[:30],
+        lambda b: None,
+    ],
+    ids=["zeros first", "zeros last", "all zeros", "cut short", "deleted"],
+)
+def test_a_log_that_has_lost_synced_lines_is_an_error_and_repeats_no_effect(killed, damage):
+    store, file, calls = killed
+    if (data := damage(file.read_bytes())) is None:
+        file.unlink()
+    else:
+        file.write_bytes(data)
+    for _ in range(2):
+        with pytest.raises(jp.StoreError, match="is damaged"):
+            run_step(measuring(calls), store=store)
+    assert calls == [0, 1, 2]
+
+
+def test_zeros_before_a_sound_line_are_damage_even_if_a_power_cut_took_the_count(killed):
+    store, file, calls = killed
+    shutil.rmtree(store / "counts")
+    file.write_bytes(bytes(30) + file.read_bytes()[30:])
+    with pytest.raises(jp.StoreError, match="is damaged"):
+        run_step(measuring(calls), store=store)
+
+
 def test_a_flipped_byte_in_the_log_is_an_error_and_keeps_the_log(killed):
     store, file, calls = killed
     damaged = file.read_bytes().replace(b"#1.0", b"#3.0")
@@ -109,7 +140,7 @@ def test_a_full_disk_under_the_log_is_an_error_that_loses_no_recorded_effect(tmp
         if len(calls) == 3:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(log, "_sync", sync)
+    monkeypatch.setattr(log, "sync_file", sync)
     with pytest.raises(jp.StoreError, match="the disk is full"):
         run_step(measuring(calls), store=tmp_path)
     assert run_step(measuring(calls), store=tmp_path).outputs["y"] == 10

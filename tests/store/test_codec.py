@@ -1,5 +1,7 @@
 import collections
+import functools
 import struct
+import zlib
 from pathlib import Path
 
 import equinox as eqx
@@ -88,6 +90,55 @@ def test_a_module_is_rebuilt_into_its_skeleton(codec):
     assert codec.decode(blob)["net"]["layers"][0]["bias"].shape == (2,)
     with pytest.raises(jp.StoreError, match=r"float32\[2,1\] where like= has float32\[3,1\]"):
         codec.decode_item(blob, "net", like=network(1, width=3))
+
+
+class Gate(eqx.Module):
+    weight: np.ndarray
+    mode: object = eqx.field(static=True)
+
+
+def scaled(factor):
+    return lambda x: factor * x
+
+
+@pytest.mark.parametrize(
+    "holder", [lambda part: Gate(np.ones(2), part), eqx.nn.Lambda], ids=["static field", "leaf"]
+)
+@pytest.mark.parametrize(
+    ("stored", "same", "other"),
+    [
+        (jax.nn.relu, jax.nn.relu, jnp.tanh),
+        (lambda x: x * 2, lambda y: y * 2, lambda x: x + 2),
+        (lambda x: jnp.sin(x), lambda x: jnp.sin(x), lambda x: jnp.cos(x)),
+        (scaled(2), scaled(2), scaled(3)),
+        tuple(functools.partial(jax.nn.leaky_relu, negative_slope=x) for x in (0.1, 0.1, 0.2)),
+    ],
+)
+def test_a_skeleton_with_another_function_is_refused(codec, holder, stored, same, other):
+    blob = codec.encode(holder(stored))
+    assert codec.decode(blob, like=holder(same)) is not None
+    with pytest.raises(jp.StoreError, match="where like= has"):
+        codec.decode(blob, like=holder(other))
+
+
+def test_a_skeleton_with_another_setting_or_class_is_refused(codec):
+    class Other(Gate):
+        pass
+
+    blob = codec.encode(Gate(np.ones(2), "sum"))
+    assert codec.outline(blob) == {"weight": [1, 1]}
+    with pytest.raises(jp.StoreError, match="mode = 'sum' where like= has 'mean'"):
+        codec.decode(blob, like=Gate(np.ones(2), "mean"))
+    with pytest.raises(jp.StoreError, match="a Gate"):
+        codec.decode(blob, like=Other(np.ones(2), "sum"))
+
+
+def test_a_function_that_was_stored_by_its_name_alone_is_checked_by_that(codec):
+    text = b'["node","equinox.nn._sequential:Lambda",["fn",["static","<relu>"]]]'
+    blob = b"%08x%b" % (zlib.crc32(text), text)
+    assert codec.decode(blob, like=eqx.nn.Lambda(jax.nn.relu)).fn is jax.nn.relu
+    with pytest.raises(jp.StoreError, match="<relu> where like= has <tanh>"):
+        codec.decode(blob, like=eqx.nn.Lambda(jnp.tanh))
 
 
 def test_what_cannot_be_kept_is_refused(codec):

@@ -1,5 +1,4 @@
 import errno
-import os
 import sqlite3
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.store import Store
+from jaxplan.store import Store, arrays
 
 WRITER = """
 import sys
@@ -91,7 +90,7 @@ def test_a_full_disk_is_named_and_loses_nothing(folder, monkeypatch):
         store.query("PRAGMA max_page_count = 3")
         with pytest.raises(jp.StoreError, match="disk is full"), store.transaction() as connection:
             connection.execute("INSERT INTO t VALUES (zeroblob(100000))")
-        monkeypatch.setattr(os, "fsync", full)
+        monkeypatch.setattr(arrays, "sync_file", full)
         with pytest.raises(jp.StoreError, match="disk is full"):
             store.codec.encode(np.zeros(10_000))
         assert store.query("SELECT x FROM t") == [(1,)]
