@@ -3,14 +3,14 @@
 import shlex
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from jaxplan.sweep.results import Results, TrialResult, objective
+from jaxplan.sweep.results import Results, TrialResult, has_no_best, objective, ranking
 from jaxplan.sweep.run import Progress
-from jaxplan.sweep.summary import best_table, label
+from jaxplan.sweep.summary import best_table, label, varying
 
 _TRIALS_SHOWN = 5
 _SECONDS_BETWEEN_LINES = 10
@@ -71,6 +71,13 @@ def show_summary(results: Results, ran: int) -> None:
         if goal := objective(results):
             print(f"Best trials, by {'lowest' if goal[1] > 0 else 'highest'} {goal[0]}:")
         _show_table(header, rows)
+    if has_no_best(results):
+        print(
+            "No trial can be ranked: none completed with a finite objective and finished loops.",
+            file=sys.stderr,
+        )
+    elif last := sum(not entry.is_sound for entry in ranking(results)):
+        print(f"Warning: {last} of {len(results)} trials are unranked.", file=sys.stderr)
     counts = Counter(trial.status for trial in results)
     statuses = ["completed", "failed", *filter(counts.get, ("pruned", "suspended"))]
     print(
@@ -81,22 +88,36 @@ def show_summary(results: Results, ran: int) -> None:
 
 def show_problems(trials: Iterable[TrialResult], folder: Path) -> None:
     trials = list(trials)
-    for trial in [trial for trial in trials if trial.status == "failed"][:_TRIALS_SHOWN]:
-        print(f"Trial {trial.id} ({label(trial)}) failed: {trial.error}", file=sys.stderr)
-    for loop, count in Counter(loop for trial in trials for loop in trial.capped).items():
-        message = f"Warning: loop {loop!r} reached its cap in {count} of {len(trials)} trials."
-        print(message, file=sys.stderr)
+    for trial, name in _named(trials, "failed", _TRIALS_SHOWN):
+        print(f"{name} failed: {trial.error}", file=sys.stderr)
+    rows: dict[str, list[tuple[int, int] | None]] = defaultdict(list)
+    for loop in (loop for trial in trials for loop in trial.capped):
+        rows[loop].append(loop.rows)
+    for id, counts in rows.items():
+        where = f"in {len(counts)} of {len(trials)} trials"
+        if mapped := [pair for pair in counts if pair]:
+            where += ", in {} of {} rows".format(*map(sum, zip(*mapped, strict=True)))
+        print(f"Warning: loop {id!r} reached its cap {where}, or failed there.", file=sys.stderr)
     show_questions(trials, folder)
 
 
 def show_questions(trials: Iterable[TrialResult], folder: Path) -> None:
-    for trial in trials:
-        for question in trial.pending if trial.status == "suspended" else ():
+    for trial, name in _named(list(trials), "suspended"):
+        for question in trial.pending:
             print(
-                f"Trial {trial.id} ({label(trial)}) asks: {question.prompt}\n"
+                f"{name} asks: {question.prompt}\n"
                 f"  jaxplan answer {shlex.quote(str(folder))} {question.id} VALUE",
                 file=sys.stderr,
             )
+
+
+def _named(
+    trials: list[TrialResult], status: str, most: int | None = None
+) -> list[tuple[TrialResult, str]]:
+    """Those of this status, each with its id and what sets it apart."""
+    chosen = [trial for trial in trials if trial.status == status][:most]
+    names = varying(trials) if chosen else set()
+    return [(t, f"Trial {t.id}" + f" ({label(t, names)})" * bool(names)) for t in chosen]
 
 
 def _show_table(header: list[str], rows: list[list[str]]) -> None:

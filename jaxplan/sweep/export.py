@@ -24,6 +24,7 @@ def to_json(results: Results) -> bytes:
                 "status": trial.status,
                 "outputs": _valid(outline(trial)),
                 "error": trial.error,
+                "unranked": trial.unranked,
             }
         )
         for trial in results

@@ -1,15 +1,15 @@
 """Stopping the worse half of a sweep early.
 
 All trials run to a rung and pause there, at a checkpoint. Those that are no worse than the median
-go on, in fresh batches, to the next. The verdicts depend on the stored curves alone, and so not on
-cores, batches or kills.
+go on, in fresh batches, to the next. The verdicts depend on the stored curves and outcomes, and so
+not on cores, batches or kills.
 """
 
 import logging
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxplan.core.errors import suggest
+from jaxplan.core.errors import StoreError, suggest
 from jaxplan.graph.builder import Graph, definition
 from jaxplan.graph.nodes import Body, Loop, Node
 from jaxplan.graph.walk import all_nodes, rewrite
@@ -25,12 +25,12 @@ from jaxplan.program import compile
 from jaxplan.shell.lanes import saved_loops
 from jaxplan.store import Store, checkpoints
 from jaxplan.store.arrays import INLINE_BYTES
-from jaxplan.store.results import Outcome
+from jaxplan.store.results import Outcome, find_outcomes
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.durable import Pause
 from jaxplan.sweep.groups import Built, Group, Work
 from jaxplan.sweep.jobs import Finished, Lane
-from jaxplan.sweep.ranking import badness, over_seeds
+from jaxplan.sweep.ranking import badness, notes_of, over_seeds, score
 
 _DEFAULT_SAVE_EVERY = 10
 
@@ -71,6 +71,8 @@ class Pruner:
         record = loop.body.results[2].tree()
         if isinstance(record, dict) and rule.metric not in record:
             self._check_metric(list(map(str, record)), (rule.metric or "").partition(".")[0])
+        only = str(*record) if isinstance(record, dict) and len(record) == 1 else None
+        self._check_direction(rule.metric or only)
         every = loop.save_every or rule.after or _DEFAULT_SAVE_EVERY
         if loop.save_every is None:
             _save_every(built.graph, rule.loop, every)
@@ -91,6 +93,15 @@ class Pruner:
                 f"the loop {self._rule.loop!r} {problem}.", suggest(name, names, "metrics")
             )
 
+    def _check_direction(self, metric: str | None) -> None:
+        objective = self._config.settings.sweep.objective
+        if not self._rule.direction and not (objective and objective.output == metric):
+            what = f"the metric {metric!r}" if metric else f"the record of {self._rule.loop!r}"
+            raise self._config.place("sweep", "prune").error(
+                f"{what} is not the objective, so nothing says whether lower or higher is better.",
+                "Add direction: minimize or direction: maximize to prune.",
+            )
+
     def run(
         self, store: Store, work: list[Work], execute: Callable[[list[Work], Pause], Finished]
     ) -> Finished:
@@ -99,13 +110,18 @@ class Pruner:
             paused: dict[str, Lane] = {}
             with closing(execute(work, Pause(self._rule.loop, rung))) as batches:
                 for lanes in batches:
-                    paused |= {x.trial: _lightened(x) for x in lanes if x.status == "pruned"}
+                    paused |= {x.trial: self._paused(x) for x in lanes if x.status == "pruned"}
                     yield [lane for lane in lanes if lane.status != "pruned"]
-            worse = self._worse(store, rung).intersection(paused) if paused else set()
+            worse = self._worse(store, rung, paused).intersection(paused) if paused else set()
             note = {"pruned": {"passes": rung, "by": self._rule.model_dump()}}
-            yield [paused.pop(trial)._replace(notes=note) for trial in worse]
+            yield [lane._replace(notes=lane.notes | note) for lane in map(paused.pop, worse)]
             left = [(g, [m for m in members if m.trial.id in paused]) for g, members in work]
             work, rung = [Work(group, members) for group, members in left if members], 2 * rung
+
+    def _paused(self, lane: Lane) -> Lane:
+        """The loop that it was stopped in has not ended, and so is not unfinished."""
+        others = [loop for loop in lane.notes.get("capped", ()) if loop != self._rule.loop]
+        return _lightened(lane)._replace(notes=lane.notes | {"capped": others} if others else {})
 
     def upheld(self, store: Store, outcomes: Iterable[Outcome]) -> set[str]:
         """The trials pruned earlier that this rule, objective and set of peers prune too."""
@@ -115,21 +131,42 @@ class Pruner:
                 verdict = store.codec.decode(outcome.notes)["pruned"]
                 if verdict["by"] == self._rule.model_dump():
                     by_rung[verdict["passes"]].add(outcome.trial)
-        return {t for rung, trials in by_rung.items() for t in trials & self._worse(store, rung)}
+        return {t for rung, own in by_rung.items() for t in own & self._worse(store, rung, {})}
 
-    def _worse(self, store: Store, rung: int) -> set[str]:
+    def _unsound(self, store: Store, paused: Mapping[str, Lane]) -> set[str]:
+        """The trials that have failed, or left a loop unfinished or an objective not finite."""
+        codec, objective = store.codec, self._config.settings.sweep.objective
+
+        def is_unsound(outcome: Outcome) -> bool:
+            try:
+                if outcome.status == "completed" and objective:
+                    return math.isnan(score(codec, outcome, objective.output))
+                return outcome.status == "failed" or "capped" in notes_of(codec, outcome.notes)
+            except StoreError:  # It is damaged, and about to run again.
+                return False
+
+        stored = find_outcomes(store, [trial for trial in self._points if trial not in paused])
+        running = {trial for trial, lane in paused.items() if "capped" in lane.notes}
+        return running | {outcome.trial for outcome in stored if is_unsound(outcome)}
+
+    def _worse(self, store: Store, rung: int, paused: Mapping[str, Lane]) -> set[str]:
         """A trial that ended earlier counts with its last value, or the bar would only rise.
 
-        Curves may turn upwards, so the best of those that came furthest is never worse.
+        Curves may turn upwards, so the best of those that came furthest is never worse. A trial
+        that cannot be ranked is the worst. What befell it after the rung does not count, since
+        the verdict has to be the same when it is taken again.
         """
         joins = self._joins_seeds and len(set(self._points.values())) > 1
         values: dict[Hashable, dict[str, float]] = defaultdict(dict)
         reached: dict[Hashable, int] = defaultdict(int)
+        unsound = self._unsound(store, paused)
         for trial, point in self._points.items():
             if found := self._metric(checkpoints.curves(store, trial), rung):
+                passes, value, went_on = found
+                is_worst = trial in unsound and (trial in paused or not went_on)
                 unit = point if joins else trial
-                reached[unit] = max(reached[unit], found[0])
-                values[unit][trial] = badness(found[1], self._sign)
+                reached[unit] = max(reached[unit], passes)
+                values[unit][trial] = math.inf if is_worst else badness(value, self._sign)
         means = {point: over_seeds(list(own.values()), "mean") for point, own in values.items()}
         finite = {unit: mean for unit, mean in means.items() if mean < math.inf}
         if not finite:
@@ -138,8 +175,8 @@ class Pruner:
         bar = max(min(statistics.median(means.values()), max(finite.values())), finite[leader])
         return {trial for point, mean in means.items() if mean > bar for trial in values[point]}
 
-    def _metric(self, curves: dict[str, Any], rung: int) -> tuple[int, float] | None:
-        """The pass and the value of the last record before `rung`."""
+    def _metric(self, curves: dict[str, Any], rung: int) -> tuple[int, float, bool] | None:
+        """The pass and the value of the last record before `rung`, and whether others follow."""
         if not (records := dict(curves.get(self._rule.loop, {}))):
             return None
         passes = records.pop("pass")
@@ -147,7 +184,7 @@ class Pruner:
         name = "record" if list(records) == ["record"] else self._rule.metric or ""
         self._check_metric(list(records), name)
         value = records[name or next(iter(records))][last]
-        return int(passes[last]), float(np.mean(value, dtype=float))
+        return int(passes[last]), float(np.mean(value, dtype=float)), bool(passes[-1] >= rung)
 
 
 def _save_every(graph: Graph, loop: str, every: int) -> None:

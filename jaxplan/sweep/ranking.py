@@ -1,8 +1,8 @@
 """Which of two results is the better."""
 
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,28 @@ def _is_real(dtype: Any) -> bool:
     return kind_of(dtype) < kind_of(np.complex64)
 
 
+def unfinished_notes(loops: Iterable[str]) -> dict[str, Any]:
+    """What an outcome's notes say of its unfinished loops, and of their rows if they are mapped."""
+    rows = {str(loop): getattr(loop, "rows", None) for loop in loops}
+    notes: dict[str, Any] = {"capped": list(rows)} if rows else {}
+    mapped = {loop: list(map(int, counts)) for loop, counts in rows.items() if counts}
+    return notes | {"rows": mapped} if mapped else notes
+
+
+@lru_cache(maxsize=64)
+def notes_of(codec: Codec, blob: bytes) -> dict[str, Any]:
+    """An outcome's notes. Not to be changed: most trials of a run share theirs."""
+    return codec.decode(blob)
+
+
 def score(codec: Codec, outcome: Outcome, name: str) -> float:
+    """What the trial is ranked by: its output `name`, or NaN if that cannot be trusted."""
+    value = objective_value(codec, outcome, name)
+    is_sound = math.isfinite(value) and not notes_of(codec, outcome.notes).get("capped")
+    return value if is_sound else math.nan
+
+
+def objective_value(codec: Codec, outcome: Outcome, name: str) -> float:
     """The output `name`, or NaN if the trial did not complete with it."""
     if outcome.status != "completed":
         return math.nan
@@ -43,8 +64,8 @@ def score(codec: Codec, outcome: Outcome, name: str) -> float:
 
 
 def badness(value: float, sign: int) -> float:
-    """Lower is better. `sign` is -1 for a value to maximize. NaN is the worst."""
-    return math.inf if math.isnan(value) else sign * value
+    """Lower is better. `sign` is -1 for a value to maximize. What is not finite is the worst."""
+    return sign * value if math.isfinite(value) else math.inf
 
 
 def over_seeds(values: Sequence[float], how: str) -> float:

@@ -1,17 +1,21 @@
 """The stored results of a run, read back."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from jaxplan.core.errors import ConfigError, StoreError, suggest
+from jaxplan.core.status import Unfinished
 from jaxplan.store import Codec, Store, checkpoints
 from jaxplan.store.questions import Question
 from jaxplan.store.results import Row, find_sweep, finished_rows
-from jaxplan.sweep.ranking import badness, over_seeds, score
+from jaxplan.sweep.ranking import badness, notes_of, objective_value, over_seeds
+from jaxplan.sweep.versions import outdated
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,10 +24,11 @@ if TYPE_CHECKING:
 class TrialResult:
     """One trial: its `id`, `params`, `seed`, `status`, `error`, and outputs."""
 
-    __slots__ = ("_codec", "_row")
+    __slots__ = ("_codec", "_goal", "_is_outdated", "_row", "_value")
 
-    def __init__(self, codec: Codec, row: Row) -> None:
-        self._codec, self._row = codec, row
+    def __init__(self, codec: Codec, row: Row, goal: str | None, is_outdated: bool) -> None:
+        self._codec, self._row, self._goal, self._is_outdated = codec, row, goal, is_outdated
+        self._value: float | None = None
 
     @property
     def id(self) -> str:
@@ -47,9 +52,33 @@ class TrialResult:
         return notes(self).get("error") if self.status == "failed" else None
 
     @property
-    def capped(self) -> tuple[str, ...]:
-        """The ids of the loops with `on_cap="warn"` that reached their cap."""
-        return tuple(notes(self).get("capped", ()))
+    def capped(self) -> tuple[Unfinished, ...]:
+        """The ids of the loops that ended unfinished. In a map, an id's `rows` counts the rows."""
+        found = notes(self)
+        rows = {loop: tuple(counts) for loop, counts in found.get("rows", {}).items()}
+        return tuple(Unfinished(loop, rows.get(loop)) for loop in found.get("capped", ()))
+
+    @property
+    def unranked(self) -> str | None:
+        """Why the trial's outputs cannot be the best, if its `status` does not say. Else None."""
+        if self._is_outdated:
+            return "made by older code or data"
+        reasons = [
+            f"loop {loop!r} is unfinished (capped or failed)"
+            + (" in {} of {} rows".format(*loop.rows) if loop.rows else "")
+            for loop in self.capped
+        ]
+        with suppress(ConfigError):  # An objective that is no number is for `best()` to refuse.
+            if self.status == "completed" and self._goal and not math.isfinite(self._objective()):
+                value = self._objective() if self._goal in outline(self) else "missing"
+                reasons.append(f"objective {self._goal!r} is {value}")
+        return "; ".join(reasons) or None
+
+    def _objective(self) -> float:
+        if self._value is None:
+            assert self._goal is not None
+            self._value = objective_value(self._codec, self._row.outcome, self._goal)
+        return self._value
 
     @property
     def pending(self) -> list[Question]:
@@ -61,7 +90,12 @@ class TrialResult:
         return self._codec.decode(self._row.outcome.outputs)
 
     def output(self, name: str, like: Any = None) -> Any:
-        """One output. A module is a dict of its fields, unless `like` is a skeleton for it."""
+        """One output. A module is a dict of its fields, unless `like` is a skeleton for it.
+
+        Raises:
+            StoreError: if `like` differs from what was stored in a shape or in a static part, such
+                as an activation function.
+        """
         try:
             return self._codec.decode_item(self._row.outcome.outputs, name, like)
         except KeyError:
@@ -76,7 +110,8 @@ class TrialResult:
             return checkpoints.curves(store, self.id)
 
     def __repr__(self) -> str:
-        return f"<trial {self.id}: {self.status}, params={self.params}, seed={self.seed}>"
+        status = f"{self.status} ({why})" if (why := self.unranked) else self.status
+        return f"<trial {self.id}: {status}, params={self.params}, seed={self.seed}>"
 
 
 class Ranked(NamedTuple):
@@ -85,6 +120,8 @@ class Ranked(NamedTuple):
     """Its objective, if there is one."""
     mean: float | None
     """The mean over its point's seeds, if that decides."""
+    is_sound: bool
+    """Whether its loops finished and its objective is finite. The others come last."""
 
 
 class Results(Sequence[TrialResult]):
@@ -96,7 +133,9 @@ class Results(Sequence[TrialResult]):
         self._sweep = latest
         self.folder: Path = store.folder
         rows = finished_rows(store, None if all_runs else latest.number)
-        self._trials = [TrialResult(store.codec, row) for row in rows]
+        old = outdated(store, latest, rows) if all_runs else set()
+        goal = found[0] if (found := objective(self)) else None
+        self._trials = [TrialResult(store.codec, r, goal, r.outcome.trial in old) for r in rows]
 
     def __len__(self) -> int:
         return len(self._trials)
@@ -129,7 +168,13 @@ class Results(Sequence[TrialResult]):
         return pd.DataFrame(columns(self))
 
     def best(self) -> TrialResult:
-        """The best trial by the objective. With `over_seeds: mean`, the best of the best mean."""
+        """The best trial by the objective. With `over_seeds: mean`, the best of the best mean.
+
+        It is of the latest code, its objective is finite, and its loops have finished.
+
+        Raises:
+            StoreError: if no trial is all that.
+        """
         if not settings(self)["objective"] and len(self) > 1:
             raise ConfigError(
                 "the run has no objective, so no trial is the best.",
@@ -137,32 +182,39 @@ class Results(Sequence[TrialResult]):
             )
         if not self._ranking:
             raise StoreError("no trial has completed.", "The column 'error' of table() says why.")
-        return self._ranking[0].trial
+        trial, _, _, is_sound = self._ranking[0]
+        if objective(self) and not is_sound:
+            raise StoreError(
+                f"no trial can be ranked. In trial {trial.id}, {trial.unranked}.",
+                "The column 'unranked' of table() says why for each.",
+            )
+        return trial
 
     @cached_property
     def _ranking(self) -> list[Ranked]:
+        trials = [trial for trial in self if not trial._is_outdated]
+        completed = [trial for trial in trials if trial.status == "completed"]
         if not (goal := objective(self)):
-            return [Ranked(trial, None, None) for trial in self if trial.status == "completed"]
-        name, sign, how = goal
-        values = [score(trial._codec, trial._row.outcome, name) for trial in self]
+            entries = (Ranked(trial, None, None, not trial.capped) for trial in completed)
+            return sorted(entries, key=lambda entry: not entry.is_sound)
+        _, sign, how = goal
+        scores = {t: math.nan if notes(t).get("capped") else t._objective() for t in trials}
         points: dict[bytes, list[float]] = defaultdict(list)
-        for trial, value in zip(self, values, strict=True):
+        for trial, value in scores.items():
             points[trial._row.params].append(value)
-        if how != "mean" or not 1 < len(points) < len(self):
+        if how != "mean" or not 1 < len(points) < len(trials):
             points.clear()
         means = {point: sum(found) / len(found) for point, found in points.items()}
         worth = {p: over_seeds([badness(x, sign) for x in xs], how) for p, xs in points.items()}
-        ranked = [
-            Ranked(trial, value, means.get(trial._row.params))
-            for trial, value in zip(self, values, strict=True)
-            if trial.status == "completed"
+
+        def order(trial: TrialResult) -> tuple[bool, float, float]:
+            is_sound, own = math.isfinite(scores[trial]), badness(trial._objective(), sign)
+            return not is_sound, worth.get(trial._row.params, 0.0), own
+
+        return [
+            Ranked(t, t._objective(), means.get(t._row.params), math.isfinite(scores[t]))
+            for t in sorted(completed, key=order)
         ]
-
-        def order(entry: Any) -> tuple[float, float, bool]:
-            point, value = entry.trial._row.params, entry.value
-            return worth.get(point, 0.0), badness(value, sign), value != value
-
-        return sorted(ranked, key=order)
 
 
 def load(folder: str | os.PathLike[str], all_runs: bool = False) -> Results:
@@ -184,8 +236,15 @@ def objective(results: Results) -> tuple[str, int, str] | None:
 
 
 def ranking(results: Results) -> list[Ranked]:
-    """The completed trials, best first."""
+    """The completed trials of the latest code, best first."""
     return results._ranking
+
+
+def has_no_best(results: Results) -> bool:
+    """Whether a run with an objective has ended without a trial that can be ranked by it."""
+    if not objective(results) or any(trial.status == "suspended" for trial in results):
+        return False
+    return not any(entry.is_sound for entry in ranking(results))
 
 
 def leaders(results: Results, count: int) -> list[Ranked]:
@@ -200,10 +259,7 @@ def leaders(results: Results, count: int) -> list[Ranked]:
 
 def notes(trial: TrialResult) -> dict[str, Any]:
     """Not to be changed: most trials of a run share theirs."""
-    return _decoded(trial._codec, trial._row.outcome.notes)
-
-
-_decoded = lru_cache(maxsize=64)(Codec.decode)
+    return notes_of(trial._codec, trial._row.outcome.notes)
 
 
 def outline(trial: TrialResult) -> dict[str, Any]:
@@ -226,7 +282,8 @@ def columns(results: Results) -> dict[str, list[Any]]:
         names = dict.fromkeys(name for row in rows for name in row)
         return {prefix * (n in taken) + n: [row.get(n) for row in rows] for n in names}
 
-    own = {name: [getattr(t, name) for t in results] for name in ("id", "seed", "status", "error")}
+    fields = "id", "seed", "status", "error", "unranked"
+    own = {name: [getattr(trial, name) for trial in results] for name in fields}
     params = gathered([dict(flatten(trial.params)) for trial in results], own, "params.")
     table = {"id": own["id"]} | params | own
     return table | gathered([dict(flatten(outline(trial))) for trial in results], table, "outputs.")

@@ -70,6 +70,18 @@ def test_a_report_is_self_contained_and_users_text_stays_text(project, report):
     np.testing.assert_array_equal([curve.passes, curve.values], [[0, 2], [1, 1 / 16]])
 
 
+def test_a_report_marks_unranked_trials_and_holds_no_secret_or_folder(project, report, tmp_path):
+    experiment = EXPERIMENT.replace("(label)", "(label, api_token, owner)").replace(
+        '"<script>alert(1)</script>"', 'f"{api_token} of {owner} in {__file__}, /srv/lab/a.csv"'
+    )
+    project(experiment, CONFIG)("api_token=hunter2", "owner=ada-lovelace")
+    text = report.write_report("out").read_text("utf-8")
+    for private in ("hunter2", "ada-lovelace", str(tmp_path), tmp_path.name, "/srv/lab"):
+        assert private not in text
+    for shown in ("${api_token} of ${owner} in e.py, …/a.csv", "label=bad", "'loss' is nan"):
+        assert shown in Page(text).text
+
+
 def test_a_report_needs_no_objective_and_draws_text_as_categories(project, report):
     project(EXPERIMENT, CONFIG)("rate=0.5", "label=$x^$,é\x01", "~sweep.objective")
     page = Page(report.write_report("out").read_text("utf-8"))

@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from jaxplan.sweep.report.curves import Curve
 from jaxplan.sweep.summary import brief
 
-_INK, _TRIAL, _BEST, _PRUNED = "#57606a", "#3b6fd4", "#e8590c", "#9aa4af"
+_INK, _TRIAL, _BEST, _PRUNED, _UNRANKED = "#57606a", "#3b6fd4", "#e8590c", "#9aa4af", "#cf222e"
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "jaxplan",
@@ -76,7 +76,7 @@ def lines(curves: Sequence[Curve], best: str | None) -> str:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         bundle = LineCollection(
             points,
-            colors=[_PRUNED if curve.trial.status == "pruned" else _TRIAL for curve in curves],
+            colors=list(map(_colour, curves)),
             linewidths=1.1,
             alpha=min(0.7, 2 / len(curves) ** 0.5),
             rasterized=len(values) > 10 * _MOST_VECTORS,
@@ -87,6 +87,12 @@ def lines(curves: Sequence[Curve], best: str | None) -> str:
                 axes.plot(*line.T, color=_BEST, linewidth=2, marker="o" * (len(line) == 1))
         axes.autoscale_view()
         return _image(axes)
+
+
+def _colour(curve: Curve) -> str:
+    if curve.trial.unranked:
+        return _UNRANKED
+    return _PRUNED if curve.trial.status == "pruned" else _TRIAL
 
 
 @contextmanager
