@@ -6,13 +6,13 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from enum import IntEnum
-from pathlib import Path
 from typing import Any
 
 import typer
 
+from jaxplan.cli.compile_cache import use_compile_cache
 from jaxplan.core.errors import JaxplanError
 
 
@@ -29,13 +29,7 @@ def tune_process() -> None:
         return
     # Imports and trials make millions of objects that stay. Collecting them often finds nothing.
     gc.set_threshold(200_000, 20, 20)
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        with suppress(OSError, RuntimeError):  # Without a home folder, there is no cache.
-            home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-            (folder := Path(home, "jaxplan", "xla")).mkdir(0o700, parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder.absolute())
+    use_compile_cache()
 
 
 @contextmanager
