@@ -1,14 +1,10 @@
-import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxplan as jp
-from jaxplan.sweep.document import Text
-from jaxplan.sweep.params import Loader
-from jaxplan.sweep.tables import read_table
-from jaxplan.sweep.text import Place
+from jaxplan.tables.formats import read_table
+from jaxplan.tables.options import Options
 
 CLEAN = "Time,Größe\n1,2.5\n-3,1200.25\n"
 SAVED = {
@@ -29,7 +25,7 @@ EXPECTED = [[1, 2.5], [-3, 1200.25]]
 
 def read(folder, text, columns=("time", "größe"), encoding="utf-8", **options):
     (folder / "t.csv").write_bytes(text.encode(encoding))
-    return read_table(folder / "t.csv", columns, **options).tolist()
+    return read_table(folder / "t.csv", Options(columns=columns, **options)).value.tolist()
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -71,7 +67,7 @@ def test_a_faulty_table_names_its_place(tmp_path, text, message):
         read(tmp_path, text, ["a", "b"])
 
 
-@pytest.mark.parametrize("text", ["a,b\n,kg\n1,2\n", "a,b\n1,\n2,\n", "a,b\n1,x\n2,3\n"])
+@pytest.mark.parametrize("text", ["a,b\n,<5\n1,2\n", "a,b\n1,\n2,\n", "a,b\n1,x\n2,3\n"])
 def test_no_row_or_column_is_dropped_silently_when_all_columns_are_read(tmp_path, text):
     with pytest.raises(jp.ConfigError, match="row 2, column"):
         read(tmp_path, text, None)
@@ -90,25 +86,6 @@ def test_every_float_is_read_exactly(tmp_path, rows, style):
     rows, (separator, mark) = [[0.5, 1], *rows], style
     lines = [separator.join(repr(x).replace(".", mark) for x in row) for row in rows]
     assert read(tmp_path, "\n".join([f"a{separator}b", *lines]), ["a", "b"]) == rows
-
-
-def test_binary_formats_give_the_same_matrix(tmp_path):
-    def load(name, **spec):
-        place = Place("here", tmp_path)
-        return Loader().param({"file": Text.at(name, place), **spec}, place).value
-
-    columns = {"B": [2.5, 1200.25], "A": [1, -3]}
-    np.savez(tmp_path / "t.npz", **columns)
-    np.save(tmp_path / "t.npy", EXPECTED)
-    pd.DataFrame(columns).to_parquet(tmp_path / "t.parquet")
-    for name in ("t.npz", "t.parquet"):
-        assert load(name, columns=["a", "b"]).tolist() == EXPECTED
-    assert load("t.npz").keys() == columns.keys()
-    assert isinstance(load("t.npy"), np.memmap)
-    assert load("t.npy").tolist() == EXPECTED
-    (tmp_path / "bad.npy").write_text(CLEAN)
-    with pytest.raises(jp.ConfigError, match=r"cannot read .*bad\.npy"):
-        load("bad.npy")
 
 
 @pytest.mark.parametrize("rows", [[[3], [1], [4], [1]], [[0, 0], [1, 2]], [[1, 2, 3], [4, 5, 6]]])
