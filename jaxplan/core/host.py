@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from jaxplan.core.keys import root_key
+from jaxplan.core.narrowing import check_unmasked, is_wide
+from jaxplan.core.values import HostFloat, split, to_jax
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
@@ -33,6 +35,24 @@ def to_host(value: Any) -> Any:
     if jax.tree_util.all_leaves([value]):
         return value
     return jax.tree.map(to_host, value, is_leaf=lambda item: item is not value)
+
+
+def keep_wide(tree: Any, what: str = "a value", node: str | None = None) -> Any:
+    """`normalise(tree)`, except that 64-bit values stay in NumPy until the device needs them."""
+
+    def keep(leaf: Any) -> Any:
+        if not jax.enable_x64.value:
+            if type(leaf) in (float, HostFloat):
+                return HostFloat(leaf)
+            if type(leaf) is int and 31 < (leaf + (leaf < 0)).bit_length() < 64:
+                return np.array(leaf, np.int64)
+        if not is_wide(leaf):
+            return to_jax(leaf, what, node)
+        check_unmasked(leaf, what, node)
+        return np.array(leaf, leaf.dtype.newbyteorder("="))
+
+    data, skeleton = split(tree)
+    return skeleton.fill(list(map(keep, data)))
 
 
 def child_seeds(seed: Any, node: str, position: Sequence[int]) -> Callable[[int], int]:

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 
+from jaxplan.core.narrowing import is_wide, narrow
+
 
 def is_array(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
@@ -64,22 +66,26 @@ def native(leaf: Any) -> Any:
     return leaf
 
 
-def to_jax(leaf: Any) -> jax.Array:
-    """A data leaf as a JAX array. Python numbers become weakly typed."""
+class HostFloat(np.float64):
+    """A Python float from host code: all its digits on the host, weakly typed on the device."""
+
+
+def to_jax(leaf: Any, what: str = "a value", node: str | None = None) -> jax.Array:
+    """A data leaf as a JAX array. Python numbers become weakly typed. Errors call it `what`."""
     if isinstance(leaf, jax.Array):
         return leaf
-    if isinstance(leaf, int) and not isinstance(leaf, bool):
-        return jnp.asarray(int(leaf))  # An IntEnum would not be weakly typed.
-    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "iu" and leaf.size:
-        limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
-        if (
-            limits.bits < 8 * leaf.itemsize
-            and not limits.min <= leaf.min() <= leaf.max() <= limits.max
-        ):
-            raise OverflowError(
-                f"an integer does not fit in {limits.dtype}; enable 64-bit precision"
-            )
-    return jnp.array(native(leaf))  # A copy: on CPU, `asarray` may alias a buffer that is refilled.
+    narrowed = narrow(leaf, what=what, node=node)
+    if is_number(leaf) or isinstance(leaf, HostFloat):
+        return jnp.asarray(np.asarray(leaf).item())  # An IntEnum would not be weakly typed.
+    return jnp.array(narrowed)  # A copy: on CPU, `asarray` may alias a buffer that is refilled.
+
+
+def narrow_wide(tree: Any, node: str, role: str = "the value") -> Any:
+    """`tree` with JAX arrays for the 64-bit values that host code gave."""
+    if not any(map(is_wide, jax.tree.leaves(tree))):
+        return tree
+    what = f"{role} of node {node!r}"
+    return jax.tree.map(lambda leaf: to_jax(leaf, what, node) if is_wide(leaf) else leaf, tree)
 
 
 def weaken(value: Any) -> Any:
@@ -87,12 +93,12 @@ def weaken(value: Any) -> Any:
     return convert_element_type_p.bind(value, new_dtype=value.dtype, weak_type=True, sharding=None)
 
 
-def normalise(tree: Any) -> Any:
+def normalise(tree: Any, what: str = "a value", node: str | None = None) -> Any:
     """`tree` as a kernel sees it: data as JAX arrays, and dict keys sorted."""
     if isinstance(tree, jax.Array):
         return tree
     data, skeleton = split(tree)
-    return skeleton.fill([to_jax(leaf) for leaf in data])
+    return skeleton.fill([to_jax(leaf, what, node) for leaf in data])
 
 
 def static_key(leaf: Any) -> tuple[type, Any]:

@@ -18,7 +18,8 @@ from jaxplan.core.errors import (
     suggest,
 )
 from jaxplan.core.keys import root_key
-from jaxplan.core.values import describe, is_array, is_number, native, normalise, split
+from jaxplan.core.narrowing import ENABLE_X64, check_unmasked, narrow, needs_x64
+from jaxplan.core.values import describe, is_array, is_number, normalise, split
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.host import Once, host_uses, is_taken_whole
 from jaxplan.graph.nodes import Definition, Input, Loop, Marker
@@ -126,8 +127,11 @@ def _not_an_input(graph: Graph, definition: Definition, key: Any) -> Exception:
     return BindingToNonInputNode(f"{key!r} is computed by the graph, not an input.", advice, name)
 
 
-def conform(declared: Input, value: Any, dims: Dims) -> Any:
-    """`value` as the input declares it. Named dims are checked against `dims`, and added to it."""
+def conform(declared: Input, value: Any, dims: Dims, is_part: bool = False) -> Any:
+    """`value` as the input declares it. Named dims are checked against `dims`, and added to it.
+
+    With `is_part`, it is one chunk of the input.
+    """
     if declared.host:
         if hasattr(value, "shape"):
             _check_shape(declared, tuple(value.shape), dims)
@@ -139,8 +143,8 @@ def conform(declared: Input, value: Any, dims: Dims) -> Any:
             raise input_mismatch(
                 declared, f"is not a pytree: {error}", "Use sortable keys."
             ) from error
-        return skeleton.fill([_convert(declared, leaf) for leaf in data])
-    array = _convert(declared, _one_array(declared, value))
+        return skeleton.fill([_convert(declared, leaf, is_part) for leaf in data])
+    array = _convert(declared, _one_array(declared, value), is_part)
     _check_shape(declared, array.shape, dims)
     return array
 
@@ -152,7 +156,11 @@ def input_mismatch(declared: Input, problem: str, fix: str) -> InputShapeMismatc
 def _one_array(declared: Input, value: Any) -> Any:
     if is_array(value) or is_number(value):
         return value
-    traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    leaves = jax.tree.leaves(value)
+    for leaf in leaves:
+        check_unmasked(leaf, f"input {declared.name!r}", declared.id)
+    if traced := any(isinstance(leaf, jax.Array) for leaf in leaves):
+        value = normalise(value, f"input {declared.name!r}", declared.id)
     try:
         array = jnp.asarray(value) if traced else np.asarray(value)
     except (TypeError, ValueError):
@@ -171,33 +179,27 @@ def kind_of(dtype: Any) -> int:
     return next((i for i, kind in enumerate(kinds) if jax.dtypes.issubdtype(dtype, kind)), 4)
 
 
-def _convert(declared: Input, leaf: Any) -> Any:
+def _convert(declared: Input, leaf: Any, is_part: bool) -> Any:
     """A data leaf, strongly typed, in the declared dtype or else in the precision in use."""
-    source = native(leaf) if is_array(leaf) else np.asarray(leaf)
-    if declared.dtype is not None and kind_of(source.dtype) > kind_of(declared.dtype):
-        problem = f"expects dtype {declared.dtype}, but got {describe(source)}"
+    source = leaf if is_array(leaf) else np.asarray(leaf)
+    dtype, what = declared.dtype, f"input {declared.name!r}"
+    if needs_x64(dtype) and not jax.enable_x64.value:
+        fix = f"{ENABLE_X64} For the precision in use, declare dtype=float or dtype=int."
+        raise input_mismatch(declared, f"has dtype {dtype}, but 64 bits are not enabled", fix)
+    if dtype is not None and kind_of(source.dtype) > kind_of(dtype):
+        problem = f"expects dtype {dtype}, but got {describe(source)}"
         raise input_mismatch(
             declared, problem, "Convert the value first; doing so would lose data."
         )
-    if (
-        isinstance(source, jax.Array)
-        and declared.dtype is None
-        and not jax.typeof(source).weak_type
-    ):
-        return source
-    dtype = jax.dtypes.canonicalize_dtype(
-        source.dtype if declared.dtype is None else declared.dtype
-    )
-    if isinstance(source, jax.Array):
-        return lax.convert_element_type(source, dtype)
-    if source.dtype == dtype and source.dtype != object:
-        return source
-    with np.errstate(over="ignore"):
-        converted = source.astype(dtype)
-    if source.dtype == object or (dtype.kind in "iu" and not np.array_equal(converted, source)):
-        problem = f"holds an integer that does not fit in {dtype}"
-        raise input_mismatch(declared, problem, "Pass it as a float, or enable 64-bit precision.")
-    return converted
+    target = None if dtype is None else jax.dtypes.canonicalize_dtype(np.dtype(dtype.name))
+    if not isinstance(source, jax.Array):
+        return narrow(source, target, what, declared.id, is_part)
+    if target is None:
+        is_weak = jax.typeof(source).weak_type
+        return lax.convert_element_type(source, source.dtype) if is_weak else source
+    if not isinstance(source, jax.core.Tracer) and not np.can_cast(source.dtype, target):
+        narrow(source, target, what, declared.id, is_part)
+    return lax.convert_element_type(source, target)
 
 
 def _check_shape(declared: Input, shape: tuple[int, ...], dims: Dims) -> None:

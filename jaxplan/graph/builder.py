@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 
 from jaxplan.core.errors import GraphError, suggest
+from jaxplan.core.narrowing import as_declared
 from jaxplan.graph import checks, nodes
 from jaxplan.graph.codec import graphs as codec
 from jaxplan.graph.draft import Draft, is_setting
@@ -55,6 +56,7 @@ class Graph:
         Args:
             shape: each dim is a size or a name; equal names must agree. None takes any pytree.
             dtype: values are converted to it, unless that would change their kind for the worse.
+                `float` is the precision in use, and "float64" needs 64 bits to be enabled.
             host: the value stays on the host, to be streamed.
         """
         draft = self._draft
@@ -68,9 +70,12 @@ class Graph:
             )
         if name in draft.inputs:
             raise GraphError(f"input {name!r} is declared twice.", "Reuse the first ref.", name)
-        dims, dtype = checks.dims(shape, name), checks.dtype(dtype, name)
+        dims = checks.dims(shape, name)
+        dtype = None if checks.dtype(dtype, name) is None else as_declared(dtype)
         if any(isinstance(leaf, Ref) for leaf in jax.tree.leaves(default)):
             raise GraphError(f"the default of input {name!r} is a ref.", "Give a value.", name)
+        if not host:
+            default = jax.tree.map(lambda leaf: draft.literals.own(leaf, name), default)
         id = draft.claim(id, name)
         draft.inputs[name] = nodes.Input(id, name, dims, dtype, default, host)
         return Ref(draft.scopes[0], Use(id))

@@ -13,12 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.errors import GraphError
-from jaxplan.core.values import data_mask, is_array, is_number, native
+from jaxplan.core.narrowing import is_masked
+from jaxplan.core.values import data_mask, is_array, is_number
 from jaxplan.graph.kernels import Kernel, as_kernel, function_name
+from jaxplan.graph.literals import Literals
 from jaxplan.graph.nodes import MAX_DEPTH, Body, Call, Index, Input, Marker, Node
 from jaxplan.graph.ref import Outputs, Ref
 from jaxplan.graph.results import LoopResult, Next
 from jaxplan.graph.template import Leaf, Static, Template, Traced, Use
+from jaxplan.graph.variables import functions_in
 
 running_kernel: ContextVar[Kernel | None] = ContextVar("running_kernel", default=None)
 """A kernel may build a graph of its own, but not add to one that was begun outside it."""
@@ -45,7 +48,9 @@ def identity(value: Any) -> Any:
 
 def is_setting(leaf: Any) -> bool:
     """Integers and booleans passed to a kernel are settings, such as `axis=0`."""
-    return isinstance(leaf, int | np.integer | np.bool_)
+    if isinstance(leaf, np.integer):  # JAX would wrap a larger one, where data is checked.
+        return bool(-(2**31) <= leaf < 2**31) or leaf.itemsize <= 4
+    return isinstance(leaf, int | np.bool_)
 
 
 def _plain(tree: Any) -> Any:
@@ -60,6 +65,7 @@ class Draft:
         self.outputs: dict[str, Template] = {}
         self.scopes = [Scope(self, None)]
         self.ids: dict[str, None] = {}  # Ordered, so that a failed step can give its ids back.
+        self.literals = Literals()
         self._suffixes: dict[str, int] = {}
         self._begun_in = running_kernel.get()
 
@@ -140,9 +146,9 @@ class Draft:
                     "Return the parts as a tuple, and make the jp.Next last in the loop's body.",
                     owner,
                 )
-            return (
-                Traced(native(leaf)) if is_data and not (static and static(leaf)) else Static(leaf)
-            )
+            if not is_data or (static and static(leaf)):
+                return Static(leaf)
+            return Traced(self.literals.own(leaf, owner))
 
         leaves, treedef = jax.tree.flatten(tree)
         return Template(treedef, tuple(map(convert, leaves, data_mask(tree))))
@@ -214,6 +220,8 @@ class Draft:
             if (fn == "power" if isinstance(fn, str) else fn is jnp.power) and len(args) == 2:
                 positional = _fix_exponent(positional)
             keywords = self.template(dict(kwargs), id, is_setting)
+            if isinstance(kernel, Kernel):
+                kernel = kernel.bound(functions_in((args, kwargs)))
             return self.add(Call(id=id, kernel=kernel, args=(positional, keywords)))
 
     def operate(self, fn: Callable[..., Any], operands: Sequence[Any]) -> Ref:
@@ -278,7 +286,7 @@ def _bound(bound: Any, node: str) -> int | None:
 def _index_arrays(item: Any, node: str) -> list[np.ndarray]:
     """A literal index as integer arrays: a traced mask would leave the result's shape unknown."""
     array = np.asarray(item)
-    if array.dtype.kind not in "biu":
+    if array.dtype.kind not in "biu" or is_masked(item):
         raise GraphError(
             f"cannot index with {item!r}.",
             "Use a string, integers, slices, None, ... or an array of integers or booleans.",

@@ -1,7 +1,8 @@
 """Kernels, their marks, and the registry that gives them names."""
 
 import functools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jaxplan.core.errors import GraphError, KernelNotFound, suggest
 from jaxplan.core.fingerprint.libraries import release
 from jaxplan.graph.names import ByName, import_name
+from jaxplan.graph.variables import Rebound, Snapshot, call_replacing, snapshot
 
 
 def function_name(fn: object) -> str:
@@ -22,6 +24,8 @@ def function_name(fn: object) -> str:
 
 class Kernel:
     """A function with its marks. Calling it calls the function."""
+
+    _snapshot: Snapshot | None = None
 
     def __init__(
         self,
@@ -36,11 +40,38 @@ class Kernel:
                 f"a kernel must be callable, but got a {type(fn).__name__}.",
                 "Pass a function.",
             )
-        self.fn: Callable[..., Any] = fn.fn if isinstance(fn, Kernel) else fn
+        self.written: Callable[..., Any] = fn.fn if isinstance(fn, Kernel) else fn
         self.name = name or function_name(fn)
         self.differentiable = differentiable and not host
         self.host = host
         self.cache = cache
+
+    @property
+    def fn(self) -> Callable[..., Any]:
+        """The function, with its variables as they were bound. Read it anew for each use."""
+        if self._snapshot is None:
+            return self.written
+        (fn, *new), old = self._snapshot.restored(), self._snapshot.roots[1:]
+        if all(map(operator.is_, old, new)):
+            return fn
+        return functools.partial(call_replacing, fn, old, tuple(new))
+
+    def bound(self, given: Sequence[Any] = (), rebound: Rebound = ()) -> "Kernel":
+        """This kernel with its variables bound, and those of the functions that it is `given`.
+
+        They keep their present values, or those in `rebound`. A host kernel's stay live.
+        """
+        if self.host:
+            return self
+        made = Kernel(self, self.name, self.differentiable, self.host, self.cache)
+        roots = (made.written, *given)
+        made._snapshot = Snapshot(roots, rebound) if rebound else snapshot(roots)
+        return made
+
+    def binding(self) -> tuple[Sequence[Any], Rebound]:
+        """The arguments of `bound` that give this kernel from `written`."""
+        taken = self._snapshot
+        return ((), ()) if taken is None else (taken.roots[1:], taken.rebound())
 
     @property
     def is_effect(self) -> bool:
@@ -51,15 +82,24 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A library's function goes by name: `pickle` refuses `jnp.tanh`, which is jitted."""
-        name = import_name(self.fn)
-        fn = ByName(name) if name and release(name.partition(":")[0]) else self.fn
-        return Kernel, (fn, self.name, self.differentiable, self.host, self.cache)
+        marks = self.name, self.differentiable, self.host, self.cache
+        if self._snapshot is None:
+            return Kernel, (_picklable(self.written), *marks)
+        given, rebound = self.binding()
+        return Kernel.bound, (Kernel(self.written, *marks), given, rebound)
 
     def __copy__(self) -> "Kernel":
-        return Kernel(self.fn, self.name, self.differentiable, self.host, self.cache)
+        made = Kernel(self.written, self.name, self.differentiable, self.host, self.cache)
+        made._snapshot = self._snapshot
+        return made
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
+
+
+def _picklable(fn: Any) -> Any:
+    name = import_name(fn)
+    return ByName(name) if name and release(name.partition(":")[0]) else fn
 
 
 def as_kernel(fn: Callable[..., Any]) -> Kernel:

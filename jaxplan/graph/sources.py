@@ -12,11 +12,13 @@ import numpy as np
 
 from jaxplan.core.errors import InputShapeMismatch
 from jaxplan.core.host import is_key
-from jaxplan.core.values import Skeleton, describe, flatten, is_array, split
+from jaxplan.core.narrowing import check_unmasked
+from jaxplan.core.values import Skeleton, describe, flatten, is_array, native, split
 from jaxplan.graph import rules
 from jaxplan.graph.bindings import conform, input_mismatch
 from jaxplan.graph.host import Once, is_chunks
-from jaxplan.graph.nodes import Input, Stream
+from jaxplan.graph.kernels import Kernel
+from jaxplan.graph.nodes import Call, Input, Stream
 from jaxplan.graph.operations import blame
 from jaxplan.graph.template import Static, Use
 
@@ -27,20 +29,27 @@ _READ_AROUND = 1 << 21
 
 
 def read_source(
-    node: Stream, inputs: Sequence[Input], values: Mapping[str, Any], skip: int = 0
+    node: Stream,
+    inputs: Sequence[Input],
+    values: Mapping[str, Any],
+    skip: int = 0,
+    keeps_wide: bool = True,
 ) -> Chunks:
     """The source in chunks of `chunk_size` rows, after `skip` of them. Each owns its memory.
 
-    A source with no rows gives one chunk with none, if its types can be told.
+    A source with no rows gives one chunk with none, if its types can be told. With `keeps_wide`,
+    a first stage that is host code gets 64-bit rows as they are.
     """
     template, hosts = node.args[0], {each.id: each for each in inputs if each.host}
+    is_wide = keeps_wide and is_host_stage(node, 0)
     with ExitStack() as stack:
         readers = []
         for leaf in template.leaves:
             if not isinstance(leaf, Static):
                 value = leaf.project(values[leaf.node]) if isinstance(leaf, Use) else leaf.value
                 declared = hosts.get(leaf.node) if isinstance(leaf, Use) else None
-                readers.append(stack.enter_context(closing(_chunks(node, declared, value, skip))))
+                reader = _chunks(node, declared, value, skip, is_wide)
+                readers.append(stack.enter_context(closing(reader)))
         for parts in zip_longest(*readers):
             if len({None if p is None else len(split(p)[0][0]) for p in parts}) > 1:
                 raise InputShapeMismatch(
@@ -54,24 +63,29 @@ def read_source(
             )
 
 
-def cut(node: Stream, rows: Any) -> Chunks:
-    """What a barrier gave, in chunks."""
-    return _chunks(node, None, rows, 0)
+def is_host_stage(node: Stream, number: int) -> bool:
+    stage = node.stage(number) if number < len(node.kinds) else None
+    return isinstance(stage, Call) and isinstance(stage.kernel, Kernel) and stage.kernel.host
 
 
-def _chunks(node: Stream, declared: Input | None, value: Any, skip: int) -> Chunks:
+def cut(node: Stream, rows: Any, stage: int) -> Chunks:
+    """What a barrier gave, in chunks for the stage of this number."""
+    return _chunks(node, None, rows, 0, is_host_stage(node, stage))
+
+
+def _chunks(node: Stream, declared: Input | None, value: Any, skip: int, is_wide: bool) -> Chunks:
     pieces = _pieces(node, value) if declared and is_chunks(value) else [value]
     declared = declared or Input(node.id, node.id)
     shape = declared.shape
     if shape and isinstance(shape[0], int):
         shape = ("rows", *shape[1:])
-    of_chunk = replace(declared, host=False, shape=shape)
+    of_chunk = replace(declared, host=is_wide and declared.dtype is None, shape=shape)
     size, to_skip = node.chunk_size, skip * node.chunk_size
     held: list[list[Any]] = []
     first, total, filled = None, 0, 0
     for piece in pieces:
         data, skeleton, count = _arrays(node, piece)
-        blank = conform(of_chunk, skeleton.fill([_copy_rows(x, 0, 0) for x in data]), {})
+        blank = conform(of_chunk, skeleton.fill([_copy_rows(declared, x, 0, 0) for x in data]), {})
         if first is None:
             first = blank
         elif _layout(blank) != _layout(first):
@@ -81,10 +95,10 @@ def _chunks(node: Stream, declared: Input | None, value: Any, skip: int) -> Chun
         start, total = max(to_skip - total, 0), total + count
         while start < count:
             stop = min(start + size - filled, count)
-            held.append([_copy_rows(x, start, stop) for x in data])
+            held.append([_copy_rows(declared, x, start, stop) for x in data])
             filled, start = filled + stop - start, stop
             if filled == size:
-                yield conform(of_chunk, _joined(skeleton, held), {})
+                yield conform(of_chunk, _joined(skeleton, held), {}, is_part=True)
                 held, filled = [], 0
     if declared.shape and isinstance(rows := declared.shape[0], int) and rows != total:
         raise input_mismatch(declared, f"has {total} rows, but expected {rows}", "Pass that many.")
@@ -94,7 +108,7 @@ def _chunks(node: Stream, declared: Input | None, value: Any, skip: int) -> Chun
             declared, problem, "To resume, pass the same source, from its first row."
         )
     if held:
-        yield conform(of_chunk, _joined(skeleton, held), {})
+        yield conform(of_chunk, _joined(skeleton, held), {}, is_part=True)
     elif total == 0 and first is not None:
         yield first
 
@@ -126,7 +140,7 @@ def _arrays(node: Stream, piece: Any) -> tuple[list[Any], Skeleton, int]:
 
 def _layout(tree: Any) -> Any:
     data, skeleton = split(tree)
-    return skeleton, list(map(describe, data))
+    return skeleton, [describe(jax.typeof(native(leaf))) for leaf in data]
 
 
 def _joined(skeleton: Skeleton, held: list[list[Any]]) -> Any:
@@ -134,11 +148,12 @@ def _joined(skeleton: Skeleton, held: list[list[Any]]) -> Any:
     return skeleton.fill(held[0] if len(held) == 1 else list(map(rules.concatenate, columns)))
 
 
-def _copy_rows(array: Any, start: int, stop: int) -> Any:
+def _copy_rows(declared: Input, array: Any, start: int, stop: int) -> Any:
     """Rows that no reader can refill: on CPU, JAX may alias the NumPy buffer that it is given."""
     if isinstance(array, jax.Array):
         return array[start:stop] if is_key(array) else np.asarray(array)[start:stop]
     rows = array[start:stop]
+    check_unmasked(rows, f"input {declared.name!r}", declared.id)
     copy = np.array(rows, order="C")
     if isinstance(rows, np.ndarray) and rows.size:
         _release(rows)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxplan.core.errors import KernelExecutionFailed
-from jaxplan.core.values import describe, is_array
+from jaxplan.core.narrowing import is_wide
+from jaxplan.core.values import describe, is_array, to_jax
 
 
 class Access(NamedTuple):
@@ -111,6 +113,13 @@ class Template:
             return literal(leaf.value) if isinstance(leaf, Traced) else leaf.value
 
         return self.treedef.unflatten([resolve(leaf) for leaf in self.leaves])
+
+    def fill_wide(self, values: Mapping[str, Any]) -> Any:
+        """The value for host code: literals are JAX arrays, and 64-bit values NumPy arrays."""
+        tree = self.fill(values, lambda value: value if is_wide(value) else to_jax(value))
+        if not any(is_wide(leaf) and not leaf.ndim for leaf in jax.tree.leaves(tree)):
+            return tree
+        return jax.tree.map(lambda leaf: np.asarray(leaf) if is_wide(leaf) else leaf, tree)
 
     def match(self, value: Any) -> dict[str, Any]:
         """Read this template as a body's parameters, and give the part of `value` for each."""

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.keys import salt
+from jaxplan.core.narrowing import DoesNotFit, narrow
 from jaxplan.core.values import is_number, weaken
 from jaxplan.graph import nodes
 from jaxplan.graph.template import Access, Leaf, Static, Traced, Use
-from jaxplan.graph.walk import all_nodes, rewrite
+from jaxplan.graph.walk import all_nodes, rewrite, uses_of
 from jaxplan.lowering.slices import start_of
 
 LITERALS = ""
@@ -61,11 +62,24 @@ class Lifted:
 
     def pack(self) -> Data:
         """The numbers on the device. This compiles nothing."""
-        data = pack(self.literals, self.ranges, self.keys)
+        try:
+            data = pack(self.literals, self.ranges, self.keys)
+        except DoesNotFit:
+            self._name_misfit()
+            raise
         with jax.ensure_compile_time_eval():
             return jax.tree.map(
                 lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), data
             )
+
+    def _name_misfit(self) -> None:
+        """Raise for the first node that has a literal which does not fit, if a node has."""
+        for node in self.nodes:
+            templates = (*node.args, *(result for body in node.bodies for result in body.results))
+            for use in uses_of(templates):
+                if use.node == LITERALS:
+                    what = f"a literal of node {node.id!r}"
+                    narrow(use.project(self.literals), what=what, node=node.id)
 
     def unpack(self, data: Data) -> list[Any]:
         """The value of `LITERALS`."""
@@ -86,14 +100,25 @@ def pack(literals: Sequence[Any], ranges: Sequence[slice], keys: Sequence[str]) 
     scalars: dict[str, list[Any]] = {}
     for value in filter(is_scalar, literals):
         scalars.setdefault(scalar_dtype(value), []).append(value)
-    with np.errstate(over="ignore"):
-        return Data(
-            {dtype: np.array(values, dtype) for dtype, values in scalars.items()},
-            # A copy: on CPU, JAX may alias a buffer that is later refilled.
-            [x if isinstance(x, jax.Array) else np.array(x) for x in literals if not is_scalar(x)],
-            np.array(list(map(start_of, ranges)), np.int32) if ranges else None,
-            np.stack(list(map(salt, keys))) if keys else None,
-        )
+    return Data(
+        {dtype: _packed(values, dtype) for dtype, values in scalars.items()},
+        [x if isinstance(x, jax.Array) else _own(x) for x in literals if not is_scalar(x)],
+        np.array(list(map(start_of, ranges)), np.int32) if ranges else None,
+        np.stack(list(map(salt, keys))) if keys else None,
+    )
+
+
+def _packed(scalars: Sequence[Any], dtype: str) -> np.ndarray:
+    given = np.array(scalars)
+    packed = narrow(given, dtype, "a literal", is_part=True)
+    for vanished in given[(packed == 0) & (given != 0)]:  # Each is a value of its own.
+        narrow(vanished, dtype, "a literal")
+    return packed
+
+
+def _own(array: np.ndarray) -> np.ndarray:
+    """A copy: on CPU, JAX may alias a buffer that is later refilled."""
+    return np.array(narrow(array, what="a literal"))
 
 
 def is_scalar(value: Any) -> bool:

@@ -3,8 +3,10 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxplan.core.errors import LoopError
+from jaxplan.core.narrowing import is_wide
 from jaxplan.core.values import describe, is_array, is_number, leaf_names, static_key, to_jax
 from jaxplan.graph.bindings import kind_of
 from jaxplan.graph.nodes import Loop
@@ -31,6 +33,11 @@ def _reconcile_leaf(old: Any, new: Any, may_reshape: bool) -> tuple[Any, Any] | 
         return old, new
     if not all(is_array(leaf) or is_number(leaf) for leaf in (old, new)):
         return None
+    if is_wide(old) or is_wide(new):  # Host code gave it, and may get it back.
+        likes = (jnp.zeros(x.shape, jax.typeof(x).dtype) if is_wide(x) else x for x in (old, new))
+        if (pair := _reconcile_leaf(next(likes), next(likes), may_reshape)) is None:
+            return None
+        return old if is_wide(old) else pair[0], new if is_wide(new) else pair[1]
     old, new = to_jax(old), to_jax(new)
     if old.shape != new.shape and not may_reshape:
         return None

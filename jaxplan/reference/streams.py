@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from jaxplan.core.host import keep_wide
 from jaxplan.core.values import normalise, split
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Body, Stream
@@ -55,7 +56,7 @@ def stream(
 
     rows: Any = None
     is_typed = is_pure and bool(chunks)
-    chunks = normalise(chunks) or [jnp.zeros(0)]
+    chunks = (normalise if is_pure else keep_wide)(chunks) or [jnp.zeros(0)]
     for number, stages in enumerate(node.stretches()):
         if node.is_barrier(stages) or (number and not rules.has_rows(rows)):
             states, rows = through(stages, states, rows if number else rules.join(node, chunks))

@@ -12,6 +12,7 @@ import numpy as np
 from jaxplan.core.errors import ChildFailure, JaxplanError, ReplayError
 from jaxplan.core.host import child_seeds, to_host
 from jaxplan.core.keys import root_key
+from jaxplan.core.narrowing import is_masked
 from jaxplan.core.reducers import check_reductions, reduce
 from jaxplan.core.requests import Child, Spawn, check_depth
 from jaxplan.core.values import describe, split
@@ -173,11 +174,23 @@ class Family:
         return list(outputs.values())
 
 
+def _magnitude(size: float) -> float | None:
+    """None for the sizes that even float16 holds, and otherwise what the size is checked by."""
+    return None if size == 0 or 1e-7 < size < 6e4 or size != size else size
+
+
 def _kind(value: Any) -> Any:
-    """All that an input's checks depend on. An integer's size counts, because it may not fit."""
+    """All that an input's checks depend on. A number's size counts, because it may not fit."""
     kind = type(value)
-    if kind is float or kind is bool:
+    if kind is bool:
         return kind
+    if kind is float:
+        return kind, _magnitude(abs(value))
+    if is_masked(value):
+        return id(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc":
+        largest = np.abs(value).max(initial=0, where=np.isfinite(value))
+        return value.dtype, value.shape, _magnitude(largest)
     if kind is int:
         return kind, value < 0, max((value + (value < 0)).bit_length(), 7)
     if isinstance(value, np.ndarray | np.integer) and value.dtype.kind in "iu" and value.size:

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.errors import GraphError
-from jaxplan.core.host import is_key
-from jaxplan.core.values import describe, normalise, split
+from jaxplan.core.host import is_key, keep_wide
+from jaxplan.core.narrowing import is_wide
+from jaxplan.core.values import describe, split
 from jaxplan.graph.template import Template
 
 
 def rows_of(xs: Any) -> Callable[[int], Any]:
     data, skeleton = split(xs)
     data = [x if is_key(x) else np.asarray(x) for x in data]
-    return lambda index: normalise(skeleton.fill([x[index] for x in data]))
+    return lambda index: keep_wide(skeleton.fill([x[index] for x in data]))
 
 
 def stack(node: str, rows: Sequence[Any], result: Template, length: int) -> Any:
@@ -37,11 +38,12 @@ def stack(node: str, rows: Sequence[Any], result: Template, length: int) -> Any:
     return parts[0][1].fill([_column(column, length) for column in columns])
 
 
-def _column(items: Sequence[Any], length: int) -> jax.Array:
+def _column(items: Sequence[Any], length: int) -> Any:
     if is_key(items[0]):
         data = _column(list(map(jax.random.key_data, items)), length)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(items[0]))
-    kinds = {jax.typeof(x): x for x in items}
-    column = np.zeros((length, *items[0].shape), jnp.result_type(*kinds.values()))
+    kinds = {(jax.typeof(x), x.dtype): x for x in items}.values()
+    dtype = (np if any(map(is_wide, kinds)) else jnp).result_type(*kinds)
+    column = np.zeros((length, *items[0].shape), dtype)
     column[: len(items)] = list(map(np.asarray, items))
-    return jnp.asarray(column)
+    return column if is_wide(column) else jnp.asarray(column)

@@ -9,7 +9,6 @@ from typing import Any
 from jaxplan.core import requests
 from jaxplan.core.host import to_host
 from jaxplan.core.requests import Effect, Goto, Request, Spawn, Suspend
-from jaxplan.core.values import normalise
 from jaxplan.graph.kernels import function_name
 from jaxplan.graph.nodes import Step
 from jaxplan.graph.operations import blame
@@ -18,12 +17,13 @@ from jaxplan.shell.children import run_spawn
 from jaxplan.shell.effects import Failure, run_effect
 from jaxplan.shell.place import Place, Slot
 from jaxplan.shell.threads import Scope, Suspended, gather
+from jaxplan.shell.wide import hold, read_wide
 from jaxplan.store import questions
 from jaxplan.store.journal import short_name
 
 
 def run_step(node: Step, place: Place) -> Any:
-    args = to_host(place.read(node.args[0]))
+    args = to_host(read_wide(place, node.args[0]))
     with blame(node.id, "its step"):
         result = node.fn(*args)
     requests.check_started(node.id, result)
@@ -34,7 +34,7 @@ def run_step(node: Step, place: Place) -> Any:
             with suppress(Exception):  # Why it is closed early matters more than how it takes it.
                 generator.close()
     with blame(node.id, "what its step returned"):
-        value = normalise(result.value if isinstance(result, Goto) else result)
+        value = hold(place, result.value if isinstance(result, Goto) else result)
     if not isinstance(result, Goto):
         return value
     number = requests.handoff_number(node.id, [str(body.label) for body in node.bodies], result)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxplan.core.errors import ReplayError
 from jaxplan.core.host import to_host
+from jaxplan.core.narrowing import is_wide, narrow
 from jaxplan.core.values import flatten, is_array, split
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Stream
@@ -20,6 +21,7 @@ from jaxplan.shell.stream_check import Rows, needs_check
 from jaxplan.shell.stream_prefetch import prefetched
 from jaxplan.shell.stream_stages import Stages
 from jaxplan.shell.threads import Cancelled
+from jaxplan.shell.wide import keeps_wide
 from jaxplan.store.checkpoints import Records
 
 
@@ -28,7 +30,7 @@ def run_stream(node: Stream, place: Place) -> StreamResult:
     with closing(flow(node, place, stages)) as chunks:
         outs = [to_host(out) for out in chunks if node.has_output]
     output = _joined(node, outs) if node.has_output else None
-    return StreamResult(on_device(output), node.evolving(stages.states))
+    return StreamResult(on_device(output, node.id, keeps_wide(place)), node.evolving(stages.states))
 
 
 def flow(node: Stream, place: Place, stages: Stages) -> Generator[Any, None, None]:
@@ -39,7 +41,9 @@ def flow(node: Stream, place: Place, stages: Stages) -> Generator[Any, None, Non
     progress = _Progress(node, place, stages, keeps_rows=node.has_output or bool(stretches))
     is_checked = needs_check(node, place)
     skip = 0 if is_checked else progress.done
-    source = read_source(node, place.script.definition.inputs, place.values, skip)
+    source = read_source(
+        node, place.script.definition.inputs, place.values, skip, keeps_wide(place)
+    )
     with closing(prefetched(source, place.scope)) as read:
         chunks = progress.rows.after(progress.done, progress.hash, read) if is_checked else read
         head = [] if progress.done else [next(chunks, None)]
@@ -73,7 +77,7 @@ def _untyped() -> np.ndarray:
 def _in_chunks(
     node: Stream, place: Place, stages: Stages, stretch: range, rows: Any
 ) -> Iterator[Any]:
-    for number, chunk in enumerate(cut(node, rows)):
+    for number, chunk in enumerate(cut(node, rows, stretch.start)):
         place.check()
         yield _as_rows(stages.run(stretch, number, chunk))
 
@@ -91,8 +95,13 @@ def _as_rows(out: Any) -> Any:
     return jax.tree.map(lambda x: to_host(x)[None] if is_array(x) and not x.ndim else x, out)
 
 
-def on_device(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.device_put(x) if is_array(x) else x, tree)
+def on_device(tree: Any, node: str, leaves_wide: bool = False) -> Any:
+    def put(leaf: Any) -> Any:
+        if is_wide(leaf) and not leaves_wide:
+            leaf = narrow(leaf, what=f"the output of stream {node!r}", node=node, is_part=True)
+        return jax.device_put(leaf) if is_array(leaf) and not is_wide(leaf) else leaf
+
+    return jax.tree.map(put, tree)
 
 
 class _Progress:

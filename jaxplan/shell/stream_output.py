@@ -46,7 +46,7 @@ def _chunks(
         with closing(flow(node, place, Stages(node, place))) as outs:
             for out in outs:
                 if any(x.shape[:1] != (0,) for x in split(out)[0]):
-                    yield on_device(out)
+                    yield on_device(out, node.id)
 
 
 def _part(script: Script) -> _Part:

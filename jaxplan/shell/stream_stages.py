@@ -10,15 +10,18 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
+from jaxplan.core.narrowing import is_wide, narrow
 from jaxplan.core.values import flatten, is_array, normalise
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Stream
+from jaxplan.graph.sources import is_host_stage
 from jaxplan.graph.template import Access, Template, Use
 from jaxplan.lowering import unify
 from jaxplan.lowering.region import Arguments, Prepared
 from jaxplan.lowering.stream import OneChunk, state_types
 from jaxplan.shell.place import Place
 from jaxplan.shell.stretch import Stretch
+from jaxplan.shell.wide import hold, read_wide
 
 _GIVEN = "(chunk and states)"
 _stretches: WeakKeyDictionary[Stream, dict[Any, Stretch]] = WeakKeyDictionary()
@@ -29,7 +32,12 @@ class Stages:
 
     def __init__(self, node: Stream, place: Place) -> None:
         self._node, self._place = node, place
-        self._inits = normalise([arg.fill(place.values, jax.device_put) for arg in node.args[1:]])
+        self._inits = [
+            hold(place, read_wide(place, init))
+            if is_host_stage(node, i)
+            else normalise(init.fill(place.values, _put))
+            for i, init in enumerate(node.args[1:])
+        ]
         self.states: list[Any] = jax.tree.map(_strong, self._inits)
         effectful = place.script.compiled.effectful
         self._is_effect = [node.stage(i).id in effectful for i in range(len(node.kinds))]
@@ -68,7 +76,8 @@ class Stages:
         after, out = rules.stage_result(node, i, result)
         leaves, treedef = flatten(after)
         types = state_types(node.stage(i), self._inits[i] if number == 0 else before, after)
-        self.states[i] = unify.fill(treedef, types, unify.cast_all(leaves, types))
+        pairs = zip(leaves, types, strict=True)
+        self.states[i] = treedef.unflatten([_as_state(leaf, t) for leaf, t in pairs])
         return out
 
     def _settle(self, part: range, chunk: Any) -> tuple[Prepared, Arguments]:
@@ -117,6 +126,20 @@ class Stages:
             self.states[i] = state
         rules.check_passed_on(self._node, part.stop - 1, out)
         return out
+
+
+def _put(literal: Any) -> jax.Array:
+    """Unlike `to_jax`, this compiles nothing."""
+    if not isinstance(literal, jax.Array):
+        narrow(literal, what="a literal")
+    return jax.device_put(literal)
+
+
+def _as_state(leaf: Any, wanted: Any) -> Any:
+    if not unify.is_type(wanted):
+        return wanted
+    is_kept = is_wide(leaf) and jax.typeof(leaf).dtype == wanted.dtype
+    return leaf if is_kept else unify.cast(leaf, wanted)
 
 
 def _is_weak(leaf: Any) -> bool:

@@ -4,20 +4,30 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxplan.core.errors import ConfigError, StoreError, suggest
+from jaxplan.core.words import is_truth_word, spelt_out
 from jaxplan.store import Store, questions
 from jaxplan.store.results import Sweep, find_outcomes, find_sweep
 from jaxplan.sweep.document import plain, scalar
 from jaxplan.sweep.layers import read_values
-from jaxplan.sweep.text import Place
+from jaxplan.sweep.place import Place
 
 
 def read_answer(text: str) -> Any:
     """A number, a bool, or YAML in brackets or quotes. Anything else is text, commas and all."""
     place = Place(f"answer {text!r}", Path())
     if not text.startswith(("[", "{", '"', "'")):
-        return plain(scalar(text, place))
-    values = plain(read_values(text, place))
+        values = [plain(scalar(text, place))]
+    else:
+        values = plain(read_values(text, place))
+    for word in filter(is_truth_word, jax.tree.leaves(values)):
+        if f'"{word}"' not in text and f"'{word}'" not in text:
+            raise place.error(
+                f"{word} is text, and Python takes any text for true.",
+                f"Write {spelt_out(word)}. For the text itself, write '\"{word}\"'.",
+            )
     return values[0] if len(values) == 1 else values
 
 

@@ -10,7 +10,9 @@ from jaxplan.core.values import is_number, split
 from jaxplan.graph.bindings import conform
 from jaxplan.graph.nodes import Input
 from jaxplan.sweep.config import Config
+from jaxplan.sweep.flags import guarded, is_bool
 from jaxplan.sweep.params import Param
+from jaxplan.tables.precision import check_precision
 
 Keys = Collection[tuple[str, ...]]
 
@@ -19,7 +21,12 @@ def conformed(
     config: Config, declared: Input, params: list[Param], floats: Keys
 ) -> dict[str, tuple[Any, int]]:
     """By digest, each value as the input declares it, and a number for its kind of shape."""
-    values = {param.digest: param.value for param in params}
+    if config.settings.precision == "float32":
+        check_precision(table for param in params for table in param.tables)
+    is_flag = declared.dtype == bool or is_bool(declared.default)
+    is_text = isinstance(declared.default, str)
+    place = config.place_of_param(declared.name)
+    values = {p.digest: guarded(p.value, declared.name, place, is_flag, is_text) for p in params}
     for key in (key[1:] for key in floats if key[0] == declared.name and not declared.host):
         values = {digest: _floated(value, key) for digest, value in values.items()}
     values = {digest: _as_arrays(value) for digest, value in values.items()}
@@ -29,10 +36,12 @@ def conformed(
     kinds: dict[Hashable, int] = {}
     try:
         if not declared.host and {type(value) for value in values.values()} == {float}:
-            # The usual axis, and it may be long. One value stands for all.
-            dtype = conform(declared, next(iter(values.values())), {}).dtype
-            with np.errstate(over="ignore"):
-                column = np.array(list(values.values())).astype(dtype)
+            # The usual axis, and it may be long. Its extremes stand for all.
+            column = np.array(list(values.values()))
+            sizes = np.abs(column[np.isfinite(column) & (column != 0)])
+            extremes = (sizes.min(), sizes.max()) if sizes.size else (0.0,)
+            dtypes = [conform(declared, float(size), {}).dtype for size in extremes]
+            column = column.astype(dtypes[0])
             return {digest: (column[row, ...], 0) for row, digest in enumerate(values)}
         values = {digest: conform(declared, value, {}) for digest, value in values.items()}
     except ExecutionError as error:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.core.errors import GraphError, JaxplanError
+from jaxplan.core.narrowing import as_declared, needs_x64
 from jaxplan.core.values import is_array, weaken
 from jaxplan.graph.codec.document import Part
 from jaxplan.graph.kernels import Kernel
@@ -64,11 +65,9 @@ class Writer:
             case enum.Enum():
                 return {"enum": [self._name(kind), form(value.value)]}
             case Kernel():
-                marks = [value.name, value.differentiable, value.host, value.cache]
-                name = import_name(value.fn, lambda k: k.fn if isinstance(k, Kernel) else k)
-                return {"kernel": [{"import": name} if name else form(value.fn), *marks]}
+                return self._kernel(value, form)
             case np.dtype():
-                return {"dtype": self._dtype(value)}
+                return {"dtype64" if needs_x64(value) else "dtype": self._dtype(value)}
             case slice():
                 return {"slice": form([value.start, value.stop, value.step])}
             case tuple() if hasattr(kind, "_fields"):
@@ -91,6 +90,20 @@ class Writer:
             children, aux = jax.tree_util.flatten_one_level(value)
             return {"pytree": [self._name(kind), form(aux), form(list(children))]}
         return {"import": self._name(value)}
+
+    def _kernel(self, kernel: Kernel, form: Callable[[Any], Any]) -> Any:
+        """A name does not give the old values of variables that have changed, so they go too."""
+
+        def function(fn: Any) -> Any:
+            name = import_name(fn, lambda k: k.written if isinstance(k, Kernel) else k)
+            return {"import": name} if name else form(fn)
+
+        marks = [kernel.name, kernel.differentiable, kernel.host, kernel.cache]
+        written, (given, rebound) = {"kernel": [function(kernel.written), *marks]}, kernel.binding()
+        if not rebound:
+            return written
+        variables = [[function(fn), name, form(value)] for fn, name, value in rebound]
+        return {"bound": [written, form(list(given)), variables]}
 
     def _name(self, obj: Any) -> str:
         if (name := import_name(obj)) is None:
@@ -173,7 +186,7 @@ _TAGS = (
     *_COLLECTIONS,
     *_MAPPINGS,
     *"array bytes complex dataclass dtype enum float import kernel namedtuple partial".split(),  # noqa: SIM905
-    *("pytree", "slice"),
+    *("bound", "dtype64", "pytree", "slice"),
 )
 
 
@@ -204,6 +217,8 @@ def _read_tagged(tag: str, part: Part, read: Callable[[Part], Any]) -> Any:
             return bytes.fromhex(part.of(str))
         case "dtype":
             return np.dtype(part.of(str))
+        case "dtype64":
+            return as_declared(part.of(str))
         case "slice":
             return slice(*map(read, part.items(3)))
         case "import":
@@ -213,7 +228,11 @@ def _read_tagged(tag: str, part: Part, read: Callable[[Part], Any]) -> Any:
             return functools.partial(fn, *args, **keywords)
         case "kernel":
             fn, name, *marks = part.items(5)
-            return Kernel(read(fn), name.name(), *(mark.of(bool) for mark in marks))
+            return Kernel(read(fn), name.name(), *(mark.of(bool) for mark in marks)).bound()
+        case "bound":
+            kernel, given, variables = map(read, part.items(3))
+            rebound = [(getattr(fn, "written", fn), name, value) for fn, name, value in variables]
+            return kernel.bound(given, rebound)
     name, *content = part.items(3 if tag == "pytree" else 2)
     return _instance(tag, pkgutil.resolve_name(name.of(str)), *map(read, content))
 

@@ -1,0 +1,27 @@
+"""64-bit values between one piece of host code and the next, where a run keeps them."""
+
+from typing import Any
+
+from jaxplan.core.host import keep_wide
+from jaxplan.core.values import normalise
+from jaxplan.graph.template import Template
+from jaxplan.shell.place import Place
+
+KEEPS_WIDE = {"wide values": "kept"}
+"""In a run's identity. Without it, its journal holds requests that were made of narrowed values,
+and a replay has to make the same."""
+
+
+def keeps_wide(place: Place) -> bool:
+    journal = place.session.journal
+    return journal is None or KEEPS_WIDE.items() <= (journal.identity or {}).items()
+
+
+def hold(place: Place, tree: Any, what: str = "a value", node: str | None = None) -> Any:
+    """`tree` as the shell holds it between nodes."""
+    return keep_wide(tree, what, node) if keeps_wide(place) else normalise(tree, what, node)
+
+
+def read_wide(place: Place, template: Template) -> Any:
+    """`place.read(template)`, for host code or for a body that has some."""
+    return template.fill_wide(place.values) if keeps_wide(place) else place.read(template)
