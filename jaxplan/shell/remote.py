@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 import jax
 
+from jaxplan.core.status import Unfinished
 from jaxplan.core.values import normalise, split, weaken
 from jaxplan.graph.nodes import Remote
 from jaxplan.graph.walk import all_nodes, free_uses
@@ -29,9 +30,15 @@ def run_remote(node: Remote, place: Place) -> Any:
     else:
         _say_local(node, place)
         value = place.run(node.body, operand)[0]
+    value = normalise(value)
     if place.session.journal is not None:
         weak = [jax.typeof(leaf).weak_type for leaf in split(value)[0]]
-        capped = [each.id for each in all_nodes(node.body.nodes) if each.id in place.session.capped]
+        inside = {each.id for each in all_nodes(node.body.nodes)}
+        capped = [
+            (str(loop), getattr(loop, "rows", None), getattr(loop, "warns", False))
+            for loop in list(place.session.capped)
+            if loop in inside
+        ]
         try:
             slot.save((value, weak, capped))
         except Unstorable as error:
@@ -65,10 +72,10 @@ def _say_local(node: Remote, place: Place) -> None:
         place.emit("warning", node.id, _LOCAL)
 
 
-def _replay(place: Place, value: Any, weak: list[bool], capped: list[str]) -> Any:
+def _replay(place: Place, value: Any, weak: list[bool], capped: list[Any]) -> Any:
     """The store does not keep weak types, and they decide the precision of what comes next."""
     for loop in capped:
-        place.report_cap(loop)
+        place.report_cap(Unfinished(loop) if isinstance(loop, str) else Unfinished(*loop))
     data, skeleton = split(normalise(value))
     return skeleton.fill(
         [weaken(x) if is_weak else x for x, is_weak in zip(data, weak, strict=True)]

@@ -4,6 +4,8 @@ import hashlib
 import itertools
 import re
 import threading
+import time
+import types
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,6 +16,8 @@ from ray.exceptions import RayError
 
 from jaxplan.control.setting import current_backend
 from jaxplan.core.errors import ExecutionError, JaxplanError
+from jaxplan.core.numerics import current_numerics
+from jaxplan.core.status import Unfinished
 from jaxplan.core.values import split
 from jaxplan.graph.nodes import Body, Remote
 from jaxplan.graph.walk import all_nodes
@@ -21,11 +25,14 @@ from jaxplan.relative import relativize_body
 from jaxplan.shell.place import Place
 from jaxplan.shell.remote_nodes import Machine, gist, is_lost, machines, spawn
 from jaxplan.shell.remote_pickle import pack, unpack
-from jaxplan.shell.remote_worker import GRAPHS_KEPT, Call, Effectful, Pure, Reply, Worker
+from jaxplan.shell.remote_setup import Setup
+from jaxplan.shell.remote_worker import GRAPHS_KEPT, Call, Effectful, Pure, Reply, Settings, Worker
 from jaxplan.shell.threads import Cancelled
 
 ATTEMPTS = 3
 """How many workers may die under one call."""
+GPU_SECONDS = 120.0
+"""How long a new worker waits for a GPU. Ray itself would wait for ever."""
 
 
 class _Sent(NamedTuple):
@@ -40,7 +47,10 @@ class _Sent(NamedTuple):
 
 class _Link:
     def __init__(self, machine: Machine) -> None:
-        self.machine, self.actor = machine, spawn(Worker, machine, machine.cpus)
+        # A body runs on JAX's default device, so it has no use for a second GPU.
+        self.machine, self.gpus = machine, min(machine.gpus, 1)
+        self.actor = spawn(Worker, machine, machine.cpus, gpus=self.gpus)
+        self.is_ready = not self.gpus
         self.sent: dict[Hashable, _Sent] = {}
         self.calls = 0
         self.lock = threading.Lock()
@@ -105,6 +115,22 @@ def _labels(machine: Machine) -> str:
     return ", ".join(map("=".join, sorted(machine.labels.items()))) or "no labels"
 
 
+def free_gpus() -> None:
+    """End the idle workers that hold a GPU, which a sweep of this process would wait for."""
+    with _linking:
+        idle = [key for key, link in _links.items() if link.gpus and not link.calls]
+        ended = [_links.pop(key) for key in idle]
+    job = ray.get_runtime_context().get_job_id()
+    for (own_job, _), link in zip(idle, ended, strict=True):
+        if own_job == job:
+            ray.kill(link.actor)
+
+
+def _module_of(code: Any) -> str:
+    is_module = isinstance(code, types.ModuleType)
+    return code.__name__ if is_module else str(getattr(code, "__module__", ""))
+
+
 def _drop(link: _Link) -> None:
     with _linking:
         for key in [key for key, other in _links.items() if other is link]:
@@ -132,11 +158,13 @@ class _RemoteCall:
         self._call = self._pack(Call(bindings, data, place.seed, *where))[0]
 
     def run(self, link: _Link) -> Any:
-        settings = jax.enable_x64.value, jax.default_matmul_precision.value, current_backend()
+        settings = Settings(jax.enable_x64.value, current_numerics(), current_backend())
+        if not link.is_ready:
+            self._await_gpu(link)
         while True:
             sent = self._send(link)
             answer = self._wait(
-                link.actor.run.remote(sent.number, self._call, *settings, sent.arrival)
+                link.actor.run.remote(sent.number, self._call, settings, sent.arrival)
             )
             if answer is not None:
                 return self._read(unpack(answer, sent.code)[0], sent, link.machine)
@@ -144,12 +172,27 @@ class _RemoteCall:
                 if link.sent.get(self._key) is sent:
                     del link.sent[self._key]
 
+    def _await_gpu(self, link: _Link) -> None:
+        started, deadline = link.actor.ready.remote(), time.monotonic() + GPU_SECONDS
+        while not ray.wait([started], timeout=0.1)[0]:
+            self._place.scope.check()
+            if time.monotonic() > deadline:
+                _drop(link)
+                raise ExecutionError(
+                    f"node {self._node.id!r} has waited {GPU_SECONDS:g} s for a GPU on Ray node "
+                    f"{link.machine}.",
+                    "Other work has reserved them all: see `ray status`. End it, or run later.",
+                    self._node.id,
+                )
+        link.is_ready = True
+
     def _send(self, link: _Link) -> _Sent:
         with link.lock:
             if sent := link.sent.pop(self._key, None):
                 return link.sent.setdefault(self._key, sent)  # Last, as the most recently used.
             (graph, code), number = self._pack(self._graph), next(_numbers)
-            sent = _Sent(number, link.actor.keep.remote(number, graph), code, self._ids)
+            setup = Setup.here(map(_module_of, code))
+            sent = _Sent(number, link.actor.keep.remote(number, graph, setup), code, self._ids)
             link.sent[self._key] = sent
             if len(link.sent) > GRAPHS_KEPT:
                 del link.sent[next(iter(link.sent))]
@@ -200,6 +243,7 @@ class _RemoteCall:
             elif event.kind != "capped":
                 place.session.emit(event)
         for loop in reply.capped:
-            place.report_cap(ours.get(loop, loop))
+            rows, warns = getattr(loop, "rows", None), getattr(loop, "warns", False)
+            place.report_cap(Unfinished(ours.get(loop, loop), rows, warns))
         place.emit("remote", id, f"it has run on Ray node {machine}", machine=machine.id)
         return reply.value

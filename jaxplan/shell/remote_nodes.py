@@ -4,15 +4,25 @@ import textwrap
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import ActorUnschedulableError, ObjectLostError, RayActorError, RayError
+from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _ENVIRONMENT = {
-    # Several workers may share a GPU, and JAX would give the first of them most of its memory.
+    # A driver may be using the GPU outside Ray, and JAX would ask for most of its memory at once.
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    # A worker reserves no GPU, and Ray may be set to hide them all from such a process.
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # Ray shows a worker only the GPUs that it has reserved, but by default all if that is none.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
 }
+_LOSSES = (
+    exceptions.RayActorError,
+    exceptions.ActorUnschedulableError,
+    exceptions.ObjectLostError,
+    exceptions.OutOfMemoryError,
+    exceptions.NodeDiedError,
+    exceptions.LocalRayletDiedError,
+    exceptions.WorkerCrashedError,
+)
+"""These have no common base but `RayError`, which a failure of the worker's own code has too."""
 
 
 class Machine(NamedTuple):
@@ -42,22 +52,23 @@ def machines() -> list[Machine]:
     ]
 
 
-def spawn(cls: type, machine: Machine, *args: Any) -> Any:
+def spawn(cls: type, machine: Machine, *args: Any, gpus: int | None = None) -> Any:
     """An actor, which ends with its handle.
 
-    It is pinned by id and reserves nothing: Ray would wait for ever for a label that no node has,
-    or for a CPU that something else holds.
+    It reserves `gpus`, by default all of the machine's, and sees no others. It is pinned by id and
+    reserves no CPU: Ray would wait for ever for a label that no node has, or for a CPU that
+    something else holds.
     """
     pin = NodeAffinitySchedulingStrategy(machine.id, soft=False)
     actor: Any = ray.remote(cls)
     options = {"scheduling_strategy": pin, "runtime_env": {"env_vars": _ENVIRONMENT}}
-    return actor.options(num_cpus=0, **options).remote(*args)
+    reserved = machine.gpus if gpus is None else gpus
+    return actor.options(num_cpus=0, num_gpus=reserved, **options).remote(*args)
 
 
-def is_lost(error: RayError) -> bool:
+def is_lost(error: exceptions.RayError) -> bool:
     """Whether a call failed because its process or machine is gone."""
-    kinds = RayActorError, ActorUnschedulableError, ObjectLostError
-    return isinstance(getattr(error, "cause", None) or error, kinds) or isinstance(error, kinds)
+    return isinstance(error, _LOSSES) or isinstance(getattr(error, "cause", None), _LOSSES)
 
 
 def gist(error: Exception) -> str:

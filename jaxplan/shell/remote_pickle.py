@@ -22,6 +22,7 @@ from ray import cloudpickle
 from jaxplan.core.fingerprint.libraries import release
 from jaxplan.core.values import flatten
 from jaxplan.graph.names import ByName, import_name
+from jaxplan.shell.remote_modules import Needs, partial_module
 
 _FIELD_OPTIONS = "default", "default_factory", "init", "repr", "compare", "kw_only"
 _MADE_WITH_A_CLASS = {
@@ -33,15 +34,19 @@ _MADE_WITH_A_CLASS = {
     "__annotate_func__",
     "__orig_bases__",
 }
+_JIT: Any = type(jax.jit(abs))
 _registering = threading.Lock()
 
 
 def pack(value: Any, known: Sequence[Any] = (), by_value: bool = True) -> tuple[bytes, list[Any]]:
     """`value` as bytes, and the code in it. The reader has its own copy of `known` already."""
-    file = io.BytesIO()
-    pickler = _Pickler(file, known, by_value)
-    pickler.dump((value, pickler.code))  # The list fills while `value` is written.
-    return file.getvalue(), pickler.code
+    needs = Needs()
+    while True:  # What is sent of a module may name more of it, or another module.
+        file = io.BytesIO()
+        pickler = _Pickler(file, known, by_value, needs)
+        pickler.dump((value, pickler.code))  # The list fills while `value` is written.
+        if needs.are_met():
+            return file.getvalue(), pickler.code
 
 
 def unpack(data: bytes, known: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
@@ -55,21 +60,28 @@ def unpack(data: bytes, known: Sequence[Any] = ()) -> tuple[Any, list[Any]]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, known: Sequence[Any], by_value: bool) -> None:
+    def __init__(
+        self, file: io.BytesIO, known: Sequence[Any], by_value: bool, needs: Needs
+    ) -> None:
         super().__init__(file)
+        self._needs = needs
         self.code: list[Any] = []
         self._numbers = {id(obj): number for number, obj in enumerate(known)}
         self._by_value, self._release = by_value, functools.cache(release)
 
     def persistent_id(self, obj: Any) -> int | None:
+        if type(obj) is str:
+            self._needs.note_text(obj)
         return self._numbers.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Exception):
             return _reduce_error(obj)
-        if isinstance(obj, types.ModuleType) and self._is_sent(obj.__name__):
-            names = {name: item for name, item in vars(obj).items() if not name.startswith("__")}
-            return types.ModuleType, (obj.__name__,), names
+        if isinstance(obj, types.ModuleType):
+            self.code.append(obj)
+            if not self._is_sent(obj.__name__):
+                return super().reducer_override(obj)
+            return partial_module, (obj.__name__,), self._needs.part_of(obj)
         if not callable(obj):
             return self._reduce_sentinel(obj)
         self.code.append(obj)
@@ -77,12 +89,17 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(obj, type):
             return self._reduce_class(obj)
         if isinstance(obj, types.FunctionType):
+            if self._is_sent(home):
+                self._needs.note_function(obj)
             return self._reduce_code(obj)
         if self._is_sent(home) and isinstance(obj, functools._lru_cache_wrapper):
             return functools.lru_cache, (obj.__wrapped__,)
         # A library's jitted function or custom rule would otherwise be copied.
         if hasattr(obj, "__wrapped__") and self._release(home) and (name := import_name(obj)):
             return ByName(name).__reduce__()
+        if type(obj) is _JIT and hasattr(obj, "__wrapped__"):
+            make, args, state, *_ = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return make, args, (state, obj.__wrapped__), None, None, _fill_jit
         return NotImplemented
 
     def _is_sent(self, module: Any) -> bool:
@@ -124,6 +141,13 @@ class _Pickler(cloudpickle.Pickler):
             return reduced
         *start, state, _, _, fill = reduced
         return *start, (fill, state, _registration(cls)), None, None, _fill_and_register
+
+
+def _fill_jit(jitted: Any, parts: tuple[Any, Any]) -> None:
+    """JAX's own pickle drops the name of the function inside, by which its variables are found."""
+    state, function = parts
+    jitted.__setstate__(state)
+    functools.update_wrapper(jitted, function, updated=())
 
 
 def _reduce_error(error: Exception) -> Any:

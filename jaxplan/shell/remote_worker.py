@@ -5,6 +5,7 @@ import os
 import threading
 import traceback
 from collections import ChainMap
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ import numpy as np
 
 from jaxplan.control.setting import backend
 from jaxplan.core.errors import ExecutionError
+from jaxplan.core.numerics import Numerics, using_numerics
 from jaxplan.core.threads import limit_cores
 from jaxplan.core.values import Skeleton
 from jaxplan.graph.bindings import Bound
@@ -25,6 +27,7 @@ from jaxplan.lowering.report import Fault
 from jaxplan.relative import GraphBindings, RelativeGraph, prepare
 from jaxplan.shell.place import Event
 from jaxplan.shell.remote_pickle import pack, unpack
+from jaxplan.shell.remote_setup import Setup
 from jaxplan.shell.run import entered
 from jaxplan.shell.script import Script
 from jaxplan.shell.threads import DRAIN_SECONDS, start
@@ -45,9 +48,17 @@ class Call(NamedTuple):
     session: str
 
 
+class Settings(NamedTuple):
+    """The caller's, which a worker takes on for the call whatever its own are."""
+
+    x64: bool
+    numerics: Numerics
+    backend: str
+
+
 class Reply(NamedTuple):
     value: Any
-    capped: list[str]
+    capped: Sequence[str]
     events: list[Event]
 
 
@@ -64,7 +75,9 @@ class Pure:
         if report.fault is not None and (fault := Fault(*np.asarray(report.fault).tolist())).site:
             turn, row = fault.turn or call.turn, fault.row or call.row
             raise prepared.explain(fault._replace(turn=turn, row=row))
-        capped = [prepared.region.node_at(site).id for site, flag in report.capped.items() if flag]
+        capped = [
+            prepared.unfinished(site, count) for site, count in report.capped.items() if count
+        ]
         return Reply(prepared.executable.results.fill(outs)[0], capped, [])
 
 
@@ -99,13 +112,14 @@ class Effectful:
 class _Kept:
     """A graph, unpickled by the first call that needs it, in that call's precision."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data, self._loading = data, threading.Lock()
+    def __init__(self, data: bytes, setup: Setup) -> None:
+        self._data, self._setup, self._loading = data, setup, threading.Lock()
         self._loaded: tuple[Pure | Effectful, list[Any]] | None = None
 
     def load(self) -> tuple[Pure | Effectful, list[Any]]:
         with self._loading:
             if self._loaded is None:
+                self._setup.check()
                 self._loaded, self._data = unpack(self._data), b""
             return self._loaded
 
@@ -118,21 +132,21 @@ class Worker:
         self._graphs: dict[int, _Kept] = {}
         self._wanted = 0
 
-    async def keep(self, number: int, graph: bytes) -> None:
-        self._graphs[number] = _Kept(graph)
+    async def ready(self) -> None:
+        """Returns once the process has started."""
+
+    async def keep(self, number: int, graph: bytes, setup: Setup) -> None:
+        self._graphs[number] = _Kept(graph, setup)
         if len(self._graphs) > GRAPHS_KEPT:
             del self._graphs[next(iter(self._graphs))]
 
-    async def run(
-        self, number: int, call: bytes, x64: bool, matmul: str | None, loops: str, after: None
-    ) -> bytes | None:
+    async def run(self, number: int, call: bytes, settings: Settings, after: None) -> bytes | None:
         """A pickled `Reply` or exception, or None if the graph is not here."""
         if (kept := self._graphs.pop(number, None)) is None:
             return None
         self._graphs[number] = kept
         cancel = threading.Event()
-        with jax.enable_x64(x64), jax.default_matmul_precision(matmul), backend(loops):
-            running = asyncio.wrap_future(start(lambda: _answer(kept, call, cancel)))
+        running = asyncio.wrap_future(start(lambda: _answer(kept, call, settings, cancel)))
         self._wanted += 1
         try:
             return await asyncio.shield(running)
@@ -152,11 +166,13 @@ class Worker:
             asyncio.get_running_loop().call_later(0.1, self._exit_unless_done, abandoned)
 
 
-def _answer(kept: _Kept, call: bytes, cancel: threading.Event) -> bytes:
+def _answer(kept: _Kept, call: bytes, settings: Settings, cancel: threading.Event) -> bytes:
     code: list[Any] = []
     try:
-        graph, code = kept.load()
-        return pack(graph.run(unpack(call, code)[0], cancel), code)[0]
+        x64, numerics, loops = settings
+        with jax.enable_x64(x64), using_numerics(numerics), backend(loops):
+            graph, code = kept.load()
+            return pack(graph.run(unpack(call, code)[0], cancel), code)[0]
     except BaseException as error:
         return _pack_error(error, code)
 

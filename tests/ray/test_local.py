@@ -26,13 +26,15 @@ def test_without_a_cluster_it_runs_locally_and_says_so_once(is_installed, caplog
 
 def test_a_replayed_result_keeps_its_weak_type_and_its_capped_loops(tmp_path):
     def body(x):
-        return 2.0, g.loop(lambda x: jp.Next(x + 1, until=x < 0), x, 3, id="count").carry
+        loop = g.loop(lambda x: jp.Next(x + 1, until=x < 0), x, 3, on_cap="warn", id="count")
+        return 2.0, loop.carry
 
     g = jp.Graph()
     weak, count = g.remote(body, 1.0, tag="gpu")
     g.output(y=weak * jnp.float16(3), count=count)
-    first, again = (jp.compile(g).run({}, store=tmp_path) for _ in range(2))
-    for run in (first, again):
+    for _ in range(2):
+        with pytest.warns(jp.LoopWarning, match="'count'"):
+            run = jp.compile(g).run({}, store=tmp_path)
         assert (run.outputs["y"].dtype, run.outputs["count"]) == (jnp.float16, 4)
         assert run.capped == ("count",)
-    assert [event.kind for event in again.events] == ["capped"]
+    assert [event.kind for event in run.events] == ["capped"]

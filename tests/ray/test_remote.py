@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import types
 from typing import NamedTuple
 
 import equinox as eqx
@@ -65,7 +66,7 @@ def test_a_body_runs_on_the_node_with_its_label(cluster):
     assert [found[name]["machine"] for name in targets] == [cluster.w1, cluster.w2, cluster.w2]
     assert found["w1"]["process"] != str(os.getpid())
     assert found["gpu"]["preallocates"] == "false"
-    assert found["gpu"]["gpus"] == os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+    assert found["gpu"]["gpus"] == ""  # It has reserved none.
     assert worker_of(worker="w2") == found["w2"]
 
 
@@ -131,7 +132,7 @@ def test_a_worker_that_evicted_the_graph_or_died_gets_it_again(cluster):
     program = jp.compile(remotely(lambda g, x: x * x - x, 3.0))
     assert kinds(program.run({}), program.run({})) == ["sent", "remote", "remote"]
     [link] = [link for link in remote_call._links.values() if link.machine.id == cluster.w2]
-    others = [link.actor.keep.remote(-n, b"") for n in range(1, remote_worker.GRAPHS_KEPT + 1)]
+    others = [link.actor.keep.remote(~n, b"", None) for n in range(remote_worker.GRAPHS_KEPT)]
     sys.modules["ray"].get(others)
     evicted = program.run({})
     os.kill(int(worker_of(worker="w2")["process"]), signal.SIGKILL)
@@ -168,7 +169,20 @@ def test_failures_have_their_local_classes_and_the_callers_ids(cluster):
                 jp.compile(g)()
             assert (remote.value.node, str(remote.value)) == (id, str(local.value))
             assert type(remote.value.__cause__) is type(local.value.__cause__)
-        assert run(functools.partial(endless, id=id, on_cap="warn")).capped == (id,)
+        with pytest.warns(jp.LoopWarning, match=id):
+            assert run(functools.partial(endless, id=id, on_cap="warn")).capped == (id,)
+
+
+def test_a_loop_whose_status_is_used_outside_the_body_is_only_reported(cluster):
+    def statuses(g, xs):
+        def row(x):
+            return g.loop(lambda x: jp.Next(x + 1, until=x > 2), x, 2, id="count").status
+
+        return g.map(row, xs)
+
+    found = run(statuses, np.array([0, 5, 6]))
+    assert_array_equal(found.outputs["y"], [jp.Status.CAPPED, jp.Status.DONE, jp.Status.DONE])
+    assert [(loop, loop.rows) for loop in found.capped] == [("count", (1, 3))]
 
 
 class Scaled(eqx.Module):
@@ -243,6 +257,74 @@ def test_a_kernel_may_call_a_program_that_has_run(cluster):
     inner = jp.compile(g)
     assert inner(x=1.0)["y"] == 3
     assert run(lambda g: g.call(lambda x: inner(x=x)["y"], 2.0)).outputs["y"] == 6
+
+
+def test_the_callers_random_number_settings_reach_the_worker(cluster):
+    def draw():
+        return jax.random.bits(jax.random.key(0), (4,))
+
+    usual = draw()
+    with jax.threefry_partitionable(not jax.config.jax_threefry_partitionable):
+        assert (draw() != usual).all()
+        assert_array_equal(run(lambda g: g.call(jp.kernel(host=True)(draw))).outputs["y"], draw())
+
+
+def test_a_worker_with_another_version_of_a_library_fails_the_call(cluster):
+    from jaxplan.shell import remote_setup
+
+    real = remote_setup.release
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(remote_setup, "release", lambda m: "optax 0.0" if m == "optax" else real(m))
+        import optax
+
+        with pytest.raises(jp.ExecutionError, match=r"has optax .* its caller has optax 0\.0"):
+            run(lambda g, x: g.call(lambda x: optax.l2_loss(x), x), 1.0)
+
+
+HELPERS = """
+import threading
+TOKEN, LOCK, GAIN, OFFSET = "hunter2", threading.Lock(), 3.0, 1.0
+def scale(x):
+    return this.GAIN * x
+"""
+
+
+def test_only_the_globals_of_a_module_that_are_needed_are_sent(cluster):
+    from jaxplan.shell.remote_pickle import pack, unpack
+
+    helpers, name = types.ModuleType("own_helpers"), "OFFSET"
+    helpers.this = helpers
+    exec(HELPERS, vars(helpers))
+
+    def kernel(x):
+        return helpers.scale(x) + getattr(helpers, name)
+
+    assert b"hunter2" not in pack(kernel)[0]
+    assert run(lambda g, x: g.call(kernel, x), 2.0).outputs["y"] == 7
+    with pytest.raises(AttributeError, match=r"Write own_helpers\.TOKEN"):
+        unpack(pack(lambda: getattr(helpers, "token".upper()))[0])[0]()
+
+
+def test_a_worker_killed_for_memory_or_with_its_node_is_lost(cluster):
+    from ray import exceptions
+
+    from jaxplan.shell.remote_nodes import is_lost
+
+    assert is_lost(exceptions.OutOfMemoryError("killed"))
+    assert is_lost(exceptions.NodeDiedError("gone"))
+    assert not is_lost(exceptions.RuntimeEnvSetupError("no such package"))
+
+
+def test_a_worker_reserves_its_gpu_and_does_not_wait_for_ever_for_one(cluster):
+    from jaxplan.shell import remote_call
+
+    with_gpus = [machine._replace(gpus=2) for machine in remote_call.machines()]
+    with pytest.MonkeyPatch.context() as patch:  # The nodes have none for Ray to give.
+        patch.setattr(remote_call, "machines", lambda: with_gpus)
+        patch.setattr(remote_call, "_links", {})
+        patch.setattr(remote_call, "GPU_SECONDS", 0)
+        with pytest.raises(jp.ExecutionError, match=r"for a GPU|lost its worker"):
+            run(lambda g, x: x + 1, 1.0)
 
 
 def test_what_cannot_be_pickled_is_refused_by_name(cluster):
