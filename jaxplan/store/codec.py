@@ -20,6 +20,7 @@ import numpy as np
 
 from jaxplan.core.errors import StoreError
 from jaxplan.core.values import describe
+from jaxplan.core.words import Word
 from jaxplan.store import arrays
 from jaxplan.store.failures import damaged
 from jaxplan.store.statics import description, difference, static_parts
@@ -80,6 +81,8 @@ class Codec:
         kind = type(value)
         if value is None or kind is str or kind is bool:
             return value
+        if kind is Word:
+            return str(value)
         if kind is int:
             return value if value.bit_length() <= 64 else ["int", hex(value)]
         if kind is float:

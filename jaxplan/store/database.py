@@ -12,7 +12,7 @@ from jaxplan.core.errors import StoreError
 from jaxplan.store.codec import Codec
 from jaxplan.store.disk import make_folder
 from jaxplan.store.failures import reporting
-from jaxplan.store.lock import WriterLock, writer_lock
+from jaxplan.store.lock import WriterLock, is_written_elsewhere, writer_lock
 
 FORMAT = 1
 """Adding a table keeps the format; changing the meaning of what is stored does not."""
@@ -41,8 +41,14 @@ class Store:
                     "Give the folder that a run wrote to.",
                 )
             # A reader opens it for writing too if it may, to roll back a killed writer's commit.
+            # Where locks are local, it would take another machine's commit in progress for one.
+            file, only_reads = self.folder / FILE, not write and is_written_elsewhere(self.folder)
             self._connection = sqlite3.connect(
-                self.folder / FILE, timeout=_PATIENCE, isolation_level=None, check_same_thread=False
+                f"{file.as_uri()}?mode=ro" if only_reads else file,
+                timeout=_PATIENCE,
+                isolation_level=None,
+                check_same_thread=False,
+                uri=only_reads,
             )
             stack.callback(self._connection.close)
             # The journal stays SQLite's default. A write-ahead log needs shared memory, which a

@@ -29,6 +29,11 @@ def reporting(folder: Path) -> Iterator[None]:
                 f"cannot write to the store {folder}: the disk is full.",
                 "Free some space and run again. What was stored before is kept.",
             ) from error
+        if code == "SQLITE_READONLY_ROLLBACK":
+            raise StoreError(
+                f"the store {folder} is in the middle of a commit.",
+                "Read it again in a moment. If its writer was killed, run the same command again.",
+            ) from error
         if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             raise damaged(folder, str(error)) from error
         raise StoreError(

@@ -7,15 +7,20 @@ each machine has its own. So the writer also holds a lease: a file that it touch
 import os
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from jaxplan.core.errors import StoreError
 
 LEASE_SECONDS = 10.0
 """How long another machine's lease has to lie untouched before its holder counts as dead."""
 _TOUCHES_IN_A_LEASE = 10
+_CLOCK_SECONDS = 120.0
+"""How far apart two machines' clocks, or their views of a file's time, may be."""
+_MARKER = "writer.lease"
 
 
 class WriterLock:
@@ -24,7 +29,7 @@ class WriterLock:
     def __init__(self, folder: Path) -> None:
         import filelock  # Readers, and programs with no store, do not pay for the import.
 
-        self._folder, self._marker = folder, folder / "writer.lease"
+        self._folder, self._marker = folder, folder / _MARKER
         self.users = 0
         # filelock closes both in a forked child, which would otherwise hold them while it lives.
         lock = filelock.FileLock(folder / "writer.lock", thread_local=False, fallback_to_soft=False)
@@ -56,9 +61,8 @@ class WriterLock:
     def _take_lease(self) -> None:
         lease, touched = self._lease, self._touched()
         owner = lease.owner
-        # On this machine the system's lock has decided. After "?" comes a process namespace.
-        if owner and owner.hostname.partition("?")[0] == socket.gethostname():
-            lease.force_break()
+        if owner and _host(owner) == socket.gethostname():
+            lease.force_break()  # On one machine, the operating system's lock has decided.
         try:
             lease.acquire(
                 timeout=1.2 * LEASE_SECONDS,
@@ -79,7 +83,7 @@ class WriterLock:
 
     def _taken(self) -> StoreError:
         owner = self._lease.owner
-        who = f" ({owner.pid} on {owner.hostname.partition('?')[0]})" if owner else ""
+        who = f" ({owner.pid} on {_host(owner)})" if owner else ""
         return StoreError(
             f"the store {self._folder} is being written by another process{who}.",
             "A store has one writer. Wait for that process to end, or use another folder.",
@@ -96,6 +100,23 @@ class WriterLock:
 
     def close(self) -> None:
         self._held.close()
+
+
+def is_written_elsewhere(folder: Path) -> bool:
+    """Whether another machine has touched the lease lately."""
+    try:
+        age = time.time() - (folder / _MARKER).stat().st_mtime
+    except FileNotFoundError:
+        return False
+    import filelock
+
+    owner = filelock.SoftFileLease(folder / _MARKER).owner
+    return age < _CLOCK_SECONDS and owner is not None and _host(owner) != socket.gethostname()
+
+
+def _host(owner: Any) -> str:
+    """filelock follows the name with "?" and a container's process namespace."""
+    return owner.hostname.partition("?")[0]
 
 
 _locks: dict[tuple[int, Path], WriterLock] = {}

@@ -85,6 +85,13 @@ def save_adopted(store: Store, ids: Mapping[str, str]) -> None:
         connection.executemany("REPLACE INTO adopted VALUES (?, ?)", ids.items())
 
 
+def journaled_trials(store: Store, sweep: int) -> list[tuple[str, Any, int]]:
+    """The id, parameters and seed of each trial of a sweep that has begun a journal."""
+    select = "SELECT trial, params, seed FROM sweep_trials JOIN runs ON run = trial WHERE sweep = ?"
+    rows = store.query(select, (sweep,)) if store.has_table("runs") else []
+    return [(trial, store.codec.decode(params), int(seed)) for trial, params, seed in rows]
+
+
 def erase_cached(store: Store, key: str) -> None:
     if store.has_table("cache"):
         with store.transaction() as connection:

@@ -4,6 +4,7 @@ The text is read again years later, so unlike a fingerprint it holds no library'
 """
 
 import dataclasses
+import dis
 import enum
 import functools
 import sys
@@ -20,7 +21,10 @@ from jaxplan.core.fingerprint.libraries import release
 
 _DEPTH = 8
 _PYTHON = "{}.{}".format(*sys.version_info)
-_PLAIN = type(None) | int | float | complex | str | bytes | range | slice | PurePath | np.dtype
+_SAMPLE = 4096
+"""How many items of a captured array count. It is described again for each trial."""
+_NO_MEANING = {"PUSH_NULL", "COPY_FREE_VARS", "RESUME", "PRECALL", "NOP", "EXTENDED_ARG"}
+_PLAIN: Any = type(None) | int | float | complex | str | bytes | range | slice | PurePath | np.dtype
 _is_library = functools.cache(lambda module: release(module) is not None)
 
 Description = list[str]
@@ -62,7 +66,7 @@ def _text(value: Any, code: list[bytes], depth: int) -> str:
         return repr(value) if isinstance(value, str) else str(value)
     if isinstance(value, np.ndarray | jax.Array):
         is_plain = isinstance(value.dtype, np.dtype) and not value.dtype.hasobject
-        checksum = zlib.crc32(np.asarray(value).tobytes()) if is_plain else 0
+        checksum = zlib.crc32(np.asarray(value).flat[:_SAMPLE].tobytes()) if is_plain else 0
         return f"{value.dtype}{list(value.shape)} #{checksum:08x}"
     if not depth:
         return kind
@@ -131,8 +135,18 @@ def _settings(values: dict[str, Any]) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=256)
 def _bytecode(code: types.CodeType) -> bytes:
-    constants = [
-        _bytecode(item) if isinstance(item, types.CodeType) else _text(item, [], _DEPTH)
-        for item in code.co_consts
-    ]
-    return code.co_code + ascii((code.co_names, constants)).encode()
+    """The same wherever the function is written: a cell compiles calls otherwise than a file."""
+    steps: list[Any] = []
+    for step in dis.get_instructions(code):
+        value = step.argval
+        if step.opname in _NO_MEANING:
+            continue
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
+            steps.append(value)
+        elif isinstance(value, types.CodeType):
+            steps.append(_bytecode(value))
+        elif step.opcode in dis.hasconst:
+            steps.append((step.opname, _text(value, [], _DEPTH)))
+        else:
+            steps.append((step.opname, None if step.opcode in dis.hasjrel else step.arg))
+    return ascii(steps).encode()

@@ -109,7 +109,7 @@ def scaled(factor):
     [
         (jax.nn.relu, jax.nn.relu, jnp.tanh),
         (lambda x: x * 2, lambda y: y * 2, lambda x: x + 2),
-        (lambda x: jnp.sin(x), lambda x: jnp.sin(x), lambda x: jnp.cos(x)),
+        (lambda x: jnp.sin(x), eval("lambda x: jnp.sin(x)"), lambda x: jnp.cos(x)),
         (scaled(2), scaled(2), scaled(3)),
         tuple(functools.partial(jax.nn.leaky_relu, negative_slope=x) for x in (0.1, 0.1, 0.2)),
     ],

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import socket
 import stat
 import time
@@ -88,6 +89,21 @@ def test_a_second_machine_is_refused_where_locks_are_local(tmp_path, move, monke
         move("two")
         with pytest.raises(jp.StoreError, match=rf"being written by .*{os.getpid()} on one"):
             lock.WriterLock(tmp_path)
+
+
+def test_a_reader_does_not_roll_back_another_machines_commit(tmp_path, move):
+    move("one")
+    with Store(tmp_path / "live", write=True) as store:
+        store.query("PRAGMA cache_size = 1")
+        with store.transaction() as connection:
+            connection.execute("CREATE TABLE t AS SELECT zeroblob(1000000)")
+            seen = shutil.copytree(store.folder, tmp_path / "seen")  # The files, with no locks.
+    move("two")
+    with pytest.raises(jp.StoreError, match="middle of a commit"):
+        Store(seen)
+    os.utime(seen / "writer.lease", (0, 0))
+    with Store(seen) as reader:
+        assert not reader.has_table("t")
 
 
 @pytest.mark.parametrize("is_empty", [False, True])
