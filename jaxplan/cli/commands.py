@@ -109,19 +109,22 @@ def run(
     ray: Annotated[
         str | None, typer.Option(help="Run the batches on this Ray cluster.", metavar="ADDRESS")
     ] = None,
+    rerun: Annotated[
+        bool, typer.Option("--rerun", help="Run every trial afresh, even if it is stored.")
+    ] = False,
 ) -> None:
     """Run a config's trials, except those that are already stored, and show the best."""
     tune_process()
     from jaxplan.cli.display import ProgressBar, show_summary
     from jaxplan.sweep.config import read_config
-    from jaxplan.sweep.results import ranking
+    from jaxplan.sweep.results import has_no_best, ranking
     from jaxplan.sweep.run import run_sweep
 
     with working(), interruptible(), ProgressBar(sys.stderr.isatty()) as bar:
-        found = run_sweep(read_config(config, overrides or ()), out, bar, ray)
+        found = run_sweep(read_config(config, overrides or ()), out, bar, ray, rerun=rerun)
         ranking(found)
     show_summary(found, bar.done)
-    raise _exit_for(found)
+    raise typer.Exit(Exit.FAILED) if has_no_best(found) else _exit_for(found)
 
 
 @app.command()
@@ -211,7 +214,7 @@ def gradcheck(
             checked = check_gradients(program, inputs, wrt or None)
             print(checked, file=stdout, flush=True)
             verdicts.add(checked.verdict)
-    raise typer.Exit(Exit.FAILED if "fail" in verdicts else Exit.OK)
+    raise typer.Exit(Exit.OK if verdicts <= {"pass"} else Exit.FAILED)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})  # So that VALUE may be -1.

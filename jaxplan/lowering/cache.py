@@ -125,12 +125,6 @@ class Cache:
                     del self._by_key[key]
             return executable
 
-    def clear(self) -> None:
-        """Share no executable made so far. A program keeps those that it has used."""
-        with self._lock:
-            self._by_key.clear()
-            self._recent.clear()
-
     def _reason(self, signature: Signature, ranges: Sequence[slice], digest: str) -> str:
         # With no difference left, a static value is the same object, but holds something else.
         differences = [

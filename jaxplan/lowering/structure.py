@@ -32,7 +32,10 @@ class Structure:
     def key(self) -> Code:
         """It includes the kernels' code and captured values, as they are now."""
         hasher = Hasher()
-        digests = {place: hasher(value) for place, value in self._objects.items()}
+        digests = {
+            place: hasher(value.fn if isinstance(value, Kernel) else value)
+            for place, value in self._objects.items()
+        }
         objects = "".join(digests[place] for place in self._places)
         kinds = [scalar_dtype(x) if is_scalar(x) else "array" for x in self._literals]
         weak = frozenset((i, kinds[i]) for i, x in enumerate(self._literals) if is_weak(x))
@@ -61,7 +64,9 @@ class Structure:
     def _setting(self, value: Any) -> Any:
         match value:
             case Kernel():
-                return self._refer(value.fn), value.differentiable
+                # `fn` is read for each key: its variables may have been bound anew since.
+                place = id(value._snapshot or value.written)
+                return self._refer(value, place), value.differentiable
             case slice():
                 return "slice", 1 if value.step is None else value.step
             case (nodes.Input(), *_):

@@ -4,29 +4,37 @@ import asyncio
 import inspect
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import jax
 
+from jaxplan.core.errors import StoreError
 from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.fingerprint.reads import States, changed, watching
 from jaxplan.core.host import to_host
+from jaxplan.core.numerics import current_numerics
 from jaxplan.core.requests import Effect, running_effect
 from jaxplan.core.values import normalise
 from jaxplan.graph.kernels import function_name
 from jaxplan.graph.nodes import Call
 from jaxplan.graph.operations import blame
+from jaxplan.shell.dependencies import depend_on, host_call
 from jaxplan.shell.place import Place, Slot
 from jaxplan.shell.threads import Cancelled, Scope, start
+from jaxplan.store import Store
 from jaxplan.store.cache import cached
 from jaxplan.store.journal import short_name
+from jaxplan.store.origins import erase_cached, load_reads, replace_reads
 
 enclosing_scope: ContextVar[Scope | None] = ContextVar("enclosing_scope", default=None)
 """That of the running effect, so that a program which it calls stops with it."""
 watched_files: ContextVar[tuple[str, ...]] = ContextVar("watched_files", default=())
 """Digests of the files that a cached kernel may open, though it is given only their names."""
+recomputed: ContextVar[set[str] | None] = ContextVar("recomputed", default=None)
+"""If earlier cached results are not to be trusted: the keys of those that have been made since."""
 
 
 class Failure(Exception):
@@ -42,7 +50,7 @@ def run_effect(place: Place, node: str, effect: Effect, within: str) -> Any:
     if slot.is_filled:
         value = slot.load()
     else:
-        with _running(place, slot):
+        with _running(place, slot), host_call(effect.fn, (effect.args, effect.kwargs)):
             value = _try(place, node, effect, name)
         slot.save(value)
     _announce(place, node, name, slot)
@@ -62,19 +70,59 @@ def run_kernel(node: Call, place: Place) -> Any:
             return to_host(_call(place, partial(kernel.fn, *args, **kwargs), None))
 
     slot, journal = place.slot(node.id, kernel.name, given), place.session.journal
-    if slot.is_filled and (place.session.is_named or not kernel.cache):
+    if slot.is_filled:
         value = slot.load()
     elif kernel.cache and journal is not None:
-        content = to_host(given) if kernel.host else given
+        if kernel.host:
+            content = to_host(given)
+        else:
+            alone = place.script.alone(node)
+            with watching(None):
+                prepared, _ = alone.prepare(place.values, place.seed, place.position)
+            content = given, prepared.executable.digest
         code = place.script.kernel_digests.of(node.id, kernel)
-        key = fingerprint(code, content, jax.enable_x64.value, *watched_files.get())
-        value = cached(journal.store, slot.codec, key, compute)
-        value = value if slot.is_filled else slot.save(value)
+        settings = jax.enable_x64.value, current_numerics(), *watched_files.get()
+        key = fingerprint(code, content, *settings)
+        value = slot.save(_cached(journal.store, slot, key, compute, host_call(kernel.fn, given)))
     else:
-        value = slot.save(compute())
+        with host_call(kernel.fn, given):
+            value = compute()
+        slot.save(value)
     _announce(place, node.id, kernel.name, slot)
     with blame(node.id, what):
         return normalise(value)
+
+
+def _cached(
+    store: Store,
+    slot: Slot,
+    key: str,
+    compute: Callable[[], Any],
+    call: AbstractContextManager[States],
+) -> Any:
+    """The result under `key`, unless what was read for it has changed."""
+    fresh = recomputed.get()
+    try:
+        states = load_reads(store, key)
+        is_stale = bool(changed(states))
+    except StoreError:
+        is_stale = True
+    if is_stale or (fresh is not None and key not in fresh):
+        erase_cached(store, key)
+        replace_reads(store, [key], states := {})
+
+    def compute_watched() -> Any:
+        with call as found:
+            value = compute()
+        if found or states:
+            replace_reads(store, [key], found)
+        return value
+
+    value = cached(store, slot.codec, key, compute_watched)
+    depend_on(states)
+    if fresh is not None:
+        fresh.add(key)
+    return value
 
 
 def _id(place: Place, slot: Slot) -> str:

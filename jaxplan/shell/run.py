@@ -12,10 +12,12 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jaxplan.core.errors import GraphError, ReplayError, StoreError
+from jaxplan.core.numerics import current_numerics
 from jaxplan.core.values import describe
 from jaxplan.graph.bindings import Bound
 from jaxplan.graph.host import is_chunks
 from jaxplan.shell.batch import ChildExecutor
+from jaxplan.shell.dependencies import Dependencies, early_trace
 from jaxplan.shell.digest import by_content, digest
 from jaxplan.shell.effects import enclosing_scope
 from jaxplan.shell.executors import InlineExecutor
@@ -23,6 +25,7 @@ from jaxplan.shell.place import Event, Place, Session
 from jaxplan.shell.script import Script
 from jaxplan.shell.signals import Interrupts
 from jaxplan.shell.threads import Cancelled, Scope, Suspended
+from jaxplan.shell.unnamed import UnnamedRun
 from jaxplan.shell.walk import walk
 from jaxplan.store import Store, questions
 from jaxplan.store.journal import Journal, open_journal, short_name
@@ -40,7 +43,7 @@ class Run:
     pending: list[Question]
     """The questions that a suspended run waits for, each with an `id` and a `prompt`."""
     capped: tuple[str, ...]
-    """The `on_cap="warn"` loops that reached their cap."""
+    """The loops that ended unfinished, and did not raise for it."""
     run_id: str | None
 
 
@@ -127,12 +130,15 @@ def run(script: Script, bound: Bound, options: Options, cancel: threading.Event 
         if not is_nested:
             stack.enter_context(session.interrupts.handled())
         try:
+            finish = None
             if options.store is not None:
-                _open(place, bound, options, stack)
+                finish = _open(place, bound, options, stack)
             elif script.saves:
                 place.warn(script.saves[0], "save_every is not honoured: the run has no store.")
             found = jax.block_until_ready(_outputs(place))
             place.check()  # Or a signal during the last node would go unheard.
+            if finish:
+                finish()
             outputs = found
         except Suspended as suspension:
             status, pending = "suspended", list(suspension.args)
@@ -151,22 +157,44 @@ def run(script: Script, bound: Bound, options: Options, cancel: threading.Event 
     return Run(status, outputs, session.events, pending, tuple(session.capped), run_id)
 
 
-def _open(place: Place, bound: Bound, options: Options, stack: ExitStack) -> None:
-    """Give the run its journal, and the journal its answers."""
-    session, code = place.session, place.script.code
+def inputs_digest(script: Script, bound: Bound) -> str:
     # A series of chunks may be readable only once, so its stream checks it.
-    hosts = (declared.id for declared in place.script.definition.inputs if declared.host)
+    hosts = (declared.id for declared in script.definition.inputs if declared.host)
     series = {id: digest(bound.values[id]) for id in hosts if is_chunks(bound.values[id])}
-    inputs = digest((bound.values | series, bound.seed, jax.enable_x64.value), by_content)
-    run_id = options.run_id or short_name(inputs, code, place.script.constants, size=8)
-    session.is_named = options.run_id is not None
+    return digest((bound.values | series, bound.seed, jax.enable_x64.value), by_content)
+
+
+def _open(place: Place, bound: Bound, options: Options, stack: ExitStack) -> Callable[[], None]:
+    """Give the run its journal, and the journal its answers. Call the result if it completes."""
+    session, script = place.session, place.script
+    # A checkpoint stands for pure nodes, which would otherwise be computed again.
+    trace = early_trace(script, bound) if script.saves else ""
+    code = short_name(script.code, trace, repr(current_numerics()))
+    inputs = inputs_digest(script, bound)
     store: Any = options.store
     store = store if isinstance(store, Store) else stack.enter_context(Store(store, write=True))
-    session.journal = stack.enter_context(open_journal(store, run_id))
-    session.name = _identify(session.journal, inputs, code, options.allow_code_change)
-    stack.enter_context(place.script.caching())
+    run_id, unnamed = options.run_id, None
+    if run_id is None:
+        unnamed = UnnamedRun(store, script, short_name(inputs, code, script.constants, size=8))
+        run_id = unnamed.id
+    journal = session.journal = stack.enter_context(open_journal(store, run_id))
+    # The first release hashed code in another way, so there is nothing to compare with.
+    session.allow_code_change |= bool(journal.identity and "hashes" not in journal.identity)
+    session.name = _identify(journal, inputs, code, session.allow_code_change)
+    if unnamed:
+        stack.enter_context(unnamed.running())
+    stack.enter_context(script.caching())
     for id, value in (options.answers or {}).items():
         questions.answer(store, id, value, run_id)
+    dependencies = Dependencies(store, run_id, script, bound)
+    stack.enter_context(dependencies.watched())
+
+    def finish() -> None:
+        dependencies.finish()
+        if unnamed:
+            unnamed.is_finished = True
+
+    return finish
 
 
 def _identify(journal: Journal, inputs: str, code: str, allow_code_change: bool) -> str:
@@ -183,5 +211,5 @@ def _identify(journal: Journal, inputs: str, code: str, allow_code_change: bool)
             "Use a new run_id, or pass allow_code_change=True to go on from what it recorded.",
         )
     name = uuid.uuid4().hex if before is None else before["name"]
-    journal.identify({"inputs": inputs, "code": code, "name": name})
+    journal.identify({"inputs": inputs, "code": code, "name": name, "hashes": "2"})
     return name

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxplan.control.setting import SETTING as BACKEND
+from jaxplan.core.numerics import current_numerics, using_numerics
 
 T = TypeVar("T")
 
@@ -20,12 +21,7 @@ DRAIN_SECONDS = 3.0
 """How long work that has been told to stop is waited for. A thread cannot be killed."""
 MAX_THREADS = 256
 _POLL_SECONDS = 0.02
-_SETTINGS: tuple[Any, ...] = (
-    jax.enable_x64,
-    jax.default_device,
-    jax.default_matmul_precision,
-    BACKEND,
-)
+_SETTINGS: tuple[Any, ...] = (jax.enable_x64, jax.default_device, BACKEND)
 
 
 class Cancelled(BaseException):
@@ -81,10 +77,10 @@ class Scope:
 def inheriting() -> Callable[[Callable[[], T]], T]:
     """A way to call a function on any thread as if on this one. JAX's settings are per thread."""
     wanted = [setting.value for setting in _SETTINGS]
-    context = contextvars.copy_context()
+    numerics, context = current_numerics(), contextvars.copy_context()
 
     def call(fn: Callable[[], T]) -> T:
-        with ExitStack() as stack:
+        with using_numerics(numerics), ExitStack() as stack:
             for setting, value in zip(_SETTINGS, wanted, strict=True):
                 if setting.value != value:
                     stack.enter_context(setting(value))

@@ -16,6 +16,7 @@ from jaxplan.program import Program
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import Source
 from jaxplan.sweep.groups import Group, Member, Work
+from jaxplan.sweep.identity import Likeness
 from jaxplan.sweep.jobs import Job, Mode, Recipe, Runner
 from jaxplan.sweep.layers import param_key
 from jaxplan.sweep.ranking import is_scalar
@@ -44,8 +45,8 @@ def check_objective(config: Config, outputs: dict[str, Any] | None) -> None:
 class Batcher:
     """Makes jobs. Groups that differ only in their lanes' values get the same recipe."""
 
-    def __init__(self, config: Config, source: Source) -> None:
-        self._config, self._source = config, source
+    def __init__(self, config: Config, source: Source, is_remote: bool = False) -> None:
+        self._config, self._source, self._is_remote = config, source, is_remote
         search = config.settings.sweep.search
         self._searched = {param_key(name)[0] for name in search.space} if search else set()
         self._recipes: dict[str, Recipe] = {}
@@ -66,13 +67,7 @@ class Batcher:
     def _jobs(self, group: Group, members: list[Member], runner: Runner) -> Iterator[Job]:
         recipe = self._recipe(group, len(members), runner)
         for chosen in _dealt(members, recipe.width, _abreast(runner)):
-            lanes = {
-                name: jax.tree.map(_stack, *(member.inputs[name] for member in chosen))
-                for name in chosen[0].inputs
-                if name not in recipe.shared
-            }
-            if "seed" not in recipe.shared:
-                lanes["seed"] = np.array([member.trial.seed for member in chosen], np.int32)
+            lanes = _lanes(chosen, recipe.shared)
             yield Job(recipe, [member.trial.id for member in chosen], lanes)
 
     def _recipe(self, group: Group, missing: int, runner: Runner) -> Recipe:
@@ -88,7 +83,7 @@ class Batcher:
         fixed = {name: first.trial.params[name].digest for name in shared}
         if all(member.trial.seed == first.trial.seed for member in members):
             shared["seed"], fixed["seed"] = first.trial.seed, str(first.trial.seed)
-        content = built.code, fixed, skeleton, list(map(describe, data))
+        content = built.code, first.trial.code, fixed, skeleton, list(map(describe, data))
         key = hashlib.blake2b(ascii(content).encode(), digest_size=10).hexdigest()
         if key not in self._recipes:
             outputs = output_types(built.program, first.bindings)
@@ -99,7 +94,12 @@ class Batcher:
             if missing < width * runner.slots and not self._searched:  # A search has more to come.
                 width = min(width, self._width(missing, room, runner))
             mode = Mode.of(self._config.settings)
-            self._recipes[key] = Recipe(key, self._source, built.arguments, mode, shared, width)
+            likeness = None
+            if self._is_remote:
+                likeness = Likeness.of(built.program, shared, _lanes([first], shared))
+            self._recipes[key] = Recipe(
+                key, self._source, built.arguments, mode, shared, width, likeness
+            )
             self.programs[key] = built.program
         return self._recipes[key]
 
@@ -131,6 +131,17 @@ def _dealt(members: list[Member], width: int, abreast: int) -> Iterator[list[Mem
         shuffler.shuffle(stretch := members[start : start + width * abreast])
         count = math.ceil(len(stretch) / width)
         yield from (stretch[first::count] for first in range(count))
+
+
+def _lanes(members: list[Member], shared: dict[str, Any]) -> dict[str, Any]:
+    lanes = {
+        name: jax.tree.map(_stack, *(member.inputs[name] for member in members))
+        for name in members[0].inputs
+        if name not in shared
+    }
+    if "seed" not in shared:
+        lanes["seed"] = np.array([member.trial.seed for member in members], np.int32)
+    return lanes
 
 
 def _stack(*leaves: Any) -> Any:

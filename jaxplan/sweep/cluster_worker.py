@@ -7,16 +7,19 @@ import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxplan.core.threads import limit_cores
 from jaxplan.program import compile
 from jaxplan.shell.remote_pickle import pack
-from jaxplan.sweep.experiment import explain, imported
+from jaxplan.sweep.experiment import Source, explain, imported
 from jaxplan.sweep.groups import build_graph
+from jaxplan.sweep.identity import Likeness
 from jaxplan.sweep.jobs import Job, Lane, Recipe
 from jaxplan.sweep.lanes import Worker
 
@@ -64,7 +67,7 @@ class Bench:
 
     def _run(self, job: Job) -> bytes:
         with job.recipe.mode.entered():
-            worker = self._worker(job.recipe)
+            worker = self._worker(job)
             try:
                 if not isinstance(worker, str):
                     return self._packed(worker.run(job))
@@ -72,25 +75,39 @@ class Bench:
                 worker = explain(error)
             return self._packed([Lane.failed(trial, worker) for trial in job.trials])
 
-    def _worker(self, recipe: Recipe) -> Worker | str:
-        """Or why there is none."""
+    def _worker(self, job: Job) -> Worker | str:
+        """The worker for the job's recipe, or the error that its trials fail with."""
         with self._building:
-            if (worker := self._workers.get(recipe.key)) is None:
+            if (worker := self._workers.get(job.recipe.key)) is None:
                 try:
-                    importlib.invalidate_caches()
-                    if self._build is None:
-                        module, folders = self._moved(
-                            [recipe.source.module, list(recipe.source.folders)]
-                        )
-                        source = recipe.source._replace(module=module, folders=tuple(folders))
-                        self._build = self._resources.enter_context(imported(source))
-                    graph = build_graph(self._build, self._moved(recipe.arguments))
-                    shared = self._moved(recipe.shared)
-                    worker = Worker(replace(recipe, shared=shared), compile(graph))
+                    worker = self._checked_worker(job)
                 except (Exception, SystemExit) as error:
                     worker = explain(error)
-                self._workers[recipe.key] = worker
+                self._workers[job.recipe.key] = worker
             return worker
+
+    def _checked_worker(self, job: Job) -> Worker:
+        """Results are stored under the driver's ids, so the graph has to be the driver's."""
+        recipe, expected = job.recipe, job.recipe.likeness
+        assert expected is not None
+        expected.setup.check()
+        # Arrays that the experiment computes as it builds would be rounded otherwise on a GPU.
+        with jax.default_device("cpu") if expected.platform == "cpu" else nullcontext():
+            build = self._imported(recipe.source)
+            with recipe.mode.entered():  # The import may have changed a setting.
+                graph = build_graph(build, self._moved(recipe.arguments))
+        with recipe.mode.entered():
+            program, shared = compile(graph), self._moved(recipe.shared)
+            expected.check(Likeness.of(program, shared, job.lanes))
+        return Worker(replace(recipe, shared=shared), program)
+
+    def _imported(self, source: Source) -> Callable[..., Any]:
+        importlib.invalidate_caches()
+        if self._build is None:
+            module, folders = self._moved([source.module, list(source.folders)])
+            source = source._replace(module=module, folders=tuple(folders))
+            self._build = self._resources.enter_context(imported(source))
+        return self._build
 
     def _packed(self, lanes: list[Lane]) -> bytes:
         """Errors name the driver's files, and the driver has the experiment's classes."""

@@ -25,11 +25,12 @@ class Dispatcher:
         store: Store,
         cluster: Runner | None,
         on_passes: Callable[[str, int], None],
+        rerun: bool = False,
     ) -> None:
-        self._batcher = Batcher(config, source)
+        self._batcher = Batcher(config, source, is_remote=cluster is not None)
         self._cluster = cluster
         self._runner = cluster or Threads(self._batcher.programs)
-        self._durable = Durable(store, config.settings, self._batcher.programs, on_passes)
+        self._durable = Durable(store, config.settings, self._batcher.programs, on_passes, rerun)
         self._said: set[str] = set()
 
     def run(self, work: list[Work], pause: Pause | None = None) -> Finished:

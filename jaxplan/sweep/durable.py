@@ -9,7 +9,7 @@ from jaxplan.core.errors import StoreError
 from jaxplan.core.host import to_host
 from jaxplan.core.threads import BUDGET, holding_a_core
 from jaxplan.program import Program
-from jaxplan.shell.effects import watched_files
+from jaxplan.shell.effects import recomputed, watched_files
 from jaxplan.shell.lanes import SavedBatch, Segment
 from jaxplan.shell.place import Event
 from jaxplan.store import Store
@@ -18,6 +18,7 @@ from jaxplan.sweep.experiment import explain
 from jaxplan.sweep.groups import Member, Work
 from jaxplan.sweep.jobs import Finished, Job, Lane, Mode, Recipe
 from jaxplan.sweep.lanes import Executable, Threads, Worker, overlap, take, unstack
+from jaxplan.sweep.ranking import unfinished_notes
 from jaxplan.sweep.schema import Settings
 
 _ALWAYS_FITS = 8
@@ -38,7 +39,9 @@ class Durable:
         settings: Settings,
         programs: Mapping[str, Program],
         on_passes: Callable[[str, int], None],
+        rerun: bool = False,
     ) -> None:
+        self._recomputed: set[str] | None = set() if rerun else None
         self.store, self._settings, self._on_passes = store, settings, on_passes
         self._mode = Mode.of(settings)
         self.threads = Threads(programs, partial(_SavedWorker, self))
@@ -78,6 +81,7 @@ class Durable:
 
         self._cancels.add(cancel)
         files = watched_files.set(tuple(d for p in trial.params.values() for _, d in p.paths))
+        fresh = recomputed.set(self._recomputed)
         try:
             with self._mode.entered(), holding_a_core():
                 run = program.run(
@@ -94,12 +98,14 @@ class Durable:
             return [Lane.failed(trial.id, explain(error))]
         finally:
             watched_files.reset(files)
+            recomputed.reset(fresh)
             self._cancels.discard(cancel)
         if run.status == "completed":
             return [Lane.completed(trial.id, to_host(run.outputs), run.capped)]
         if run.status == "suspended":
             return [Lane(trial.id, "suspended", {}, {"pending": list(map(list, run.pending))})]
-        return [Lane(trial.id, "pruned", {}, {})]  # After an interrupt, nobody is listening.
+        # After an interrupt, nobody is listening.
+        return [Lane(trial.id, "pruned", {}, unfinished_notes(run.capped))]
 
 
 class _SavedWorker(Worker):

@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from jaxplan.core.errors import JaxplanError, suggest
-from jaxplan.core.fingerprint.libraries import is_users_source, release
+from jaxplan.core.fingerprint.libraries import is_users_source, reinstalled, release
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.place import Place
 
@@ -115,9 +115,19 @@ def _forget_edited() -> list[str]:
     return names
 
 
+def _forget_reinstalled() -> None:
+    """A package with compiled parts cannot be imported twice, and goes on counting as it was."""
+    for top in reinstalled():
+        names = [name for name in list(sys.modules) if name.partition(".")[0] == top]
+        if all((getattr(sys.modules[n], "__file__", None) or ".py").endswith(".py") for n in names):
+            for name in names:
+                del sys.modules[name]
+
+
 @contextmanager
 def imported(source: Source) -> Iterator[Callable[..., Any]]:
     """The build function. Its siblings can be imported in the block, and are forgotten after."""
+    _forget_reinstalled()
     siblings = _Siblings(source.folders, _forget_edited())
     hidden, before = siblings.take_loaded(), set(sys.modules)
     folders = [str(folder) for folder in source.folders]

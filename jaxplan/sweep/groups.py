@@ -12,24 +12,17 @@ import jax
 import numpy as np
 
 from jaxplan.core.errors import ExecutionError, suggest
-from jaxplan.core.fingerprint import Hasher
 from jaxplan.core.values import describe
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Marker
-from jaxplan.lowering.cache import CACHE
 from jaxplan.program import Program, compile
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import explain
+from jaxplan.sweep.identity import code_digest, draws_from_seed, trace_digest
 from jaxplan.sweep.inputs import Keys, conformed, located
 from jaxplan.sweep.shapes import integer_types
 from jaxplan.sweep.trials import Design, Trial
-
-_JAX_SETTINGS = (
-    "jax_default_prng_impl",
-    "jax_threefry_partitionable",
-    "jax_default_matmul_precision",
-)
-"""Those that change results, and that an experiment may set as it is imported."""
+from jaxplan.tables.precision import check_precision
 
 
 class Member(NamedTuple):
@@ -83,7 +76,6 @@ class Grouper:
 
     def __init__(self, config: Config, design: Design, build: Callable[..., Any]) -> None:
         self._config, self._design, self._build = config, design, build
-        self._has_paths = False
         self._built: dict[Hashable, Built] = {}
 
     def groups(self, trials: list[Trial], first_graph_only: bool = False) -> list[Group]:
@@ -93,24 +85,29 @@ class Grouper:
         """
         config, names = self._config, list(trials[0].params)
         named, arguments = _arguments(config, self._build, names)
-        if not self._has_paths and any(p.paths for t in trials for p in t.params.values()):
-            self._has_paths = True
-            CACHE.clear()  # A kernel may have read such a file, since edited, as it was traced.
         takes_seed = "seed" in named and "seed" not in names
         alike: dict[Hashable, list[Trial]] = defaultdict(list)
+        if takes_seed:
+            _give_own_seeds(trials)
         for trial in trials:
             given = ((p.digest, p.paths) for p in map(trial.params.__getitem__, arguments))
             alike[takes_seed and trial.seed, *given].append(trial)
         groups: list[Group] = []
         for key, same in list(alike.items())[: 1 if first_graph_only else None]:
             if key not in self._built:
+                if config.settings.precision == "float32":
+                    check_precision(t for name in arguments for t in same[0].params[name].tables)
                 values = {name: same[0].params[name].value for name in arguments}
                 self._built[key] = self._make(
                     values | {"seed": same[0].seed} if takes_seed else values
                 )
-            groups += _by_shape(config, self._built[key], same, named, self._design.floats)
+            built = self._built[key]
+            if built.program and draws_from_seed(built.program):
+                _give_own_seeds(same)
+            groups += _by_shape(config, built, same, named, self._design.floats)
         for group in groups:
-            _identify(config, group)
+            if group.built.program is None:
+                _identify(config, group)
 
         programs = [built.program for built in self._built.values() if built.program]
         if not programs and any(axis.key[0] in arguments for axis, _ in self._design.searched):
@@ -130,8 +127,10 @@ class Grouper:
                     "Write seed at the top level." if name == "seed" else fix,
                 )
         for group in groups:
-            _check_bindings(config, group)
-            _retype_integers(group)
+            if group.built.program is not None:
+                _check_bindings(config, group)
+                _retype_integers(group)
+                _identify(config, group)
         return groups
 
     def check_built(self) -> None:
@@ -145,10 +144,7 @@ class Grouper:
         except (Exception, SystemExit) as error:
             return Built(arguments, error=explain(error))
         _check_objective(self._config, program)
-        # Effects may hold locks and connections, and their trials must still be found again.
-        settings = [getattr(jax.config, name) for name in _JAX_SETTINGS]
-        code = Hasher(opaque_by_type=not program.is_pure)(program.definition, jax, settings)
-        return Built(arguments, graph, program, code)
+        return Built(arguments, graph, program, code_digest(program))
 
 
 def _arguments(config: Config, build: Any, names: list[str]) -> tuple[list[str], list[str]]:
@@ -176,14 +172,21 @@ def _own_copy(value: Any) -> Any:
     return value if isinstance(value, np.memmap) else copy.copy(value)
 
 
+def _give_own_seeds(trials: list[Trial]) -> None:
+    for trial in trials:
+        trial.seed = trial.seed if trial.own_seed is None else trial.own_seed
+
+
 def _identify(config: Config, group: Group) -> None:
     """An integer counts with its dtype, which the other values of its axis may have changed."""
-    first = group.members[0]
+    first, program = group.members[0], group.built.program
+    code = group.built.code + (trace_digest(program, first.bindings) if program else "")
     names = sorted(first.trial.params)
     types = [describe(x) for x in jax.tree.leaves(first.inputs) if isinstance(x, np.ndarray)]
-    stem = ascii((group.built.code, str(config.settings.precision), names, types))
+    stem = ascii((code, str(config.settings.precision), names, types))
     for trial, _ in group.members:
         content = " ".join([stem, str(trial.seed), *(trial.params[name].digest for name in names)])
+        trial.code = code
         trial.id = hashlib.blake2b(content.encode(), digest_size=10).hexdigest()
 
 

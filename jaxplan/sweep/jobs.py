@@ -8,7 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from jaxplan.control.setting import backend, current_backend
+from jaxplan.core.numerics import Numerics, current_numerics, using_numerics
 from jaxplan.sweep.experiment import Source
+from jaxplan.sweep.identity import Likeness
+from jaxplan.sweep.ranking import unfinished_notes
 from jaxplan.sweep.schema import Settings
 
 
@@ -17,15 +20,17 @@ class Mode(NamedTuple):
 
     precision: str
     backend: str
+    numerics: Numerics
 
     @classmethod
     def of(cls, settings: Settings) -> "Mode":
-        """The config's precision, with the backend of the calling thread."""
-        return cls(str(settings.precision), current_backend())
+        """The config's precision, with the other settings of the calling thread."""
+        return cls(str(settings.precision), current_backend(), current_numerics())
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        with jax.enable_x64(self.precision == "float64"), backend(self.backend):
+        is_wide = self.precision == "float64"
+        with jax.enable_x64(is_wide), backend(self.backend), using_numerics(self.numerics):
             yield
 
 
@@ -43,6 +48,8 @@ class Recipe:
     """The inputs that all lanes have in common, and perhaps `seed`."""
     width: int
     """No job has more lanes."""
+    likeness: Likeness | None = None
+    """That of the driver's graph, if another machine is to build it again."""
 
 
 class Job(NamedTuple):
@@ -66,7 +73,7 @@ class Lane(NamedTuple):
 
     @classmethod
     def completed(cls, trial: str, outputs: dict[str, Any], capped: Any) -> "Lane":
-        return cls(trial, "completed", outputs, {"capped": list(capped)} if capped else {})
+        return cls(trial, "completed", outputs, unfinished_notes(capped or ()))
 
 
 Finished = Generator[list[Lane], None, None]

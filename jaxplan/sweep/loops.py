@@ -7,8 +7,9 @@ import jax
 from jaxplan.control.explain import explain
 from jaxplan.core.values import split
 from jaxplan.graph import nodes
-from jaxplan.graph.walk import all_nodes, needs
+from jaxplan.graph.walk import all_nodes
 from jaxplan.program import Program
+from jaxplan.shell.dependencies import early_nodes
 from jaxplan.shell.stretch import Stretch
 from jaxplan.sweep import experiment
 from jaxplan.sweep.batches import Batcher
@@ -50,14 +51,8 @@ def _beside_effects(program: Program, bindings: dict[str, Any]) -> list[str]:
     """Such trials run one by one. Only what needs no effect has types before the run."""
     script, body = program._script, program.definition.body
     values, seed = script.bind(bindings)
-    effectful, known = script.compiled.effectful, set(values)
-    pure, rest = [], []
-    for node in body.nodes:
-        if node.id not in effectful and all(use.node in known for use in needs(node)):
-            known.add(node.id)
-            pure.append(node)
-        else:
-            rest.append(node)
+    effectful, pure = script.compiled.effectful, early_nodes(script)
+    rest = [node for node in body.nodes if node not in pure]
 
     lines = []
     if pure:

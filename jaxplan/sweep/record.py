@@ -3,12 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from jaxplan.core.values import describe, is_array
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.template import Access
 from jaxplan.plan import Empty
 from jaxplan.program import Program
+from jaxplan.store.journal import short_name
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import Source
+from jaxplan.sweep.groups import Group
 from jaxplan.sweep.provenance import provenance
 
 MAX_DRAWN = 300
@@ -16,9 +21,10 @@ MAX_DRAWN = 300
 
 
 def describe_run(
-    config: Config, source: Source, program: Program | None, trials: int
+    config: Config, source: Source, experiment: str, groups: list[Group], trials: int
 ) -> dict[str, Any]:
-    """`program` is that of the first trial that has one."""
+    """`experiment` is a hash of the function that built `groups`."""
+    program = next((group.built.program for group in groups if group.built.program), None)
     settings, objective = config.settings, config.settings.sweep.objective
     plan = program.plan if program else Empty()
     return {
@@ -29,11 +35,42 @@ def describe_run(
         "experiment": str(settings.experiment),
         "objective": objective and {k: str(v) for k, v in objective if v is not None},
         "trials": trials,
+        "code": {
+            "experiment": experiment,
+            "graphs": _graphs(config, groups),
+            "files": _files(groups),
+        },
         "provenance": provenance(str(settings.precision), source.folders[0]),
         "plan": str(plan),
         "picture": plan.to_graph().to_svg() if plan.node_count() <= MAX_DRAWN else None,
         "histories": _histories(program) if program else {},
     }
+
+
+def _graphs(config: Config, groups: list[Group]) -> dict[str, str]:
+    """The code of each graph, by a hash of how it was asked for."""
+    found = {}
+    for built, (first, *_) in groups:
+        params = first.trial.params
+        asked = {n: params[n].written if n in params else v for n, v in built.arguments.items()}
+        types = [describe(x) if is_array(x) else repr(x) for x in jax.tree.leaves(first.inputs)]
+        if built.program:
+            found[short_name(repr(asked), str(config.settings.precision), *types)] = (
+                first.trial.code
+            )
+    return found
+
+
+def _files(groups: list[Group]) -> dict[str, str]:
+    """The contents of each parameter that names a file, by a hash of how it was written."""
+    params = {
+        (name, id(param)): param
+        for group in groups
+        for member in group.members
+        for name, param in member.trial.params.items()
+        if param.paths or param.tables
+    }
+    return {short_name(name, repr(p.written)): p.digest for (name, _), p in params.items()}
 
 
 def _histories(program: Program) -> dict[str, int]:

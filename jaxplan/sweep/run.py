@@ -10,14 +10,18 @@ from pathlib import Path
 import jax
 
 from jaxplan.core.errors import ConfigError
+from jaxplan.core.fingerprint import Hasher
 from jaxplan.store import Store, checkpoints
 from jaxplan.store.codec import Unstorable
+from jaxplan.store.origins import erase_runs
 from jaxplan.store.results import Outcome, add_trials, find_outcomes, save_outcomes, start_sweep
+from jaxplan.sweep.adoption import Adoption
 from jaxplan.sweep.batches import check_objective
 from jaxplan.sweep.config import Config, read_config
 from jaxplan.sweep.dispatch import Dispatcher
 from jaxplan.sweep.document import plain
 from jaxplan.sweep.experiment import explain, imported, locate
+from jaxplan.sweep.freshness import Witness, stale_trials
 from jaxplan.sweep.groups import Group, Grouper, Work
 from jaxplan.sweep.jobs import Lane, Mode, Runner
 from jaxplan.sweep.prune import Pruner
@@ -42,7 +46,12 @@ class Progress:
 
 
 def run_config(
-    path: Folder, overrides: Iterable[str] = (), out: Folder | None = None, ray: str | None = None
+    path: Folder,
+    overrides: Iterable[str] = (),
+    out: Folder | None = None,
+    ray: str | None = None,
+    *,
+    rerun: bool = False,
 ) -> Results:
     """Run a config's trials that the store `out` lacks, and give the results of them all.
 
@@ -50,11 +59,12 @@ def run_config(
         overrides: as on the command line, such as `["rate=0.1,0.2", "sweep.seeds=3"]`.
         out: the store's folder. The default is `runs/` and the config's name.
         ray: the address of a running Ray cluster, to spread the batches over.
+        rerun: run every trial afresh, effects and cached kernels too, in place of what is stored.
 
     Raises:
         ConfigError: before any work, if the config is wrong. A trial that fails does not raise.
     """
-    return run_sweep(read_config(path, overrides), out, Progress(), ray)
+    return run_sweep(read_config(path, overrides), out, Progress(), ray, rerun=rerun)
 
 
 def run_sweep(
@@ -63,13 +73,14 @@ def run_sweep(
     progress: Progress,
     ray: str | None = None,
     only: tuple[int, str] | None = None,
+    rerun: bool = False,
 ) -> Results:
     """With `only`, a run's number and a trial's id, just that trial runs, as part of that run."""
     design = Design(config)
     folder = Path("runs", config.path.stem) if out is None else Path(out)
     with ExitStack() as resources:
         resources.enter_context(Mode.of(config.settings).entered())
-        driver = _Driver(config, design, folder, progress, ray, only, resources)
+        driver = _Driver(config, design, folder, progress, ray, only, rerun, resources)
         if config.settings.sweep.search:
             search(config, design, driver.scores)
             driver.grouper.check_built()
@@ -101,14 +112,19 @@ class _Driver:
         progress: Progress,
         ray: str | None,
         only: tuple[int, str] | None,
+        rerun: bool,
         resources: ExitStack,
     ) -> None:
         self._config, self._folder, self._progress = config, folder, progress
-        self._ray, self._resources = ray, resources
+        self._ray, self._rerun, self._resources = ray, rerun, resources
+        self._met: set[str] = set()
         self._number, self._only = only or (0, "")
         self._design, self._total, self._done = design, design.count, 0
         self._source = locate(config)
-        self.grouper = Grouper(config, design, resources.enter_context(imported(self._source)))
+        build = resources.enter_context(imported(self._source))
+        self._experiment = Hasher("read", opaque_by_type=True)(build)
+        self.grouper = Grouper(config, design, build)
+        self._adoption = Adoption(folder, config.settings)
         if jax.enable_x64.get_global() and "precision" not in config.settings.model_fields_set:
             logging.getLogger("jaxplan").warning(
                 "JAX is set to 64 bits, but trials take their precision from the config, where "
@@ -118,21 +134,27 @@ class _Driver:
         self._pruner = Pruner(config) if config.settings.sweep.prune else None
 
     def run(self, trials: list[Trial]) -> None:
+        self._adoption.keep_seeds(trials)
         groups = self.grouper.groups(trials)
         if self._pruner:
             self._pruner.admit(groups)
         dispatcher = self._dispatcher = self._dispatcher or self._open(groups)
-        work = self._missing(groups)
+        if self._adoption.rename(self.store, groups) and self._pruner:
+            self._pruner.admit(groups)
+        work, stale = self._missing(groups)
         self._check_outputs([item.group for item in work])
+        if stale:
+            erase_runs(self.store, stale)
         if not self._only:
             self._record(groups, trials)
         self._total -= len(trials) - sum(len(item.members) for item in work)
         self._progress.trials(self._done, self._total)
         run = dispatcher.run
         batches = self._pruner.run(self.store, work, run) if self._pruner else run(work)
-        with closing(batches):
+        witness = Witness(self.store, self._design, work)
+        with witness.watching(is_here=self._ray is None), closing(batches):
             for lanes in filter(None, batches):
-                self._save(lanes)
+                self._save(witness.vouched(lanes))
 
     def scores(self, trials: list[Trial]) -> list[float] | None:
         self.run(trials)
@@ -149,7 +171,8 @@ class _Driver:
             self._check_outputs(groups)
         cluster = self._resources.enter_context(_cluster(self._ray))
         self.store = self._resources.enter_context(Store(self._folder, write=True))
-        return Dispatcher(self._config, self._source, self.store, cluster, self._progress.passes)
+        passes = self._progress.passes
+        return Dispatcher(self._config, self._source, self.store, cluster, passes, self._rerun)
 
     def _check_outputs(self, groups: list[Group]) -> None:
         """Trace one group now. The others are checked in turn, while earlier ones compile."""
@@ -163,17 +186,25 @@ class _Driver:
         if self._number:
             add_trials(self.store, self._number, rows)
         else:
-            program = next((group.built.program for group in groups if group.built.program), None)
-            record = describe_run(self._config, self._source, program, self._design.count)
+            count = self._design.count
+            record = describe_run(self._config, self._source, self._experiment, groups, count)
             self._number = start_sweep(self.store, record | {"ray": self._ray}, rows)
 
-    def _missing(self, groups: list[Group]) -> list[Work]:
-        """Each trial once, without those whose results are stored and intact."""
+    def _missing(self, groups: list[Group]) -> tuple[list[Work], set[str]]:
+        """Each trial once, without those whose results are stored, intact and still right.
+
+        Also the trials that have to start afresh, and not from what they have stored.
+        """
         ids = [member.trial.id for group in groups for member in group.members]
+        stale: set[str] = set()
         if self._only:
             seen = set(ids) - {self._only}
         else:
-            outcomes = [x for x in find_outcomes(self.store, ids) if self._is_intact(x)]
+            outcomes = list(find_outcomes(self.store, ids))
+            stale = set(ids) if self._rerun else stale_trials(self.store, outcomes)
+            stale -= self._met  # A search may ask for a trial twice.
+            self._met.update(ids)
+            outcomes = [x for x in outcomes if x.trial not in stale and self._is_intact(x)]
             seen = {x.trial for x in outcomes if x.status == "completed"}
             objective = self._config.settings.sweep.objective
             if objective and (stored := next((x for x in outcomes if x.trial in seen), None)):
@@ -186,7 +217,7 @@ class _Driver:
             if members := {m.trial.id: m for m in group.members if m.trial.id not in seen}:
                 seen.update(members)
                 work.append(Work(group, list(members.values())))
-        return work
+        return work, stale
 
     def _is_intact(self, outcome: Outcome) -> bool:
         return all(map(self.store.codec.is_intact, (outcome.outputs, outcome.notes)))

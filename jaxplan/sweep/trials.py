@@ -2,10 +2,15 @@
 
 import itertools
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from jaxplan.core.fingerprint.files import Stamp, stamp
 from jaxplan.sweep.axes import SEED, Axis, check_size, parts, searched
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.layers import replaced
@@ -22,6 +27,10 @@ class Trial:
     seed: int
     id: str = ""
     """Set once the trial's graph is built, because its code is part of it."""
+    code: str = ""
+    """The part of `id` that stands for the graph, and for what it traces to."""
+    own_seed: int | None = None
+    """That of its random draw. It takes the place of `seed` if the graph draws from the seed."""
 
 
 class Design:
@@ -37,6 +46,9 @@ class Design:
         self.seeds = _seeds(config, firsts)
         found = [part for part in found if part[0].key != SEED]
         self.points: list[Point] = list(itertools.product(*(range(p[0].size) for p in found)))
+        self._first_own_seed = None if firsts else _first_own_seed(config)
+        self.mapped: dict[Path, Stamp | None] = {}
+        """The files whose arrays are mapped and not copied, each as it was when it was hashed."""
         self.count = len(self.points) * len(self.seeds) * samples
 
         self._base, self._loader = config.settings.params, Loader()
@@ -82,10 +94,24 @@ class Design:
                 resolver = Resolver(places, written)
                 param = self._loader.param(resolver.resolve(written(name)), place)
                 self.referenced |= resolver.used
+                for table in param.tables:
+                    if isinstance(table.value, np.memmap):
+                        self.mapped.setdefault(table.path, stamp(table.path))
                 if not resolver.used and all(axis.key[0] != name for axis, _ in chosen):
                     self._loaded[choice] = param
             params[name] = param
-        return [Trial(params, seed) for seed in self.seeds]
+        first = self._first_own_seed  # The draws are the last part of a point.
+        own_seed = None if first is None else (first + point[-1]) % 2**31
+        return [Trial(params, seed, own_seed=own_seed) for seed in self.seeds]
+
+
+def _first_own_seed(config: Config) -> int | None:
+    """The seed of the first random draw, if each is to have its own. Later draws count on."""
+    settings, sweep = config.settings, config.settings.sweep
+    is_set = "seed" in {*settings.model_fields_set, *settings.params}
+    if not sweep.random or is_set or "seeds" in sweep.model_fields_set:
+        return None
+    return random.Random(str(sweep.random.seed)).getrandbits(31) if sweep.random.seed else 0
 
 
 def _seeds(config: Config, firsts: list[Any] | None) -> Sequence[int]:
