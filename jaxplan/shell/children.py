@@ -189,7 +189,7 @@ def _kind(value: Any) -> Any:
     if is_masked(value):
         return id(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc":
-        largest = np.abs(value).max(initial=0, where=np.isfinite(value))
+        largest = np.abs(np.asarray(value)[np.isfinite(value)]).max(initial=0)
         return value.dtype, value.shape, _magnitude(largest)
     if kind is int:
         return kind, value < 0, max((value + (value < 0)).bit_length(), 7)

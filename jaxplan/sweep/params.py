@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxplan.core.errors import ConfigError
 from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.fingerprint.files import files_under
 from jaxplan.sweep.document import Text, plain
 from jaxplan.sweep.place import Place
 from jaxplan.tables.formats import Table, read_table
@@ -56,7 +57,7 @@ class Loader:
             self._paths.append((value, digest))
             return value, ("file", digest)
         items = {key: self._load(item, place) for key, item in written.items()}
-        content = {key: items[key][1] for key in sorted(items)}
+        content = {key: content for key, (_, content) in items.items()}  # `build` sees the order.
         return {key: value for key, (value, _) in items.items()}, content
 
     def _file(self, spec: dict[str, Any], place: Place) -> tuple[Any, str]:
@@ -88,7 +89,7 @@ def _options(spec: dict[str, Any], place: Place) -> Options:
 def _digest(path: Path) -> str:
     """Of a file's bytes, or of the names and bytes of all the files in a folder."""
     if path.is_dir():
-        files = sorted(file for file in path.rglob("*") if file.is_file())
+        files = [file for file in files_under(path) if "__pycache__" not in file.parts]
         return fingerprint([(file.relative_to(path).as_posix(), _digest(file)) for file in files])
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
