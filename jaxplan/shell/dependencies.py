@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxplan.compiler.effects import is_effect
+from jaxplan.control.setting import backend
 from jaxplan.core.fingerprint.reads import Reads, States, watching
 from jaxplan.core.fingerprint.survey import Survey
 from jaxplan.graph import nodes
@@ -137,7 +138,8 @@ def early_trace(script: Script, bound: Bound) -> str:
         return ""
     stretch = Stretch.giving(members, [node.id for node in members], False)
     try:
-        prepared, _ = stretch.prepare(script.on_device(bound.values), bound.seed)
+        with backend("auto"):  # The backend changes no meaning, so it is no part of an id.
+            prepared, _ = stretch.prepare(script.on_device(bound.values), bound.seed)
     except Exception:  # The run will fail with it, when it gets there.
         return ""
     return prepared.executable.digest

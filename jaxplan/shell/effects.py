@@ -17,13 +17,13 @@ from jaxplan.core.fingerprint.reads import States, changed, watching
 from jaxplan.core.host import to_host
 from jaxplan.core.numerics import current_numerics
 from jaxplan.core.requests import Effect, running_effect
-from jaxplan.core.values import normalise
 from jaxplan.graph.kernels import function_name
 from jaxplan.graph.nodes import Call
 from jaxplan.graph.operations import blame
 from jaxplan.shell.dependencies import depend_on, host_call
 from jaxplan.shell.place import Place, Slot
 from jaxplan.shell.threads import Cancelled, Scope, start
+from jaxplan.shell.wide import hold, read_wide
 from jaxplan.store import Store
 from jaxplan.store.cache import cached
 from jaxplan.store.journal import short_name
@@ -59,7 +59,7 @@ def run_effect(place: Place, node: str, effect: Effect, within: str) -> Any:
 
 def run_kernel(node: Call, place: Place) -> Any:
     kernel = place.script.registry.resolve(node.kernel, node.id)
-    given = [place.read(arg) for arg in node.args]
+    given = [read_wide(place, arg) for arg in node.args]
     what = f"kernel {kernel.name!r}"
 
     def compute() -> Any:
@@ -90,7 +90,7 @@ def run_kernel(node: Call, place: Place) -> Any:
         slot.save(value)
     _announce(place, node.id, kernel.name, slot)
     with blame(node.id, what):
-        return normalise(value)
+        return hold(place, value, "its result")
 
 
 def _cached(

@@ -27,6 +27,7 @@ from jaxplan.shell.signals import Interrupts
 from jaxplan.shell.threads import Cancelled, Scope, Suspended
 from jaxplan.shell.unnamed import UnnamedRun
 from jaxplan.shell.walk import walk
+from jaxplan.shell.wide import KEEPS_WIDE
 from jaxplan.store import Store, questions
 from jaxplan.store.journal import Journal, open_journal, short_name
 from jaxplan.store.questions import Question
@@ -211,5 +212,8 @@ def _identify(journal: Journal, inputs: str, code: str, allow_code_change: bool)
             "Use a new run_id, or pass allow_code_change=True to go on from what it recorded.",
         )
     name = uuid.uuid4().hex if before is None else before["name"]
-    journal.identify({"inputs": inputs, "code": code, "name": name, "hashes": "2"})
+    journal.identify(
+        (KEEPS_WIDE if before is None else before)
+        | {"inputs": inputs, "code": code, "name": name, "hashes": "2"}
+    )
     return name

@@ -13,6 +13,7 @@ import ray
 from ray.exceptions import RayError
 
 from jaxplan.core.errors import ConfigError, ExecutionError
+from jaxplan.shell.remote_call import free_gpus
 from jaxplan.shell.remote_nodes import Machine, gist, is_lost, machines, spawn
 from jaxplan.shell.remote_pickle import unpack
 from jaxplan.sweep.cluster_address import joined
@@ -133,7 +134,10 @@ class Cluster:
                 waiting.append(_Task(job))
             if not self._seats:
                 starting = self._recruit()
-                ray.wait(starting, num_returns=len(starting), timeout=_START_SECONDS)
+                if not ray.wait(starting, num_returns=len(starting), timeout=_START_SECONDS)[0]:
+                    _log.warning(
+                        "No worker has started yet. Each waits for its node's GPUs, if any."
+                    )
             if not (free := [seat for seat in self._seats.values() if seat.has_room(waiting[0])]):
                 return
             seat, task = min(free, key=lambda s: len(s.tasks) / s.slots), waiting.popleft()
@@ -143,6 +147,7 @@ class Cluster:
 
     def _recruit(self) -> list[Any]:
         """Start a worker on each machine that has none."""
+        free_gpus()  # Or an idle worker of `g.remote` would keep a sweep's from starting.
         new = {m.id: _Seat(m) for m in self._usable() if m.id not in self._seats}
         self._seats |= new
         if not self._seats:

@@ -18,6 +18,7 @@ from jaxplan.graph.nodes import Marker
 from jaxplan.program import Program, compile
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.experiment import explain
+from jaxplan.sweep.flags import guarded_arguments
 from jaxplan.sweep.identity import code_digest, draws_from_seed, trace_digest
 from jaxplan.sweep.inputs import Keys, conformed, located
 from jaxplan.sweep.shapes import integer_types
@@ -98,6 +99,7 @@ class Grouper:
                 if config.settings.precision == "float32":
                     check_precision(t for name in arguments for t in same[0].params[name].tables)
                 values = {name: same[0].params[name].value for name in arguments}
+                values = guarded_arguments(self._build, values, config.place_of_param)
                 self._built[key] = self._make(
                     values | {"seed": same[0].seed} if takes_seed else values
                 )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxplan.control.setting import backend
 from jaxplan.control.tracing.staging import equations, key_words
 from jaxplan.core.errors import ExecutionError
 from jaxplan.core.fingerprint import Hasher, fingerprint
@@ -31,7 +32,8 @@ def trace_digest(program: Program, bindings: dict[str, Any]) -> str:
     """Of what the pure nodes trace to. A pure program's batches then run this very trace."""
     if not program.is_pure:
         return early_trace(program._script, program.check(bindings))
-    prepared = _traced(program, bindings)
+    with backend("auto"):  # The backend changes no meaning, so it is no part of an id.
+        prepared = _traced(program, bindings)
     return prepared.executable.digest if prepared else ""
 
 

@@ -25,7 +25,7 @@ def build():
     g = jp.Graph()
     x = g.branch(g.input("arm", default=0), {"only": lambda x: x}, g.input("opt").x)
     loop = g.loop(lambda x: jp.Next(x, until=x > 2), x, max_iterations=1, id="wait")
-    g.output(root=g.call(jnp.sqrt, x), pair=(x, loop.iterations), big=x + jnp.zeros(20_000))
+    g.output(root=g.call(jnp.sqrt, x), pair=(x, loop.status), big=x + jnp.zeros(20_000))
     return g
 
 def labelled(label):
@@ -39,6 +39,11 @@ def wrong(slope=1.0):
     same.defjvp(lambda x, dx: (x[0], slope * dx[0]))
     g = jp.Graph()
     g.output(y=g.call(same, g.input("x"), id="same"))
+    return g
+
+def kink():
+    g = jp.Graph()
+    g.output(y=g.call(jnp.abs, g.input("x")))
     return g
 
 def asks():
@@ -118,6 +123,7 @@ def test_a_run_shows_the_best_trials_and_results_are_valid_json(jaxplan):
     for expected in ("building", "trials 3/3", "loop 'wait' reached its cap in 1 of 3 trials"):
         assert expected in err
     assert "0 run now, 3 already stored" in jaxplan("run", "c.yaml")[1]
+    assert "3 run now" in jaxplan("run", "c.yaml", "--rerun")[1]
 
     status, out, _ = jaxplan("results", "runs/c", "--format", "json")
     row = json.loads(out, parse_constant=pytest.fail)[1]
@@ -127,8 +133,9 @@ def test_a_run_shows_the_best_trials_and_results_are_valid_json(jaxplan):
         "params": {"opt": {"x": -1.0}},
         "seed": 0,
         "status": "completed",
-        "outputs": {"root": None, "pair": [-1.0, 1]},
+        "outputs": {"root": None, "pair": [-1.0, jp.Status.CAPPED]},
         "error": None,
+        "unranked": "loop 'wait' is unfinished (capped or failed); objective 'root' is nan",
     }
 
 
@@ -180,7 +187,7 @@ def test_tables_keep_numbers_as_numbers_and_text_as_text(jaxplan):
     assert len(json.loads(jaxplan("results", "o")[1])) == 1
 
     text = jaxplan("results", "o", "--all", "--format", "csv")[1]
-    assert [[row[i] for i in (1, 2, 6, 7)] for row in csv.reader(io.StringIO(text))] == [
+    assert [[row[i] for i in (1, 2, 7, 8)] for row in csv.reader(io.StringIO(text))] == [
         ["x", "label", "'=y", "z"],
         ["0.0", "-2", "-1e999", "-0.0"],
         ["-1.0", "-2", "", "1.0"],
@@ -244,6 +251,8 @@ def test_gradcheck_checks_each_graph_and_names_the_wrong_node(jaxplan):
     assert jaxplan(*check)[0] == 0
     status, out, _ = jaxplan(*check, "slope=1.0,1.01")
     assert (status, ": pass" in out, "fail at node 'same'" in out) == (1, True, True)
+    status, out, _ = jaxplan("gradcheck", "x.yaml", "experiment=e.py:kink", "x=0.0")
+    assert (status, "inconclusive" in out) == (1, True)
 
 
 def test_an_answer_lets_its_trial_go_on_from_any_folder(jaxplan, tmp_path, monkeypatch):

@@ -245,7 +245,7 @@ def format_1(log):
 def test_a_store_of_format_1_resumes(tmp_path):
     log = []
     store = shutil.copytree(Path(__file__).parents[1] / "store" / "format_1", tmp_path / "store")
-    (question,) = format_1(log).run({}, store, "kept", allow_code_change=True).pending
+    (question,) = format_1(log).run({}, store, "kept").pending
     run = format_1(log).run({}, store, "kept", answers={question.id: 2})
     assert (question, run.outputs["y"], log) == (("fe1fb8d3512d", "scale?"), 34, [])
     assert [event.kind for event in run.events] == ["effect", "effect", "spawn"]

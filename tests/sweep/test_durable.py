@@ -35,7 +35,7 @@ PRUNED = """
 sweep:
   grid: {rate: [0.9, 0.5, .nan, 0.8, 0.6, 0.7]}
   objective: {minimize: loss}
-  prune: {loop: epochs, metric: val, rule: median, after: 4}
+  prune: {loop: epochs, metric: val, rule: median, after: 4, direction: minimize}
 """
 
 
@@ -72,11 +72,11 @@ def test_trials_worse_than_the_median_are_pruned_and_can_go_on_later(project, ho
     np.testing.assert_allclose(results[0].output("loss"), 0.9**12, rtol=1e-6)
 
 
-def test_a_verdict_is_taken_again_when_the_objective_or_the_peers_change(project):
+def test_a_verdict_is_taken_again_when_the_direction_or_the_peers_change(project):
     run = project(DECAY, PRUNED)
     assert run()[0].status == "pruned"
     assert [trial.status for trial in run("rate=0.9,0.95,0.99")][:2] == ["completed"] * 2
-    assert run("sweep.objective={maximize: loss}")[3].status == "completed"
+    assert run("sweep.prune.direction=maximize")[3].status == "completed"
 
 
 def test_a_loop_is_pruned_by_a_record_that_no_output_reads(project):
@@ -217,7 +217,7 @@ def test_the_leader_is_never_pruned_by_the_earlier_values_of_those_that_it_beat(
         """sweep:
   grid: {q: [0.1, 0.2, 0.3, 0.4]}
   objective: {minimize: loss}
-  prune: {loop: epochs, rule: median, after: 20}
+  prune: {loop: epochs, rule: median, after: 20, direction: minimize}
 """,
     )
     for _ in range(2):

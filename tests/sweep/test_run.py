@@ -34,7 +34,9 @@ def build(power=1):
 def faulty():
     g = jp.Graph()
     arm = g.branch(g.input("arm", shape=()), {"a": lambda x: x, "b": lambda x: x + 9}, 0.0)
-    loop = g.loop(lambda x: jp.Next(x + 1, until=x > 5), arm, max_iterations=2, id="climb")
+    loop = g.loop(
+        lambda x: jp.Next(x + 1, until=x > 5), arm, max_iterations=2, on_cap="warn", id="climb"
+    )
     g.output(y=loop.carry)
     return g
 
@@ -225,7 +227,8 @@ def test_provenance_names_the_commit_and_whether_it_was_changed(run, tmp_path):
 
 
 def test_a_faulty_lane_fails_alone_and_caps_are_reported(run):
-    low, fault, high = run("experiment=e.py:faulty", "arm=0,2,1")
+    with pytest.warns(jp.LoopWarning, match="climb"):
+        low, fault, high = run("experiment=e.py:faulty", "arm=0,2,1")
     assert (low.output("y"), low.capped, high.output("y"), high.capped) == (2, ("climb",), 10, ())
     assert (fault.status, fault.error.split(":")[0]) == ("failed", "BranchError")
 

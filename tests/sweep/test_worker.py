@@ -1,0 +1,77 @@
+"""A cluster's worker, in this process: it runs only the graph that its driver hashed."""
+
+import asyncio
+import pickle
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+from jaxplan.core.threads import BUDGET
+from jaxplan.shell.remote_pickle import unpack
+from jaxplan.shell.remote_setup import Setup
+from jaxplan.sweep.batches import Batcher
+from jaxplan.sweep.cluster_worker import Bench
+from jaxplan.sweep.config import read_config
+from jaxplan.sweep.examine import examples
+from jaxplan.sweep.experiment import locate
+from jaxplan.sweep.groups import Work
+
+EXPERIMENT = """
+import os, pathlib
+import jax, jaxplan as jp
+
+def build():
+    here = pathlib.Path(__file__)
+    def scale(x):
+        highest = jax.default_matmul_precision.value == "highest"
+        return x * float(os.environ["GAIN"]) + highest + here.exists()
+    g = jp.Graph()
+    g.output(y=g.call(scale, g.input("x")) + float(os.environ["SHIFT"]))
+    return g
+"""
+
+
+@pytest.fixture
+def job(project, monkeypatch):
+    monkeypatch.setenv("GAIN", "2")
+    monkeypatch.setenv("SHIFT", "0")
+    project(EXPERIMENT, "sweep: {grid: {x: [3.0]}}")
+    config = read_config("c.yaml")
+    with jax.default_matmul_precision("highest"), examples(config) as [example]:
+        batcher = Batcher(config, locate(config), is_remote=True)
+        work = Work(example.group, example.group.members)
+        return next(batcher.jobs([work], SimpleNamespace(slots=1, accelerators=0)))
+
+
+def on_worker(job, source=EXPERIMENT):
+    async def serve(bench):
+        await bench.write(Path("e.py").resolve(), 0, source.encode())
+        await bench.keep(pickle.dumps(job.recipe), [])
+        try:
+            return await bench.run(job.recipe.key, job.trials, pickle.dumps(job.lanes), None)
+        finally:
+            await bench.close()
+
+    [lane] = unpack(asyncio.run(serve(Bench(1, BUDGET.cores))))[0]
+    return lane
+
+
+def test_a_worker_runs_under_the_drivers_settings_from_other_paths(job):
+    assert on_worker(job).outputs == {"y": 3 * 2 + 1 + 1}
+
+
+@pytest.mark.parametrize(("variable", "part"), [("GAIN", "traces"), ("SHIFT", "constants")])
+def test_a_worker_that_builds_another_graph_fails_its_trials(job, monkeypatch, variable, part):
+    monkeypatch.setenv(variable, "5")
+    assert f"other {part} than the driver's" in on_worker(job).notes["error"]
+
+
+def test_a_worker_with_other_code_or_libraries_fails_its_trials(job):
+    other = EXPERIMENT.replace("here.exists()", "here.is_file()")
+    assert "other code or libraries" in on_worker(job, other).notes["error"]
+    likeness = job.recipe.likeness._replace(setup=Setup({"jax": "jax 0.1"}))
+    lane = on_worker(job._replace(recipe=replace(job.recipe, likeness=likeness)))
+    assert (lane.status, "jax 0.1" in lane.notes["error"]) == ("failed", True)
