@@ -14,7 +14,7 @@ from jaxplan.tables.cells import (
     is_value,
 )
 from jaxplan.tables.layout import Layout
-from jaxplan.tables.names import are_numbered_names
+from jaxplan.tables.names import are_numbered_names, splittings
 from jaxplan.tables.rows import COMMENT, Row, Source, with_numbers
 
 _TOTAL = re.compile(r"((grand |sub)?totals?|summe|gesamt):?", re.IGNORECASE)
@@ -30,6 +30,10 @@ class Body:
     def __init__(self, source: Source, layout: Layout, keeps_gaps: bool) -> None:
         self._source, self._layout, self._keeps_gaps = source, layout, keeps_gaps
         self._rows = list(source.rows(layout.separator, layout.start))
+        if not with_numbers(self._rows, 1):  # Every label starts with `#`.
+            self._rows = [
+                row._replace(is_comment=False) if row.may_be_label else row for row in self._rows
+            ]
         self._sample = with_numbers(self._rows, 200)
         self.numeric = [i for i in range(len(layout.names)) if self._holds_numbers(i)]
         """The columns that hold more numbers than text."""
@@ -50,7 +54,7 @@ class Body:
         first, end = (solid[0], solid[-1] + 1) if solid else (len(rows), len(rows))
         head = list(self._head(rows[:first]))
         skipped = {tuple(row.cells) for row in rows[:first] if row not in head}
-        middle = self._middle(rows[first:end], skipped)
+        middle = self._middle(rows[first:end], {rows[i].line for i in solid}, skipped)
         data = [*head, *middle, *self._footer(rows[end:], skipped)]
         self._check_totals(data)
         return data
@@ -69,18 +73,20 @@ class Body:
 
     def _uncommented(self, row: Row) -> Row:
         """A row whose first cell only happens to start as a comment does, such as `#1`."""
-        if not row.is_comment or len(row.cells) != self._width or not self.numeric:
+        if not row.is_comment or not len(row.cells) <= self._width <= row.size or row.is_section:
             return row
         first, rest = row.cells[0], COMMENT.sub("", row.cells[0], count=1)
-        others = [row.cells[i] for i in self.numeric if i]
-        if not all(map(is_value, others)) or not any(map(is_number, others)):
+        others = [row.cell(i) for i in self.numeric if i]
+        if not all(is_value(cell) or is_fault(cell) for cell in others):
             return row
-        is_quoted = row.text.lstrip().startswith(f'"{first}"')
-        if is_quoted or is_fault(first):
+        is_quoted = row.text.lstrip().startswith(f'"{first}"') and any(map(is_number, others))
+        if is_quoted or (is_fault(first) and (any(others) or self._width == 1)):
             return row._replace(is_comment=False)
-        if not rest or rest[0].isspace():
+        if not row.may_be_label or not (any(others) or self._width == 1):
             return row
-        if 0 in self.numeric and (is_value(rest) or self._layout.separator == " "):
+        # Among numbers it is a row that was commented out, or else a remark, unless it is a code.
+        is_remark = self._layout.separator == " " and not re.fullmatch(r"[A-Z_]+", rest)
+        if 0 in self.numeric and (is_value(rest) or is_remark):
             return row
         if re.fullmatch(r"#\d+", first) and not any(is_number(r.cells[0]) for r in self._sample):
             return row._replace(is_comment=False)
@@ -140,36 +146,46 @@ class Body:
         """Whether an empty row is one of missing values. In a single column, a blank line is."""
         return self._width == 1 or (self._keeps_gaps and row.size >= self._width)
 
-    def _middle(self, rows: Sequence[Row], skipped: set[tuple[str, ...]]) -> Iterator[Row]:
+    def _middle(
+        self, rows: Sequence[Row], solid: set[int], skipped: set[tuple[str, ...]]
+    ) -> Iterator[Row]:
         """Among the data, all but comments, banners and the headers of joined files."""
         spaced = self._is_spaced()
         for index, row in enumerate(rows):
-            if row.is_comment or self._is_header(row):
+            if self._is_header(row):
                 continue
-            if not row.cells:
+            if row.line in solid:
+                yield row
+            elif row.is_comment:
+                self._check_order(row)
+            elif not row.cells:
                 is_spacing = not row.size and spaced and rows[index - 1].cells
                 if self._is_gap(row) and not is_spacing:
                     yield row
-            elif self._is_solid(row):
-                yield row
             elif row.is_rule or row.is_marker:
                 # `---` may stand for a value, and a new section may be another table.
-                if (
-                    row.is_section
-                    or (len(row.cells) == self._width and row.is_rule)
-                    or self._width == 1
-                ):
+                may_be_values = row.is_rule and len(row.cells) == self._width
+                if row.is_section or may_be_values or self._width == 1:
                     yield row
             elif tuple(row.cells) not in skipped:
                 yield row
 
+    def _check_order(self, comment: Row) -> None:
+        """Joined files may have their headers in comments, and their columns in other orders."""
+        names = self._layout.names
+        for other in splittings(comment, self._layout.separator) if all(names) else ():
+            if other != names and sorted(other) == sorted(names):
+                raise self._not_data(comment, "names the columns in another order")
+
     def _footer(self, rows: Sequence[Row], skipped: set[tuple[str, ...]]) -> Iterator[Row]:
-        """Below the last number, what looks like a row, up to a line such as `[End]`."""
-        separator, is_apart = self._layout.separator, False
+        """Below the last number, what looks like a row. Settings may follow a line like `[End]`."""
+        separator, is_apart, is_closed = self._layout.separator, False, False
         for row in rows:
-            if row.is_section:
-                return
-            if not row.cells:
+            is_closed |= row.is_section
+            if is_closed:
+                if len(row.cells) == self._width and is_numeric(row.cells[0]):
+                    yield row
+            elif not row.cells:
                 is_apart = True
                 if row.size and (self._width == 1 or self._keeps_gaps) and '"' in row.text:
                     yield row

@@ -30,9 +30,10 @@ _MISSING = re.compile(
     re.VERBOSE,
 )
 _FAULT = re.compile(
-    r"""\W*( err(or)?\d* | (over|under)\ ?(flow|load|range)? | ovl?d? | ovf?l | o\.?l | fail(ed|ure)?
-    | fault | invalid | missing | undefined | time\ ?out | offline | saturated | bad | no\ ?data
-    | n\.?d | bdl | bl?o?q | l?lo[dq] | true | false )\W* | \*+ | \#{3,} | \?+ | -?∞
+    r"""\W*( err(or)?\d* | (over|under)\ ?(flow|load|range)? | ovl?d? | ovf?l | o\.?l
+    | fail(ed|ure)? | fault | invalid | missing | undefined | time\ ?out | offline | bad
+    | saturated | no\ ?data | n\.?d | bdl | bl?o?q | l?lo[dq] | true | false )\W*
+    | \*+ | \#{3,} | \?+ | -?∞
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -50,6 +51,7 @@ _UNIT = re.compile(
         | (milli|micro|kilo)?(volt|amp|ampere|watt|met(er|re)|gram|second|newton)s? | kelvin
         | celsius | counts? | cts | cps | rpm | pp[mbt] | psi | atm | mmHg | dB\w? | a\.?\ ?u\.?
         | arb.* | units? | percent | px | pixels? | ft | in | lbf?s? | mph | lu?x | OD | abs | RFU
+        | weeks? | months? | cells | cycles | unitless | dimensionless | index | number
         | USD | EUR | int(eger)?\d* | float\d* | double | real | numeric | avg | smp )
     """,
     re.VERBOSE,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxplan.core.errors import ConfigError
-from jaxplan.tables.cells import is_number, is_numeric, is_stamp, is_unit, is_value
+from jaxplan.tables.cells import is_fault, is_number, is_numeric, is_stamp, is_unit, is_value
 from jaxplan.tables.columns import fold, matches
 from jaxplan.tables.names import are_numbered_names, counts_rows, fitting_names, splittings
 from jaxplan.tables.options import Options
@@ -159,18 +159,22 @@ def _above_numbers(source: Source, separator: str, options: Options) -> Layout:
     # Damaged rows at the top belong to the table, where they are refused.
     above = list(itertools.takewhile(lambda row: row.line < first.line, source.rows(separator)))
     texts = [row for row in above if row.cells and not row.is_comment and not row.is_rule]
-    while texts and _is_row(texts, shape, separator):
+    anchor = first
+    while texts and _is_row(texts, shape, separator) and not _is_title(source, texts, first, shape):
         first = texts.pop()
     data = [row for row in numbers if row.line >= first.line][:50]
     headless = Layout(separator, [""] * max(width, usual_width(data)), first.line)
     if separator != " " and len({row.size for row in data}) == 1:
         headless = headless._replace(names=[""] * data[0].size)
+    top = texts[-1].line if texts else 0
+    labels = [row.line for row in above if row.may_be_label and row.size == anchor.size]
+    headless = headless._replace(start=min([first.line, *(line for line in labels if line > top)]))
     if options.header is False:
         return headless
 
     header = _header_among(texts, separator, data)
     if header is None:
-        _check_first_row(source, first, data)
+        _check_first_row(source, first, anchor, data)
         if texts and not (texts[-1].is_setting or texts[-1].is_marker or texts[-1].has_number):
             return _under_misfit(source, texts[-1], headless, data)
         return headless
@@ -189,6 +193,17 @@ def _is_row(texts: Sequence[Row], shape: tuple[bool, ...], separator: str) -> bo
     is_lost = row.looks_like_data(len(shape), separator) and (len(texts) > 1 or len(shape) > 1)
     is_label = not shape[0] and row.size == len(shape) and all(row.shape[1:])
     return is_lost or (is_label and (len(texts) > 1 or is_stamp(row.cells[0])))
+
+
+def _is_title(source: Source, texts: Sequence[Row], first: Row, shape: tuple[bool, ...]) -> bool:
+    """Whether the last of `texts` is such as `Run 7`, with a blank line between it and `first`."""
+    row, word = texts[-1], texts[-1].cells[0]
+    if not shape[0] or not word[:1].isalpha() or is_value(word) or is_fault(word):
+        return False
+    is_apart = not source.lines[first.line - 2].strip(" \t,;")
+    is_spaced = not "".join(source.lines[first.line : first.line + 1]).strip()
+    is_named = any(not other.has_number and other.size == row.size for other in texts[-2:-1])
+    return is_apart and not is_spaced and not is_named
 
 
 def _header_among(texts: Sequence[Row], separator: str, data: Sequence[Row]) -> Row | None:
@@ -215,7 +230,9 @@ def _under_misfit(source: Source, row: Row, headless: Layout, data: Sequence[Row
     """The layout under a line of text that has too few or too many cells to be the header."""
     separator, width = headless.separator, usual_width(data)
     if separator == " ":
-        if len(row.cells) == width - 1 > 1 and counts_rows([each.cells[0] for each in data]):
+        is_phrase = re.fullmatch(r"\s*[A-Z][a-z]+( [a-z]{2,})+\s*", row.text) is not None
+        is_indexed = counts_rows([each.cells[0] for each in data])
+        if len(row.cells) == width - 1 > 1 and (is_indexed or not is_phrase):
             raise source.error(
                 data[0].line,
                 f"row {data[0].line}, {data[0].text.strip()[:60]!r}, has {width} cells, but line "
@@ -230,10 +247,10 @@ def _under_misfit(source: Source, row: Row, headless: Layout, data: Sequence[Row
     return Layout(separator, next(splittings(row, separator)), row.line + 1, row)
 
 
-def _check_first_row(source: Source, row: Row, data: Sequence[Row]) -> None:
+def _check_first_row(source: Source, row: Row, anchor: Row, data: Sequence[Row]) -> None:
     """Refuse a first row that may be names: pandas' 0, 1, 2, years, or `nm, 400, 500`."""
     filled = [cell for cell in row.cells if cell]
-    below = [other for other in data if other.line > row.line]
+    below = [other for other in data if other.line >= max(row.line + 1, anchor.line)]
     if not below or not row.has_number:
         return
     is_pandas = len(filled) > 1 and filled == [str(i) for i in range(len(filled))]
@@ -243,14 +260,16 @@ def _check_first_row(source: Source, row: Row, data: Sequence[Row]) -> None:
     )
     labelled = row._replace(cells=[cell if is_number(cell) else "" for cell in row.cells])
     if is_pandas or has_name or are_numbered_names(labelled, below):
-        raise _ask_header(source, row, has_name)
+        raise _ask_header(source, row, anchor.line - 1 if has_name else 0)
 
 
-def _ask_header(source: Source, row: Row, has_text: bool = False) -> ConfigError:
+def _ask_header(source: Source, row: Row, titles: int = 0) -> ConfigError:
+    """The refusal of a row that may be names. As many lines as `titles` may instead be those."""
     problem = f"row {row.line}, {row.text.strip()[:60]!r}, may be names or may be data"
-    other = f"skip_rows: [{row.line}] if it is a title" if has_text else "header: false if not"
-    fix = f"Add header: {row.line} beside file: if it names the columns, or {other}."
-    return source.error(row.line, problem, fix + " If it is data, add header: false." * has_text)
+    fix = f"Add header: {row.line} beside file: if it is names, or header: false if it is data."
+    if titles:
+        fix += f" If the table starts at line {titles + 1}, add skip_rows: {titles}."
+    return source.error(row.line, problem, fix)
 
 
 def _is_one_column(source: Source, layout: Layout, options: Options) -> bool:

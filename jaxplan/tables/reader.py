@@ -1,7 +1,7 @@
 """A text table as a matrix."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +74,7 @@ def _positions(source: Source, layout: Layout, rows: Sequence[Row], options: Opt
                 )
             names = [str(i + 1) for i in range(len(names))]
         return find_columns(names, options.columns, f"{source.path}:{line}")
-    positions = []
+    positions: list[int] = []
     for index, name in enumerate(names):
         if not name:
             cells = [row.cell(index) for row in rows]
@@ -144,7 +144,7 @@ def _numbers(
         return source.error(line, f"row {line}, {name} {problem}", fix)
 
     say_mark = "Add decimal: '.' or decimal: ',' beside file: to say which mark it uses."
-    mark = options.decimal or next(_marks(cells), None)
+    mark: str | None = options.decimal or next(_marks(cells), None)
     if mark is None:
         others = (row.cell(i) for row in rows for i in numeric if i not in positions)
         mark = next(_marks(others), None)
@@ -186,7 +186,7 @@ def _way_out(row: Row, cell: str, column_has_numbers: bool) -> str:
     return fix if column_has_numbers else f"{fix} Or choose other columns with columns: [...]."
 
 
-def _marks(cells: Iterator[str] | Sequence[str]) -> Iterator[str]:
+def _marks(cells: Iterable[str]) -> Iterator[str]:
     """The decimal mark of each cell that can be read with only one."""
     for cell in cells:
         if "." in cell or "," in cell:

@@ -12,9 +12,10 @@ from jaxplan.core.errors import ConfigError
 from jaxplan.tables.cells import is_fault, is_missing, is_number, is_numeric, is_value
 
 COMMENT = re.compile(r'\s*"?(#|//|%|```)+')
+_GLUED = re.compile(r'\s*"?(#|%|//)\w')
 _RULE = re.compile(r'(?=.*[-=_~*─━═]{3})[-=_~*─━═┼+|:,;"\s]+')
 _SECTION = re.compile(
-    r"\[[^][]*\]|</?[A-Za-z][^<>]*>|\W*(eof|(begin|start|end)([ _]\w[\w ]*|data|block)?)\W*",
+    r"\[[^][]*\]|</?[A-Za-z][^<>]*>|\W*(eof|(begin|start|end)([ _][a-z_ ]+|data|block)?)\W*",
     re.IGNORECASE,
 )
 _BANNER = re.compile(r"[-=*<>~_+]{2,}\s*[^\W\d].*")
@@ -48,6 +49,11 @@ class Row(NamedTuple):
     @property
     def shape(self) -> tuple[bool, ...]:
         return tuple(map(is_value, self.cells))
+
+    @property
+    def may_be_label(self) -> bool:
+        """Whether it starts as a comment does, but with no space after the sign, as `#7` does."""
+        return self.is_comment and _GLUED.match(self.text) is not None
 
     @property
     def is_rule(self) -> bool:

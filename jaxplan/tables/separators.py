@@ -30,8 +30,10 @@ def _score(rows: Sequence[Row], separator: str) -> tuple[int, bool, int]:
     clean = clean_rows(rows)
     judged = clean or rows
     splits = sum(len(row.cells) - row.cells.count("") > 1 for row in judged)
-    has_gaps = any(row.size > 1 and not row.text[0].isspace() for row in judged)
-    is_used = separator == " " or 2 * splits >= len(judged) > 0 or (has_gaps and splits > 0)
+    # Without a space inside, a number between empty cells is in a column, and is not indented.
+    has_gaps = all(row.size > 1 and " " not in "".join(row.cells) for row in judged)
+    is_used = separator == " " or (len(judged) > 0 and (2 * splits >= len(judged) or has_gaps))
+    is_used |= splits > 0 and any(row.size > 1 and not row.text[0].isspace() for row in judged)
     return len(clean), is_used, len(judged)
 
 
