@@ -69,7 +69,8 @@ def _unknowable(it: Iteration, tangents: Arrays) -> Arrays:
     def spoil(likes: Arrays) -> Any:
         def run(_: Arrays, vector: Arrays) -> Arrays:
             is_moved = jnp.array([(x != 0).any() for x in vector if x is not None], bool).any()
-            return [t and zeros(t) + jnp.where(is_moved, jnp.nan, 0.0) for t in likes]
+            fill = jnp.where(is_moved, jnp.nan, 0.0)
+            return [None if t is None else zeros(t) + fill for t in likes]
 
         return run
 

@@ -159,7 +159,8 @@ def spoilt(tree: Any, flag: Any) -> Any:
 
 def outside_axis(node: str, index: int, size: int, place: str = "") -> KernelExecutionFailed:
     return KernelExecutionFailed(
-        f"node {node!r} failed in indexing: index {index} is outside an axis of size {size}{place}.",
+        f"node {node!r} failed in indexing: index {index} is outside an axis of size "
+        f"{size}{place}.",
         'To clamp or fill instead, write g.call(jnp.take, x, index, mode="clip").',
         node,
     )

@@ -62,7 +62,7 @@ def _depend_on(is_sound: Any, outs: Arrays) -> Arrays:
 def _from_device(*leaves: Any, structure: Any, react: React) -> Arrays:
     report, where = structure.unflatten(leaves), target()
     is_sound = jnp.asarray(_is_sound(report))
-    if where and where.is_export:  # An exported function cannot call back. A fault shows as NaN.
+    if where and where.is_foreign:  # As under `jax.export`. A fault then shows as NaN.
         return [is_sound]
 
     def call_back() -> Any:

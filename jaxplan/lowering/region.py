@@ -104,7 +104,7 @@ class Prepared:
         """`lanes`: how many of how many have a fault at the same node."""
         node, findings = self.region.node_at(fault.site), self.executable.findings
         place = describe_place(fault.turn, fault.row, lane)
-        if fault.site in findings.rows:
+        if fault.site in findings.rows and not isinstance(node, nodes.Index | nodes.Branch):
             place += f", in {fault.rows:,} of the {findings.rows[fault.site]:,} rows of its map"
         if lane and lanes:
             place += f", in {lanes[0]:,} of {lanes[1]:,} lanes"

@@ -1,6 +1,5 @@
 """Loops, branches and maps mean the same in the shell as on the device."""
 
-import logging
 import threading
 
 import jax
@@ -91,13 +90,12 @@ def test_both_lowerings_raise_the_same_error(build):
     assert errors[0] == errors[1]
 
 
-def test_a_run_reports_capped_loops_in_either_lowering(caplog):
+def test_a_run_reports_capped_loops_in_either_lowering():
     for program in three_ways(capped)[:2]:
-        caplog.clear()
-        with caplog.at_level(logging.WARNING):
-            run = program.run()
+        run = program.run()
         assert (run.status, run.capped, run.outputs["y"].carry) == ("completed", ("loop",), 8)
-        assert "'loop' reached its cap" in caplog.text
+        (event,) = (event for event in run.events if event.kind == "capped")
+        assert event.node == "loop"
 
 
 def test_a_loop_in_the_shell_may_grow_its_carry_and_branch_on_a_label():

@@ -66,7 +66,7 @@ def build(recipe, wrap=lambda kernel: kernel):
                     x = part(x, k + i)
                     return jp.Next((x, i + 1), until=i >= (k + n) % 4, record=x)
 
-                loop = g.loop(count, (x, 0), max_iterations=3 + 20 * n, record_every=1 + n % 2)
+                loop = g.loop(count, (x, 0), 3 + 20 * n, record_every=1 + n % 2, on_cap="ignore")
                 return loop.carry[0] + 0.1 * loop.history.sum(0)
             case "shrink":
 
@@ -82,7 +82,7 @@ def build(recipe, wrap=lambda kernel: kernel):
                     return jp.Next(part(x, k) + row[0], until=row[1] > k % 3 if n else None)
 
                 rows = (g.call(jnp.outer, jnp.array([0.1, -0.2, 0.3]), x * p), jnp.arange(3))
-                return g.loop(scan, x, over=rows).carry
+                return g.loop(scan, x, over=rows, on_cap="ignore").carry
             case "map":
                 rows = (jnp.array([0.5, -1.0, 0.8]), jnp.arange(3))
                 return g.map(lambda row: part(x * row[0], k + row[1]), rows).mean(0)

@@ -29,6 +29,8 @@ class Target(NamedTuple):
     is_export: bool = False
     used: Mask | None = None
     """The results of this primitive that anything reads, if that is known."""
+    is_foreign: bool = False
+    """Whether this process cannot run the result, which then cannot call back into it."""
 
 
 _target: ContextVar[Target | None] = ContextVar("target", default=None)
@@ -131,7 +133,9 @@ def expansion(primitive: Primitive, types: Arrays, params: dict[str, Any], targe
 
 
 def _lower(primitive: Primitive, platform: str, ctx: Any, *args: Any, **params: Any) -> Any:
-    where = Target(platform, ctx.module_context.lowering_parameters.for_export)
+    module = ctx.module_context
+    is_export = module.lowering_parameters.for_export
+    where = Target(platform, is_export, is_foreign=is_export or not module.get_backend(True))
     used = params.get("used") or (True,) * len(ctx.avals_out)
 
     def run(*args: Any) -> Arrays:
