@@ -7,12 +7,13 @@ from typing import Any, Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
 import jaxplan as jp
 
-OnCap = Literal["warn", "raise", "ignore"]
+OnCap = Literal["warn", "raise", "ignore", "nan"] | None
 
 
 def inexact(tree: Any) -> Any:
@@ -38,13 +39,45 @@ def unravel(flat: jax.Array, like: Any) -> Any:
 
 
 def linearise(g: jp.Graph, residuals: Callable[[Any], Any], flat: jp.Ref, like: Any) -> Any:
-    """The Jacobian and the vector of `residuals`, at the pytree that `flat` stands for."""
+    """The Jacobian and the vector of `residuals`, at the pytree that `flat` stands for.
+
+    The point is only a trial, so a loop in `residuals` that ends unfinished gives NaN.
+    """
 
     def flat_residuals(flat: jp.Ref) -> tuple[jp.Ref, jp.Ref]:
         vector = g.call(ravel, residuals(g.call(unravel, flat, like)))
         return vector, vector
 
-    return g.jacobian(flat_residuals, flat, has_aux=True).unpack(2)
+    with g.tentative():
+        return g.jacobian(flat_residuals, flat, has_aux=True).unpack(2)
+
+
+def product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b` in full precision. A GPU's default rounds more coarsely than any tolerance here."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def positive(x: jax.Array) -> jax.Array:
+    """`x` with 1 in place of 0, to divide by."""
+    return jnp.where(x > 0, x, 1)
+
+
+def length(x: jax.Array) -> jax.Array:
+    """The Euclidean norm along the first axis, with no square that overflows or vanishes."""
+    largest = abs(x).max(axis=0)
+    return largest * jnp.sqrt(jnp.sum((x / positive(largest)) ** 2, axis=0))
+
+
+def scattered(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
+    """Fixed numbers of either sign, between 1/2 and 1 in size, with no pattern to cancel."""
+    draws = np.random.default_rng(seed).uniform(-0.5, 0.5, shape)
+    return draws + np.copysign(0.5, draws)
+
+
+def verdict(*, nan: Any = False, capped: Any = False) -> jax.Array:
+    """The status for `jp.Next`: the first of these that holds, or `DONE`."""
+    codes = jnp.where(nan, jp.Status.NAN, jnp.where(capped, jp.Status.CAPPED, jp.Status.DONE))
+    return codes.astype(jnp.int32)
 
 
 def frozen(tree: Any) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxplan as jp
-from jaxplan_kernels._common import check_counts, ravel, select, unravel
+from jaxplan_kernels._common import check_counts, product, ravel, select, unravel
 
 _DIVERGENCE = 1000.0  # An error in energy beyond this ends a trajectory.
 # Dual averaging, with the constants of Hoffman and Gelman (2014).
@@ -93,7 +93,7 @@ def hamiltonian_monte_carlo(
 
     Args:
         log_density: builds a subgraph, loops included, from a ref like `x0` to a scalar. NaN and
-            minus infinity mark points outside the support.
+            minus infinity mark points outside the support, as does a loop that ends unfinished.
         x0: a pytree of real arrays.
         dense: adapt to the whole covariance, and not only to the variances.
         step_size: where its tuning starts; with no warm-up, the size that is used.
@@ -106,7 +106,8 @@ def hamiltonian_monte_carlo(
     check_counts(id or "hamiltonian_monte_carlo", 0, warmup=warmup)
 
     def flat_density(flat: jp.Ref) -> jp.Ref:
-        return log_density(g.call(unravel, flat, x0))
+        with g.tentative():
+            return log_density(g.call(unravel, flat, x0))
 
     def hamiltonian_monte_carlo(state: jp.Ref, phase: _Phase) -> jp.Next:
         key = g.key(id=id and f"{id}.key")
@@ -118,7 +119,7 @@ def hamiltonian_monte_carlo(
             path, stop = g.call(_kick, state, path, x, value, slope).unpack(2)
             return jp.Next(path, until=stop)
 
-        path = g.loop(leapfrog, path, max_steps, id=id and f"{id}.leapfrog").carry
+        path = g.loop(leapfrog, path, max_steps, on_cap="ignore", id=id and f"{id}.leapfrog").carry
         state, record = g.call(_land, state, phase, path, threshold).unpack(2)
         state = g.call(_adapt, state, phase, record["acceptance"], target_acceptance)
         return jp.Next(state, record=record)
@@ -205,8 +206,8 @@ def _adapt(state: _State, phase: _Phase, acceptance: jax.Array, target: Any) -> 
 
     (count, mean, scatter), x = state.window, state.point.x
     gap = x - mean
-    product = jnp.outer(gap, gap) if scatter.ndim == 2 else gap**2
-    window = _Window(count + 1, mean + gap / (count + 1), scatter + product * count / (count + 1))
+    squares = jnp.outer(gap, gap) if scatter.ndim == 2 else gap**2
+    window = _Window(count + 1, mean + gap / (count + 1), scatter + squares * count / (count + 1))
     window = select(phase.collects, window, state.window)
     metric = jax.lax.cond(phase.closes, _fit_metric, lambda _, old: old, window, state.metric)
     window = select(phase.closes, jax.tree.map(jnp.zeros_like, window), window)
@@ -249,7 +250,7 @@ def _half_kick(state: _State, point: _Point) -> jax.Array:
 
 
 def _times(metric: jax.Array, vector: jax.Array) -> jax.Array:
-    return jnp.matmul(metric, vector, precision="highest") if metric.ndim == 2 else metric * vector
+    return product(metric, vector) if metric.ndim == 2 else metric * vector
 
 
 def _has_diverged(error: jax.Array) -> jax.Array:

@@ -16,8 +16,12 @@ from jaxplan_kernels._common import (
     frozen,
     inexact,
     select,
+    verdict,
     with_derivative,
 )
+
+_OPENING = 10  # The most passes that show how much a loss moves by noise alone.
+_FLAT = 1e-3  # With no `gtol`, a minimum has a slope of at most this share of the steepest.
 
 
 @jax.tree_util.register_dataclass
@@ -32,7 +36,7 @@ class Minimum:
     losses: jp.Ref
     """The loss at the start of each pass, padded with zeros."""
     status: jp.Ref
-    """`DONE`, `CAPPED` if the slope never fell to `gtol`, or `NAN`."""
+    """`DONE`, `CAPPED` if the slope never fell to `gtol` or the loss diverged, or `NAN`."""
     iterations: jp.Ref
 
 
@@ -41,6 +45,19 @@ class _Method(NamedTuple):
     settings: Any
     loss: Any  # A function of arrays, or None if the loss is a body.
     gtol: Any
+    budget: int
+    is_implicit: bool
+
+
+class _Course(NamedTuple):
+    """How the loss has gone, for a descent with no `gtol`."""
+
+    passes: jax.Array
+    first: jax.Array
+    opening: jax.Array  # The greatest size of its first few values.
+    last: jax.Array
+    has_only_risen: jax.Array
+    steepest: jax.Array
 
 
 def minimize(
@@ -53,11 +70,13 @@ def minimize(
     gtol: float | jp.Ref | None = None,
     max_iterations: int = 1000,
     gradient: Literal["passes", "implicit"] = "passes",
-    on_cap: OnCap = "warn",
+    on_cap: OnCap = None,
     save_every: int | None = None,
     id: str | None = None,
 ) -> Minimum:
     """Minimise `loss(x)` over the floating-point arrays of `x`, starting at `x0`.
+
+    A descent that is not `DONE` raises `LoopError`, unless its `status` is used.
 
     Args:
         loss: builds a subgraph from a ref like `x0` to a scalar. Or it is a function of arrays, as
@@ -65,7 +84,8 @@ def minimize(
             line search, such as L-BFGS, calls the loss itself and so needs that form.
         optimizer: an Optax optimiser, or a function that makes one, such as `optax.adam`.
         settings: keywords for that function. They may be refs, to sweep or differentiate by.
-        gtol: stop where no element of the slope is larger. With None, take every pass.
+        gtol: stop where no element of the slope is larger. With None, take every pass, and be
+            `DONE` unless the last loss is not finite, or has plainly diverged from the first.
         gradient: differentiate the passes taken, or the minimum itself.
         max_iterations, on_cap, save_every, id: as in `g.loop`.
     """
@@ -79,19 +99,29 @@ def minimize(
             name,
         )
     is_kernel = isinstance(loss, Partial | eqx.Module)
-    method = _Method(optimizer, dict(settings or {}), loss if is_kernel else None, gtol)
+    kernel, is_implicit = loss if is_kernel else None, gradient == "implicit"
+    method = _Method(optimizer, dict(settings or {}), kernel, gtol, max_iterations, is_implicit)
 
     def evaluate(x: Any) -> Any:
         return g.call(_evaluate, loss, x) if is_kernel else loss(x)
 
     def minimize(carry: Any) -> jp.Next:
-        x, state = carry
+        x, state, course = carry
         value, slope = g.value_and_grad(evaluate, x).unpack(2)
-        step = _implicit_update if gradient == "implicit" else _update
-        x, state, stop = g.call(step, method, x, state, value, slope).unpack(3)
-        return jp.Next((x, state), until=None if gtol is None else stop, record={"loss": value})
+        found = g.call(_advance_descent, method, x, state, course, value, slope)
+        x, state, course, stop = found.unpack(4)
+        carry, record = (x, state, course), {"loss": value}
+        if gtol is not None:
+            return jp.Next(carry, until=stop, record=record, status=g.call(_finiteness, value))
+        # The last step may itself be the one that goes wrong.
+        arms = {
+            "true": lambda x: g.call(_judge, course, evaluate(x)),
+            "false": lambda _: g.call(verdict),
+        }
+        is_last = g.call(jnp.equal, course.passes, max_iterations)
+        return jp.Next(carry, record=record, status=g.branch(is_last, arms, x))
 
-    start = g.call(_start_descent, method, x0).unpack(2)
+    start = g.call(_start_descent, method, x0).unpack(3)
     loop = g.loop(
         minimize,
         start,
@@ -116,10 +146,62 @@ def _optimizer(method: _Method) -> Any:
     return optax.with_extra_args_support(made)
 
 
-def _start_descent(method: _Method, x0: Any) -> tuple[Any, Any]:
+def _start_descent(method: _Method, x0: Any) -> tuple[Any, Any, _Course | None]:
     params, rest = eqx.partition(x0, eqx.is_inexact_array)
     params = inexact(params)
-    return eqx.combine(params, rest), _optimizer(method).init(params)
+    zero = jnp.zeros((), float)
+    course = _Course(jnp.int32(0), zero, zero, zero - jnp.inf, jnp.bool_(True), zero)
+    state = _optimizer(method).init(params)
+    return eqx.combine(params, rest), state, course if method.gtol is None else None
+
+
+def _advance_descent(
+    method: _Method, x: Any, state: Any, course: _Course | None, value: jax.Array, slope: Any
+) -> Any:
+    if course is not None:
+        course = _follow(course, value, slope, method.budget)
+    if method.is_implicit:
+        x, state, stop = _implicit_update(course, method, x, state, value, slope)
+    else:
+        x, state, stop = _update(method, x, state, value, slope)
+    return x, state, course, stop
+
+
+def _follow(course: _Course, value: jax.Array, slope: Any, budget: int) -> _Course:
+    value = frozen(value).astype(course.last.dtype)
+    value = jnp.where(jnp.isnan(value), jnp.inf, value)
+    is_opening = course.passes < min(_OPENING, max(budget // 4, 1))
+    return _Course(
+        course.passes + 1,
+        jnp.where(course.passes == 0, value, course.first),
+        jnp.where(is_opening, jnp.maximum(course.opening, abs(value)), course.opening),
+        value,
+        course.has_only_risen & (value > course.last),
+        jnp.fmax(course.steepest, _largest(slope).astype(value.dtype)),
+    )
+
+
+def _judge(course: _Course, loss: jax.Array) -> jax.Array:
+    """The status of a descent that ends at `loss`.
+
+    A start that is near a minimum may end far above it by an optimiser's jitter or a batch's
+    noise. Those show in the first few passes, and do not rise steadily.
+    """
+    rise = loss - course.first
+    has_diverged = (
+        (rise > 10 * course.opening)
+        | (rise > 1000 * jnp.maximum(abs(course.first), 1))
+        | (course.has_only_risen & (course.passes >= _OPENING) & (rise > abs(course.first)))
+    )
+    return verdict(nan=~jnp.isfinite(loss), capped=has_diverged)
+
+
+def _finiteness(value: jax.Array) -> jax.Array:
+    return verdict(nan=~jnp.isfinite(value))
+
+
+def _largest(tree: Any) -> jax.Array:
+    return jnp.array([abs(x).max(initial=0) for x in jax.tree.leaves(frozen(tree))]).max()
 
 
 def _update(method: _Method, x: Any, state: Any, value: jax.Array, slope: Any) -> Any:
@@ -135,20 +217,35 @@ def _update(method: _Method, x: Any, state: Any, value: jax.Array, slope: Any) -
 
     slope = jax.tree.map(jnp.conj, slope)  # JAX's gradient of a complex array is the conjugate.
     extras = {"value": value, "grad": slope, "value_fn": value_fn}
-    updates, state = _optimizer(method).update(slope, state, params, **extras)
+    updates, after = _optimizer(method).update(slope, state, params, **extras)
     moved = jax.tree.map(lambda p, u: (p + u).astype(p.dtype), params, updates)
     if method.gtol is None:
-        return eqx.combine(moved, rest), state, False
+        return eqx.combine(moved, rest), after, False
     stop = jnp.array([(abs(s) <= method.gtol).all() for s in jax.tree.leaves(slope)]).all()
-    return eqx.combine(select(stop, params, moved), rest), state, stop
+    moved, state = select(stop, (params, state), (moved, after))
+    return eqx.combine(moved, rest), state, stop
 
 
-def _implicit_update(method: _Method, x: Any, state: Any, value: jax.Array, slope: Any) -> Any:
+def _implicit_update(
+    course: _Course | None, method: _Method, x: Any, state: Any, value: jax.Array, slope: Any
+) -> Any:
     """`_update`, with the derivative that makes the fixed point's that of `slope = 0`."""
     moved, state, stop = _update(*frozen((method, x, state, value, slope)))
     moved, rest = eqx.partition(moved, eqx.is_inexact_array)
+    params = eqx.filter(x, eqx.is_inexact_array)
+    mark: Any = 1.0
+    if course is not None:  # A budget may run out far from the minimum, and its derivative.
+        is_still = (course.last == course.first) & _is_rounding(*frozen((params, moved)))
+        is_flat = (_largest(slope) <= _FLAT * course.steepest) | is_still
+        mark = jnp.where(is_flat, 1.0, jnp.nan)
     # Any rate will do. A huge one keeps a small curvature from being rounded away beside 1.
-    descent = jax.tree.map(
-        lambda p, s: p - s / jnp.finfo(p.dtype).eps, eqx.filter(x, eqx.is_inexact_array), slope
-    )
+    descent = jax.tree.map(lambda p, s: p - mark * s / jnp.finfo(p.dtype).eps, params, slope)
     return eqx.combine(with_derivative(moved, descent), rest), state, stop
+
+
+def _is_rounding(before: Any, after: Any) -> jax.Array:
+    """Whether a step is only rounding, as in a descent that starts at its minimum."""
+    flags = jax.tree.map(
+        lambda p, q: (abs(q - p) <= jnp.finfo(p.dtype).eps * abs(p)).all(), before, after
+    )
+    return jnp.array(jax.tree.leaves(flags)).all()

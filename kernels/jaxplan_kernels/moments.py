@@ -17,6 +17,7 @@ class Moments:
     """What `streaming_moments` gives, as refs. All but `count` have the shape of a row."""
 
     count: jp.Ref
+    """An int64 with 64-bit types on, and else a uint32. Using one that overflows is an error."""
     mean: jp.Ref
     variance: jp.Ref
     """The sample variance, with n - 1 as its denominator. It is NaN for fewer than two rows."""
@@ -24,10 +25,11 @@ class Moments:
 
 
 class _Totals(NamedTuple):
-    rows: jax.Array
+    rows: jax.Array  # The count's low and high words, each a uint32.
     origin: jax.Array  # Near the mean, so that the rest keep their digits.
     offset: jax.Array  # From the origin to the mean.
     squares: jax.Array  # Summed, of the distances from the mean.
+    lost: jax.Array  # What that sum has rounded away (Kahan, 1965).
 
 
 def streaming_moments(
@@ -45,12 +47,14 @@ def streaming_moments(
     """
     stage = jp.Evolving(_add_chunk, g.call(_no_rows, tuple(shape)))
     stream = g.stream(source, [stage], chunk_size, save_every=save_every, id=id)
-    count, mean, variance = g.call(_summarise, stream.states[0]).unpack(3)
+    count, overflow, mean, variance = g.call(_summarise, stream.states[0]).unpack(4)
+    arms = {"a count below 2**32; for more rows, use precision: float64": lambda count: count}
+    count = g.branch(overflow, arms, count, id=id and f"{id}.count")
     return Moments(count, mean, variance, g.call(jnp.sqrt, variance))
 
 
 def _no_rows(shape: tuple[int, ...]) -> _Totals:
-    return _Totals(jnp.zeros((), int), *[jnp.zeros(shape)] * 3)
+    return _Totals(jnp.zeros(2, jnp.uint32), *[jnp.zeros(shape)] * 4)
 
 
 def _add_chunk(totals: _Totals, chunk: jax.Array) -> tuple[_Totals, None]:
@@ -61,16 +65,31 @@ def _add_chunk(totals: _Totals, chunk: jax.Array) -> tuple[_Totals, None]:
             f"given, shape={totals.origin.shape}"
         )
     chunk, size = chunk.astype(totals.origin.dtype), len(chunk)
+    rows = _count(totals, chunk.dtype)
     # The origin follows the mean, and the offset keeps what that move rounds away.
-    origin = frozen(jnp.where(totals.rows == 0, chunk.mean(axis=0), totals.origin + totals.offset))
-    offset = jnp.where(totals.rows == 0, 0, totals.offset - (origin - totals.origin))
+    origin = frozen(jnp.where(rows == 0, chunk.mean(axis=0), totals.origin + totals.offset))
+    offset = jnp.where(rows == 0, 0, totals.offset - (origin - totals.origin))
     centred = chunk - origin
     mean = centred.mean(axis=0)
-    gap, share = mean - offset, size / (totals.rows + size)
-    squares = jnp.sum((centred - mean) ** 2, axis=0) + gap**2 * share * totals.rows
-    return _Totals(totals.rows + size, origin, offset + gap * share, totals.squares + squares), None
+    gap, share = mean - offset, float(size) / (rows + float(size))
+    added = jnp.sum((centred - mean) ** 2, axis=0) + gap**2 * share * rows + totals.lost
+    squares = totals.squares + added
+    lost = frozen(jnp.where(jnp.isfinite(squares), added - (squares - totals.squares), 0))
+    low = totals.rows[0] + jnp.uint32(size % 2**32)
+    high = totals.rows[1] + jnp.uint32(size // 2**32) + (low < totals.rows[0])
+    return _Totals(jnp.stack([low, high]), origin, offset + gap * share, squares, lost), None
 
 
-def _summarise(totals: _Totals) -> tuple[jax.Array, jax.Array, jax.Array]:
-    mean = jnp.where(totals.rows > 0, totals.origin + totals.offset, jnp.nan)
-    return totals.rows, mean, totals.squares / jnp.maximum(totals.rows - 1, 0)
+def _count(totals: _Totals, dtype: Any) -> jax.Array:
+    low, high = totals.rows.astype(dtype)
+    return high * 2**16 * 2**16 + low
+
+
+def _summarise(totals: _Totals) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The count, 1 if that overflows its type, the mean and the variance."""
+    rows = _count(totals, totals.origin.dtype)
+    mean = jnp.where(rows > 0, totals.origin + totals.offset, jnp.nan)
+    variance = totals.squares / jnp.maximum(rows - 1, 0)
+    if jnp.result_type(int) == jnp.int64:
+        return _count(totals, jnp.int64), jnp.int32(0), mean, variance
+    return totals.rows[0], (totals.rows[1] > 0).astype(jnp.int32), mean, variance

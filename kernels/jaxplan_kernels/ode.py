@@ -2,15 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 import jaxplan as jp
-from jaxplan_kernels._common import OnCap, check_counts, check_tolerances, inexact, select
+from jaxplan_kernels import _probe
+from jaxplan_kernels._common import (
+    OnCap,
+    check_counts,
+    check_tolerances,
+    frozen,
+    inexact,
+    select,
+    verdict,
+)
 
 Field = Callable[[jax.Array, Any, Any], Any]
 
@@ -25,6 +34,9 @@ _STAGES = (
 )
 _ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 _SAFETY, _MOST_SHRINK, _MOST_GROWTH = 0.9, 0.2, 10.0
+# Across a kink in the field, no step may be short enough for the probe. It has no say in steps of
+# under this many times the resolution of time, so that it never makes a solution blow up.
+_PROBE_RESOLUTION = 16
 
 
 @jax.tree_util.register_dataclass
@@ -55,6 +67,7 @@ class _Point(NamedTuple):
 
 class _State(NamedTuple):
     point: _Point
+    probe: _probe.Probe
     size: jax.Array  # Of the next step, whichever way it goes.
     steps: jax.Array
     status: jax.Array
@@ -68,13 +81,14 @@ def runge_kutta(
     args: Any = None,
     *,
     steps: int = 1,
+    on_cap: OnCap = None,
     save_every: int | None = None,
     id: str | None = None,
 ) -> ODESolution:
     """Solve `dy/dt = field(t, y, args)` by the classical fourth-order method, in fixed steps.
 
-    It takes `steps` equal steps from each of `ts` to the next. The other arguments are those of
-    `adaptive_runge_kutta`.
+    It takes `steps` equal steps from each of `ts` to the next, with no control of their error. The
+    other arguments are those of `adaptive_runge_kutta`.
     """
     check_counts(id or "runge_kutta", 1, steps=steps)
     problem = _Problem(field, args)
@@ -84,11 +98,13 @@ def runge_kutta(
         def step(y: jp.Ref, index: jp.Ref) -> jp.Ref:
             return g.call(_classical_step, problem, y, span, index, steps)
 
-        y = g.loop(step, y, over=g.call(jnp.arange, steps), id=id and f"{id}.steps").carry
-        return jp.Next(y, record=y)
+        indices = g.call(jnp.arange, steps)
+        y = g.loop(step, y, over=indices, on_cap="ignore", id=id and f"{id}.steps").carry
+        return jp.Next(y, record=y, status=g.call(_finiteness, y))
 
-    loop = g.loop(runge_kutta, y0, over=(ts[:-1], ts[1:]), save_every=save_every, id=id)
-    return ODESolution(*g.call(_finish, y0, loop.history, loop.iterations * steps).unpack(3))
+    spans = (ts[:-1], ts[1:])
+    loop = g.loop(runge_kutta, y0, over=spans, on_cap=on_cap, save_every=save_every, id=id)
+    return ODESolution(g.call(_prepend, y0, loop.history), loop.status, loop.iterations * steps)
 
 
 def adaptive_runge_kutta(
@@ -100,40 +116,45 @@ def adaptive_runge_kutta(
     *,
     rtol: float | jp.Ref = 1e-6,
     atol: float | jp.Ref = 1e-9,
-    max_steps: int = 4096,
-    on_cap: OnCap = "warn",
+    max_steps: int = 10_000,
+    on_cap: OnCap = None,
     save_every: int | None = None,
     id: str | None = None,
 ) -> ODESolution:
     """Solve the non-stiff equation `dy/dt = field(t, y, args)` from `y(ts[0]) = y0`.
 
-    The method is the Dormand-Prince 5(4) pair. Derivatives are those of the accepted steps, with
-    their sizes held fixed.
+    The method is the Dormand-Prince 5(4) pair. Derivatives are those of the accepted steps, whose
+    sizes suit the solution's derivatives as well as its values. A solve that is not `DONE` raises
+    `LoopError`, unless its `status` is used.
 
     Args:
         field: a JAX function or an Equinox module. `y` and `args` are any pytrees.
-        ts: the times to report, forwards or backwards. A step ends on each of them.
+        ts: the times to report, forwards or backwards. A step ends on each of them, and sees only
+            its own side, so the field may jump there.
         rtol, atol: each step's error is kept within `atol + rtol * |y|`, in root mean square.
         max_steps: the most steps to try between one time and the next.
-        on_cap: what running out of steps does, as in `g.loop`.
+        on_cap: what running out of steps, or blowing up, does, as in `g.loop`.
         save_every: the number of times between checkpoints.
         id: the id of the loop over `ts`.
     """
     check_tolerances(id or "runge_kutta", rtol=rtol, atol=atol)
+    check_counts(id or "runge_kutta", 1, max_steps=max_steps)
     problem = _Problem(field, args, rtol, atol)
-    start, times = g.call(_start_ode, problem, y0, ts).unpack(2)
+    start, direction, ts = g.call(_start_ode, problem, y0, ts).unpack(3)
 
     def runge_kutta(state: jp.Ref, target: jp.Ref) -> jp.Next:
+        state, inside = g.call(_depart, problem, direction, state, target).unpack(2)
+
         def steps(state: jp.Ref) -> jp.Next:
-            state, stop = g.call(_try_step, problem, state, target).unpack(2)
+            state, stop = g.call(_try_step, problem, direction, state, target, inside).unpack(2)
             return jp.Next(state, until=stop)
 
-        inner = g.loop(steps, state, max_steps, on_cap=on_cap, id=id and f"{id}.steps")
-        state, y = g.call(_arrive, inner.carry, inner.status).unpack(2)
-        return jp.Next(state, record=y)
+        inner = g.loop(steps, state, max_steps, on_cap="ignore", id=id and f"{id}.steps")
+        state, y = g.call(_arrive, inner.carry, target).unpack(2)
+        return jp.Next(state, record=y, status=state.status)
 
-    loop = g.loop(runge_kutta, start, over=times, save_every=save_every, id=id)
-    return ODESolution(loop.history, loop.carry.status, loop.carry.steps)
+    loop = g.loop(runge_kutta, start, over=ts, on_cap=on_cap, save_every=save_every, id=id)
+    return ODESolution(loop.history, loop.status, loop.carry.steps)
 
 
 def _checked(y0: Any, ts: Any) -> tuple[Any, jax.Array]:
@@ -145,62 +166,110 @@ def _checked(y0: Any, ts: Any) -> tuple[Any, jax.Array]:
 
 def _classical_step(problem: _Problem, y: Any, span: Any, index: jax.Array, steps: int) -> Any:
     h = (span[1] - span[0]) / steps
-    t = span[0] + index * h
+    t, inside = span[0] + index * h, _inside(*span)
 
     def moved(y: Any, size: jax.Array, slope: Any) -> Any:
         return jax.tree.map(lambda y, k: y + size.astype(y.real.dtype) * k, y, slope)
 
-    slopes = [_slope(problem, t, y)]
+    slopes = [_slope(problem, _within(t, inside), y)]
     for size in (h / 2, h / 2, h):
-        slopes.append(_slope(problem, t + size, moved(y, size, slopes[-1])))
+        slopes.append(_slope(problem, _within(t + size, inside), moved(y, size, slopes[-1])))
     return moved(y, h / 6, jax.tree.map(lambda a, b, c, d: a + 2 * (b + c) + d, *slopes))
 
 
-def _finish(y0: Any, later: Any, steps: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
-    ys = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), y0, later)
-    finite = jnp.array([jnp.isfinite(y[-1]).all() for y in jax.tree.leaves(ys)]).all()
-    return ys, jnp.where(finite, jnp.int32(jp.Status.DONE), jnp.int32(jp.Status.NAN)), steps
+def _prepend(y0: Any, later: Any) -> Any:
+    return jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), y0, later)
 
 
-def _start_ode(problem: _Problem, y0: Any, ts: Any) -> tuple[_State, jax.Array]:
+def _finiteness(y: Any) -> jax.Array:
+    return verdict(nan=~jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(y)]).all())
+
+
+def _inside(start: jax.Array, end: jax.Array) -> jax.Array:
+    """The earliest and latest times at which an interval reads the field: just within its ends."""
+    low, high = frozen((jnp.minimum(start, end), jnp.maximum(start, end)))
+    half = (high - low) / 2
+    margins = [jnp.minimum(_resolution(t, half), half) for t in (low, high)]
+    return jnp.stack([low + margins[0], high - margins[1]])
+
+
+def _within(t: jax.Array, inside: jax.Array) -> jax.Array:
+    """`t`, moved inside its interval, with the derivative that it had."""
+    return jnp.clip(frozen(t), inside[0], inside[1]) + (t - frozen(t))
+
+
+def _start_ode(problem: _Problem, y0: Any, ts: Any) -> tuple[_State, _probe.Direction, jax.Array]:
     y0, ts = _checked(y0, ts)
-    point = _Point(ts[0], y0, _slope(problem, ts[0], y0))
+    direction = _probe.direction(y0, (problem.field, problem.args))
+    slope = _slope(problem, ts[0], y0)
     # The first step changes y by about 1%, or is short if y or its slope gives no scale.
-    extent, speed = (_norm(problem, value, y0, y0) for value in (y0, point.slope))
+    extent, speed = (_norm(problem, value, y0, y0) for value in (y0, slope))
     size = jnp.where(jnp.minimum(extent, speed) > 1e-5, extent / speed / 100, jnp.ptp(ts) / 1e4)
     size = jnp.fmax(size.astype(ts.dtype), 100 * _resolution(ts[0], ts[-1]))
-    return _State(point, lax.stop_gradient(size), jnp.int32(0), jnp.int32(jp.Status.DONE)), ts
+    point = _Point(ts[0], y0, jax.tree.map(jnp.zeros_like, y0))
+    return (
+        _State(point, _probe.start(direction), frozen(size), jnp.int32(0), verdict()),
+        direction,
+        ts,
+    )
 
 
-def _try_step(problem: _Problem, state: _State, target: jax.Array) -> tuple[_State, jax.Array]:
+def _depart(
+    problem: _Problem, direction: _probe.Direction, state: _State, target: jax.Array
+) -> tuple[_State, jax.Array]:
+    """The state with its slopes on the side of `target`, and the inside of that interval."""
+    point, inside = state.point, _inside(state.point.t, target)
+    t = _within(point.t, inside)
+    slope = _slope(problem, t, point.y)
+    probed_slope = _probed_slope(frozen(problem), direction, t)
+    _, change = probed_slope(frozen(t), (frozen(point.y), state.probe.y))
+    probe = _probe.finite(state.probe._replace(slope=change), direction)
+    return state._replace(point=point._replace(slope=slope), probe=probe), inside
+
+
+def _try_step(
+    problem: _Problem,
+    direction: _probe.Direction,
+    state: _State,
+    target: jax.Array,
+    inside: jax.Array,
+) -> tuple[_State, jax.Array]:
     """One step towards `target`, taken or rejected, and whether to stop stepping."""
     t, running = state.point.t, state.status == jp.Status.DONE
     gap = target - t
     lands = abs(gap) <= state.size
     end = jnp.where(lands, target, t + jnp.where(gap < 0, -state.size, state.size))
-    point, error = _guarded_step((problem, state.point, jnp.where(running, end, t)))
-    taken = error <= 1
+    point, probe, error = _rehearse(*frozen((problem, direction, state, end, inside)))
+    taken = running & (error <= 1)
+    # A rejected step may have left the field's domain, and a zero cotangent times NaN is NaN.
+    # Its result is never used, so a step of no length is differentiated in its place.
+    point = _repeat((problem, state.point, jnp.where(taken, end, t), inside), point)
 
     factor = jnp.minimum(jnp.fmax(_SAFETY * error**-0.2, _MOST_SHRINK), _MOST_GROWTH)
-    size = lax.stop_gradient(jnp.minimum(state.size, abs(gap)) * factor.astype(t.dtype))
+    size = frozen(jnp.minimum(state.size, abs(gap)) * factor.astype(t.dtype))
     arrived = taken & lands
     size = jnp.where(arrived, jnp.maximum(size, state.size), size)  # It was cut short to land.
     stuck = running & ~arrived & ~(size > _resolution(t, target))
     status = jnp.where(stuck, jnp.int32(jp.Status.NAN), state.status)
     steps = state.steps + (running & (gap != 0))
-    state = _State(select(taken, point, state.point), size, steps, status)
-    return state, arrived | stuck | ~running
+    point, probe = select(taken, (point, probe), (state.point, state.probe))
+    return _State(point, probe, size, steps, status), arrived | stuck | ~running
 
 
-def _arrive(state: _State, loop_status: jax.Array) -> tuple[_State, Any]:
+def _arrive(state: _State, target: jax.Array) -> tuple[_State, Any]:
     """The state after an interval, and the value to report. The first failure stands."""
-    status = jnp.where(state.status == jp.Status.DONE, loop_status, state.status)
-    y = jax.tree.map(lambda y: jnp.where(status == jp.Status.DONE, y, jnp.nan), state.point.y)
+    is_short = state.point.t != target
+    status = jnp.where(state.status == jp.Status.DONE, verdict(capped=is_short), state.status)
+    # A product, so that a value that was not reached has no finite derivative either.
+    mark = jnp.where(status == jp.Status.DONE, 1, jnp.nan)
+    y = jax.tree.map(lambda y: y * mark.astype(y.real.dtype), state.point.y)
     return state._replace(status=status), y
 
 
-def _step(problem: _Problem, point: _Point, end: jax.Array) -> tuple[_Point, jax.Array]:
-    """The point at time `end`, and its error in tolerances: NaN if it is not finite."""
+def _step(
+    slope: Callable[[jax.Array, Any], Any], point: _Point, end: jax.Array, inside: jax.Array
+) -> tuple[_Point, Any]:
+    """The point at time `end`, and an estimate of its error."""
     h, slopes = end - point.t, [point.slope]
 
     def change(weights: Sequence[float]) -> Any:
@@ -212,29 +281,50 @@ def _step(problem: _Problem, point: _Point, end: jax.Array) -> tuple[_Point, jax
 
     for fraction, weights in _STAGES:
         y = jax.tree.map(jnp.add, point.y, change(weights))
-        slopes.append(_slope(problem, point.t + fraction * h, y))
-    return _Point(end, y, slopes[-1]), _norm(problem, change(_ERROR), point.y, y)
+        slopes.append(slope(_within(point.t + fraction * h, inside), y))
+    return _Point(end, y, slopes[-1]), change(_ERROR)
+
+
+def _rehearse(
+    problem: _Problem, direction: _probe.Direction, state: _State, end: jax.Array, inside: jax.Array
+) -> tuple[_Point, _probe.Probe, jax.Array]:
+    """A step of the solution and the probe, and its error in tolerances: NaN if not finite."""
+    (t, y, slope), probe = state.point, state.probe
+    both = _Point(t, (y, probe.y), (slope, probe.slope))
+    both, errors = _step(_probed_slope(problem, direction, t), both, end, inside)
+    point = _Point(end, both.y[0], both.slope[0])
+    probe = _probe.moved(probe, both.y[1], both.slope[1])
+    probed = _probe.error(errors[1], probe, direction, point.y, problem.rtol, problem.atol)
+    probed = jnp.where(abs(end - t) > _PROBE_RESOLUTION * _resolution(t, end), probed, 0)
+    error = jnp.maximum(_norm(problem, errors[0], y, point.y), probed)
+    return point, _probe.finite(probe, direction), error
 
 
 @eqx.filter_custom_jvp
-def _guarded_step(operands: tuple[_Problem, _Point, jax.Array]) -> tuple[_Point, jax.Array]:
-    """`_step`, with a derivative that stays finite when the step is rejected."""
-    return _step(*operands)
+def _repeat(operands: tuple[_Problem, _Point, jax.Array, jax.Array], found: _Point) -> _Point:
+    """`found`, the result of a step that is known already, with that step's derivative."""
+    return found
 
 
-@_guarded_step.def_jvp
-def _guarded_step_jvp(primals: Any, tangents: Any) -> Any:
-    # A rejected step may have left the field's domain, and a zero cotangent times NaN is NaN.
-    # Its result is never used, so a step of no length is differentiated in its place.
-    _, error = _step(*primals[0])
+@_repeat.def_jvp
+def _repeat_jvp(primals: Any, tangents: Any) -> Any:
+    def step(operands: tuple[_Problem, _Point, jax.Array, jax.Array]) -> _Point:
+        problem, *rest = operands
+        return _step(partial(_slope, problem), *rest)[0]
 
-    def safe_step(operands: tuple[_Problem, _Point, jax.Array]) -> _Point:
-        problem, point, end = operands
-        return _step(problem, point, jnp.where(error <= 1, end, point.t))[0]
+    point, tangent = eqx.filter_jvp(step, primals[:1], tangents[:1])
+    return _repeat(*primals), eqx.combine(tangent, jax.tree.map(jnp.zeros_like, point))
 
-    point, tangent = eqx.filter_jvp(safe_step, primals, tangents)
-    tangent = eqx.combine(tangent, jax.tree.map(jnp.zeros_like, point))
-    return (point, error), (tangent, jnp.zeros_like(error))
+
+def _probed_slope(
+    problem: _Problem, direction: _probe.Direction, t: jax.Array
+) -> Callable[..., Any]:
+    """The field of the pair of the solution and its probe."""
+
+    def slope(t: jax.Array, y: Any, parameters: Any) -> Any:
+        return _slope(_Problem(*parameters), t, y)
+
+    return _probe.extend(slope, (problem.field, problem.args), direction, t)
 
 
 def _slope(problem: _Problem, t: jax.Array, y: Any) -> Any:
@@ -256,7 +346,7 @@ def _slope(problem: _Problem, t: jax.Array, y: Any) -> Any:
 
 def _norm(problem: _Problem, value: Any, before: Any, after: Any) -> jax.Array:
     """The root mean square of `value`, in tolerances; NaN unless `after` is finite."""
-    rtol, atol, *trees = lax.stop_gradient((problem.rtol, problem.atol, value, before, after))
+    rtol, atol, *trees = frozen((problem.rtol, problem.atol, value, before, after))
 
     def squares(value: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
         scale = atol + rtol * jnp.maximum(abs(before), abs(after))

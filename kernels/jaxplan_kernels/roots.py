@@ -8,14 +8,18 @@ import jax
 import jax.numpy as jnp
 
 import jaxplan as jp
+from jaxplan_kernels import _settling
 from jaxplan_kernels._common import (
     OnCap,
     check_tolerances,
     frozen,
     inexact,
     linearise,
+    positive,
+    product,
     ravel,
     unravel,
+    verdict,
     with_derivative,
 )
 
@@ -36,6 +40,8 @@ class _Newton(NamedTuple):
     trial: jax.Array
     base: jax.Array  # The best point so far.
     norm: jax.Array  # Of the residuals at `base`.
+    is_whole: jax.Array  # Whether `trial` is a whole Newton step from `base`.
+    change: jax.Array  # In the residuals along that step, by the Jacobian at `base`.
 
 
 def fixed_point(
@@ -46,36 +52,39 @@ def fixed_point(
     rtol: float | jp.Ref | None = None,
     atol: float | jp.Ref | None = None,
     max_iterations: int = 10_000,
-    on_cap: OnCap = "warn",
+    on_cap: OnCap = None,
     save_every: int | None = None,
     id: str | None = None,
 ) -> Solution:
     """Solve `x = update(x)` by repeating `update` from `x0`.
 
+    A solve that is not `DONE` raises `LoopError`, unless its `status` is used.
+
     Args:
         update: builds a subgraph from a ref like `x0` to a value like it.
         x0: a pytree of real or complex arrays.
-        rtol, atol: stop once no element moves by more than `atol + rtol * |x|`. Each defaults to
-            the precision's epsilon to the power 3/4.
+        rtol, atol: stop once each element is within `atol + rtol * |x|` of its limit, judging by
+            how its steps shrink. `rtol` defaults to the precision's epsilon to the power 3/4,
+            and `atol` to what rounding leaves.
         max_iterations, on_cap, save_every, id: as in `g.loop`.
     """
     check_tolerances(id or "fixed_point", rtol=rtol, atol=atol)
 
-    def fixed_point(x: jp.Ref) -> jp.Next:
-        new = update(x)
-        return jp.Next(new, until=g.call(_is_settled, x, new, rtol, atol, 3 / 4))
+    def fixed_point(carry: Any) -> jp.Next:
+        x, window = carry
+        new, window, stop = g.call(_watch, window, x, update(x), rtol, atol).unpack(3)
+        return jp.Next((new, window), until=stop)
 
-    start = g.call(inexact, x0)
     loop = g.loop(
         fixed_point,
-        start,
+        g.call(_start_iteration, x0).unpack(2),
         max_iterations,
         gradient="implicit",
         on_cap=on_cap,
         save_every=save_every,
         id=id,
     )
-    return Solution(loop.carry, loop.status, loop.iterations)
+    return Solution(loop.carry[0], loop.status, loop.iterations)
 
 
 def newton(
@@ -85,27 +94,31 @@ def newton(
     *,
     rtol: float | jp.Ref | None = None,
     atol: float | jp.Ref | None = None,
-    max_iterations: int = 200,
-    on_cap: OnCap = "warn",
+    max_iterations: int = 1000,
+    on_cap: OnCap = None,
     save_every: int | None = None,
     id: str | None = None,
 ) -> Solution:
     """Solve `residuals(x) = 0` by Newton's method, halving each step until the residuals fall.
 
+    A point where they are not finite, or where a loop in `residuals` ends unfinished, is a
+    rejected step. A solve that is not `DONE` raises `LoopError`, unless its `status` is used.
+
     Args:
         residuals: builds a subgraph from a ref like `x0` to as many numbers as `x0` has. It is
             differentiated in forward mode.
         x0: a pytree of real arrays.
-        rtol, atol: stop after a step that moves no element by more than `atol + rtol * |x|`. The
-            error left is about that step's square, so each defaults to the root of epsilon.
+        rtol, atol: stop once each element is within `atol + rtol * |x|` of the root, judging by
+            how its steps shrink. One more step is then taken, which about squares the error, so
+            `rtol` defaults to the root of epsilon. `atol` defaults to what rounding leaves.
         max_iterations, on_cap, save_every, id: as in `g.loop`.
     """
     check_tolerances(id or "newton", rtol=rtol, atol=atol)
 
     def newton(state: jp.Ref) -> jp.Next:
         jacobian, vector = linearise(g, residuals, state.trial, x0)
-        state, stop = g.call(_newton_step, state, jacobian, vector, rtol, atol).unpack(2)
-        return jp.Next(state, until=stop)
+        state, stop, status = g.call(_newton_step, state, jacobian, vector, rtol, atol).unpack(3)
+        return jp.Next(state, until=stop, status=status)
 
     start = g.call(_start_newton, x0)
     loop = g.loop(
@@ -120,14 +133,23 @@ def newton(
     return Solution(g.call(unravel, loop.carry.trial, x0), loop.status, loop.iterations)
 
 
+def _start_iteration(x0: Any) -> tuple[Any, _settling.Window]:
+    x = inexact(x0)
+    return x, _settling.start(x)
+
+
+def _watch(window: _settling.Window, old: Any, new: Any, rtol: Any, atol: Any) -> Any:
+    return new, *_settling.watch(window, old, new, rtol, atol)
+
+
 def _start_newton(x0: Any) -> _Newton:
     x = ravel(x0)
-    return _Newton(x, x, jnp.full((), jnp.inf, x.dtype))
+    return _Newton(x, x, jnp.full((), jnp.inf, x.dtype), jnp.bool_(False), jnp.zeros_like(x))
 
 
 def _newton_step(
     state: _Newton, jacobian: jax.Array, vector: jax.Array, rtol: Any, atol: Any
-) -> tuple[_Newton, jax.Array]:
+) -> tuple[_Newton, jax.Array, jax.Array]:
     x = state.trial
     if vector.size != x.size:
         raise ValueError(
@@ -135,21 +157,53 @@ def _newton_step(
             "one for each; levenberg_marquardt takes any number"
         )
     jacobian, vector = frozen(jacobian.astype(x.dtype)), vector.astype(x.dtype)
-    target, norm = x - jnp.linalg.solve(jacobian, vector), abs(vector).max()
-    exact = (vector == 0).all()  # A root is a root, even where the Jacobian is singular.
-    usable = jnp.isfinite(target).all() & jnp.isfinite(jacobian).all()
-    stop = exact | (usable & _is_settled(x, target, rtol, atol, 1 / 2))
-    taken = stop | (usable & (norm < state.norm))
+    step = -jnp.linalg.solve(jacobian, vector)
+    state, stop, status = _choose_trial(*frozen((state, jacobian, vector, step, rtol, atol)))
+    return state._replace(trial=with_derivative(state.trial, x + step)), stop, status
+
+
+def _choose_trial(
+    state: _Newton, jacobian: jax.Array, vector: jax.Array, step: jax.Array, rtol: Any, atol: Any
+) -> tuple[_Newton, jax.Array, jax.Array]:
+    x, info = state.trial, jnp.finfo(vector.dtype)
+    usable = jnp.isfinite(x + step).all() & jnp.isfinite(jacobian).all()
+    # A root is a root, even where the Jacobian is singular; but exp(-x) only underflows to 0.
+    faded = ~usable & (state.norm < info.tiny / info.eps)
+    exact = (vector == 0).all() & ~faded
+    solved = exact | (usable & _is_near(state, jacobian, step, rtol, atol))
+    # Rounding in the equations that are solved must not hide the progress of the others.
+    norm = jnp.maximum(abs(vector) - info.eps**0.75 * product(abs(jacobian), abs(x)), 0).max()
+    taken = solved | (usable & ((norm < state.norm) | (norm == 0)))
     stranded = ~taken & jnp.isinf(state.norm)  # The start gives no step, and there is no way back.
-    trial = jnp.select([exact, taken, stranded], [x, target, x * jnp.nan], (x + state.base) / 2)
-    base, norm = frozen((jnp.where(taken, x, state.base), jnp.where(taken, norm, state.norm)))
-    return _Newton(with_derivative(frozen(trial), target), base, norm), stop | stranded
+    trial = jnp.select([exact, taken, stranded], [x, x + step, x * jnp.nan], (x + state.base) / 2)
+    onward = taken & ~solved
+    state = _Newton(
+        trial,
+        jnp.where(onward, x, state.base),
+        jnp.where(onward, norm, state.norm),
+        onward,
+        jnp.where(onward, product(jacobian, trial - x), 0),
+    )
+    return state, jnp.where(solved, True, stranded), verdict(nan=stranded)
 
 
-def _is_settled(before: Any, after: Any, rtol: Any, atol: Any, power: float) -> jax.Array:
-    def is_settled(old: jax.Array, new: jax.Array) -> jax.Array:
-        default = jnp.finfo(old.dtype).eps ** power
-        relative, absolute = (default if tol is None else tol for tol in (rtol, atol))
-        return (abs(new - old) <= absolute + relative * abs(old)).all()
+def _is_near(
+    state: _Newton, jacobian: jax.Array, step: jax.Array, rtol: Any, atol: Any
+) -> jax.Array:
+    """Whether the root is within the tolerance. A short step alone does not show that there is one.
 
-    return jnp.array(jax.tree.leaves(jax.tree.map(is_settled, before, after))).all()
+    Either the steps shrink, so that their sum is bounded. Or the equations were linear along the
+    last step, which then solved them, so that this step is only rounding.
+    """
+    x, eps = state.trial, jnp.finfo(step.dtype).eps
+    rtol = jnp.sqrt(eps) if rtol is None else rtol
+    tolerance = rtol * abs(x) + (0 if atol is None else atol)
+    last = x - state.base
+    shrinkage = jnp.where(last == 0, 0, 1 - abs(step) / positive(abs(last)))
+    shrinks = abs(step) <= jnp.maximum(tolerance * shrinkage, eps * abs(x))
+
+    bend = abs(product(jacobian, last) - state.change)
+    is_linear = (bend <= jnp.sqrt(eps) * product(abs(jacobian), abs(last))).all()
+    if atol is None:  # An unknown whose root is 0 has the rounding of what it is added to.
+        tolerance = jnp.maximum(rtol * abs(x).max(), eps**0.75)
+    return state.is_whole & (shrinks.all() | (is_linear & (abs(step) <= tolerance).all()))
