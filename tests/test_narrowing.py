@@ -73,7 +73,14 @@ def test_a_scalar_that_does_not_fit_is_an_error(number):
 
 @pytest.mark.parametrize(
     ("good", "bad"),
-    [(1.0, 2e40), (np.ones(2), MISFITS["overflows"]), (np.ma.array([1.0] * 3), MISFITS["masked"])],
+    [
+        (1.0, 2e40),
+        (1.0, 1e-60),
+        (np.float64(1), np.float64(2e40)),
+        (np.ones(2), MISFITS["overflows"]),
+        (np.ma.array([1.0] * 3), MISFITS["masked"]),
+        (np.ma.ones(3, np.float32), MISFITS["masked"].astype(np.float32)),
+    ],
 )
 def test_an_input_is_checked_on_every_call(good, bad):
     g = jp.Graph()
@@ -145,6 +152,30 @@ def test_64_bits_go_unchanged_from_host_code_to_host_code(way, tmp_path):
         assert outputs["y"].tolist() == [10, 10]
 
 
+def test_a_loop_that_resumes_from_a_checkpoint_keeps_64_bits(tmp_path):
+    def body(now):
+        later = g.call(host(lambda now: float(now) + 10), now)
+        return jp.Next(later, record=later)
+
+    g = jp.Graph()
+    times = g.loop(body, g.call(host(lambda: TIMES[0])), 3, save_every=2).history
+    g.output(y=g.call(host(np.diff), times))
+    for _ in range(2):
+        assert jp.compile(g).run({}, tmp_path, "run").outputs["y"].tolist() == [10, 10]
+
+
+def test_a_chunk_that_rounds_to_zero_beside_others_is_no_error():
+    def build(g):
+        return g.stream(g.input("x", host=True), [same, jnp.abs], 1).output
+
+    for run in runs(build, x=np.array([1.0, 1e-60])):
+        assert run().tolist() == [1, 0]
+
+
 def test_a_python_float_from_host_code_takes_the_precision_of_what_it_meets():
     for run in runs(lambda g: g.call(host(lambda: 0.5)) * jnp.ones(1, jnp.bfloat16)):
+        assert run().dtype == jnp.bfloat16
+    for run in runs(
+        lambda g: g.loop(lambda _: g.call(host(lambda: 0.5)), jnp.bfloat16(1), 2).carry
+    ):
         assert run().dtype == jnp.bfloat16

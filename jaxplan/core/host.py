@@ -37,6 +37,10 @@ def to_host(value: Any) -> Any:
     return jax.tree.map(to_host, value, is_leaf=lambda item: item is not value)
 
 
+def to_jax_unless_wide(literal: Any) -> Any:
+    return literal if is_wide(literal) else to_jax(literal)
+
+
 def keep_wide(tree: Any, what: str = "a value", node: str | None = None) -> Any:
     """`normalise(tree)`, except that 64-bit values stay in NumPy until the device needs them."""
 

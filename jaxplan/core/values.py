@@ -80,12 +80,23 @@ def to_jax(leaf: Any, what: str = "a value", node: str | None = None) -> jax.Arr
     return jnp.array(narrowed)  # A copy: on CPU, `asarray` may alias a buffer that is refilled.
 
 
-def narrow_wide(tree: Any, node: str, role: str = "the value") -> Any:
-    """`tree` with JAX arrays for the 64-bit values that host code gave."""
+def narrow_wide(tree: Any, what: str, node: str, is_part: bool = False) -> Any:
+    """`tree` with JAX arrays for the 64-bit values that host code gave. The rest is `narrow`'s."""
+
+    def put(leaf: Any) -> jax.Array:
+        narrowed = narrow(leaf, what=what, node=node, is_part=is_part)
+        return jax.device_put(narrowed.item() if isinstance(leaf, HostFloat) else narrowed)
+
     if not any(map(is_wide, jax.tree.leaves(tree))):
         return tree
-    what = f"{role} of node {node!r}"
-    return jax.tree.map(lambda leaf: to_jax(leaf, what, node) if is_wide(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: put(leaf) if is_wide(leaf) else leaf, tree)
+
+
+def stand_in(leaf: Any) -> Any:
+    """`leaf`, or for a 64-bit value from host code, zeros of the type it has on the device."""
+    if isinstance(leaf, HostFloat):
+        return to_jax(0.0)
+    return np.zeros(leaf.shape, jax.typeof(leaf).dtype) if is_wide(leaf) else leaf
 
 
 def weaken(value: Any) -> Any:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxplan.control.setting import SETTING
+from jaxplan.core.narrowing import DoesNotFit, narrow
 from jaxplan.core.values import flatten, is_array, is_number, split, static_key
 from jaxplan.lowering.cache import CACHE
 from jaxplan.lowering.region import Prepared
@@ -73,9 +74,24 @@ def _host_converter(given: Any, shape: tuple[int, ...], dtype: np.dtype) -> Conv
     source = np.asarray(given).dtype
     if type(given) is int or (dtype.kind in "iu" and source != dtype):
         return None  # Whether it fits depends on its value.
+    if type(given) is float and dtype in (np.float32, np.float64):
+        low, high = float(np.finfo(dtype).tiny), float(np.finfo(dtype).max)
+        return lambda x: (
+            (np.asarray(x, dtype),) if low <= abs(x) <= high or not x else _checked(x, dtype)
+        )
     if is_number(given):
-        return lambda x: (np.asarray(x, dtype),)
-    return lambda x: (np.asarray(x, dtype),) if x.shape == shape and x.dtype == source else None
+        return lambda x: _checked(x, dtype)
+    if source == dtype and not isinstance(given, np.ma.MaskedArray):
+        return lambda x: (np.asarray(x),) if x.shape == shape and x.dtype == source else None
+    return lambda x: _checked(x, dtype) if x.shape == shape and x.dtype == source else None
+
+
+def _checked(value: Any, dtype: np.dtype) -> Sequence[Any] | None:
+    """None for a value that does not fit, so that the full check reports it by its input's name."""
+    try:
+        return (np.asarray(narrow(value, dtype)),)
+    except DoesNotFit:
+        return None
 
 
 class Shortcut:

@@ -3,11 +3,18 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxplan.core.errors import LoopError
 from jaxplan.core.narrowing import is_wide
-from jaxplan.core.values import describe, is_array, is_number, leaf_names, static_key, to_jax
+from jaxplan.core.values import (
+    describe,
+    is_array,
+    is_number,
+    leaf_names,
+    stand_in,
+    static_key,
+    to_jax,
+)
 from jaxplan.graph.bindings import kind_of
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.rules import carry_mismatch
@@ -34,10 +41,11 @@ def _reconcile_leaf(old: Any, new: Any, may_reshape: bool) -> tuple[Any, Any] | 
     if not all(is_array(leaf) or is_number(leaf) for leaf in (old, new)):
         return None
     if is_wide(old) or is_wide(new):  # Host code gave it, and may get it back.
-        likes = (jnp.zeros(x.shape, jax.typeof(x).dtype) if is_wide(x) else x for x in (old, new))
-        if (pair := _reconcile_leaf(next(likes), next(likes), may_reshape)) is None:
+        if (pair := _reconcile_leaf(stand_in(old), stand_in(new), may_reshape)) is None:
             return None
-        return old if is_wide(old) else pair[0], new if is_wide(new) else pair[1]
+        if is_wide(new) and jax.typeof(new).dtype == pair[1].dtype:
+            return old if is_wide(old) else pair[0], new
+        return old if is_wide(old) else pair[0], _as(pair[1], new)
     old, new = to_jax(old), to_jax(new)
     if old.shape != new.shape and not may_reshape:
         return None
@@ -51,6 +59,10 @@ def _reconcile_leaf(old: Any, new: Any, may_reshape: bool) -> tuple[Any, Any] | 
     if old_is_weak and kind_of(old.dtype) <= kind_of(new.dtype):
         return old.astype(new.dtype), new
     return None
+
+
+def _as(like: Any, leaf: Any) -> Any:
+    return to_jax(leaf).astype(like.dtype) if is_wide(leaf) else like
 
 
 def _structure_mismatch(node: Loop, before: Any, after: Any) -> LoopError:

@@ -14,11 +14,11 @@ from jaxplan.compiler.effects import find_effects, resolve_kernels
 from jaxplan.compiler.statuses import settle_caps
 from jaxplan.core.blindness import is_blind
 from jaxplan.core.errors import ChildFailure, HandoffError, KernelExecutionFailed
-from jaxplan.core.host import child_seeds, to_host
+from jaxplan.core.host import child_seeds, keep_wide, to_host, to_jax_unless_wide
 from jaxplan.core.keys import derive_key, salt
 from jaxplan.core.requests import Child, Goto, check_depth, child_failed, handoff_number
 from jaxplan.core.status import NAN_CHECK_EVERY, Unfinished
-from jaxplan.core.values import normalise, split, to_jax
+from jaxplan.core.values import narrow_wide, normalise, split, to_jax
 from jaxplan.graph import operations, rules
 from jaxplan.graph.bindings import Bindings, Bound, bind
 from jaxplan.graph.builder import Graph, definition
@@ -42,7 +42,7 @@ from jaxplan.graph.nodes import (
     Stream,
 )
 from jaxplan.graph.results import LoopResult
-from jaxplan.graph.sources import read_source
+from jaxplan.graph.sources import is_host_stage, read_source
 from jaxplan.graph.template import Template
 from jaxplan.graph.walk import ancestors
 from jaxplan.reference import streams
@@ -77,7 +77,8 @@ def _execute(
         d.id: normalise(bound.values[d.id]) for d in written.inputs if not d.host
     }
     frame = _Frame(registry, effectful, written.inputs, bound.seed, values, depth)
-    return dict(zip(written.outputs, frame.run(written.body), strict=True))
+    outputs = zip(written.outputs, frame.run(written.body), strict=True)
+    return {name: normalise(value, f"output {name!r}", name) for name, value in outputs}
 
 
 class _Place(NamedTuple):
@@ -103,6 +104,8 @@ class _Frame:
     position: tuple[_Place, ...] = ()
     types_only: bool = False
     """Values are abstract: a loop or a map takes one turn, and a branch its first arm."""
+    on_host: bool = True
+    """No pure node encloses this, so 64-bit values pass between pieces of host code unchanged."""
 
     def at(self, node: Loop | Map, number: int) -> "_Frame":
         return replace(self, position=(*self.position, _Place(node, number)))
@@ -115,14 +118,29 @@ class _Frame:
         for param, operand in zip(body.params, operands, strict=True):
             self.values.update(param.match(operand))
         for node in body.nodes:
+            frame = self if node.id in self.effectful else replace(self, on_host=False)
             if isinstance(node, Stream):
-                self.values[node.id] = self.stream(node)
-                continue
-            args = [arg.fill(self.values, to_jax) for arg in node.args]
+                self.values[node.id] = frame.stream(node)
+            else:
+                self.values[node.id] = frame.evaluate(node, frame.arguments(node))
+        return [self.held(result) for result in body.results]
+
+    def arguments(self, node: Node) -> list[Any]:
+        if isinstance(node, Step) or (
+            isinstance(node, Call) and self.registry.resolve(node.kernel, node.id).host
+        ):
+            return [arg.fill_wide(self.values) for arg in node.args]
+        if node.bodies:
             # A ref may give a Python number (`x.ndim`), which is data wherever no kernel takes it.
-            args = normalise(args) if node.bodies and not isinstance(node, Step) else args
-            self.values[node.id] = self.evaluate(node, args)
-        return [normalise(result.fill(self.values, to_jax)) for result in body.results]
+            return [self.held(arg) for arg in node.args]
+        args = [arg.fill(self.values, to_jax) for arg in node.args]
+        return narrow_wide(args, f"an argument of node {node.id!r}", node.id)
+
+    def held(self, template: Template) -> Any:
+        """A value on its way into or out of a body."""
+        if self.on_host:
+            return keep_wide(template.fill(self.values, to_jax_unless_wide))
+        return normalise(template.fill(self.values, to_jax))
 
     def evaluate(self, node: Node, args: Sequence[Any]) -> Any:
         match node:
@@ -146,7 +164,7 @@ class _Frame:
             case Step():
                 return self.step(node, *args)
             case Remote():
-                return self.run(node.body, *args)[0]
+                return normalise(self.run(node.body, *normalise(args))[0])
         raise NotImplementedError(type(node))
 
     def index(self, node: Index, operand: Any, arrays: Sequence[Any]) -> Any:
@@ -162,12 +180,12 @@ class _Frame:
             return operations.call_kernel(node.id, kernel, args, kwargs)
         with operations.blame(node.id, f"kernel {kernel.name!r}"), as_effect():
             args, kwargs = to_host(operations.stop_gradient((args, kwargs)))
-            return normalise(completed(kernel.fn(*args, **kwargs)))
+            return keep_wide(completed(kernel.fn(*args, **kwargs)), "its result")
 
     def step(self, node: Step, args: Any) -> Any:
         result = run_step(node, args, partial(self.admit, node.id))
         with operations.blame(node.id, "what its step returned"):
-            value = normalise(result.value if isinstance(result, Goto) else result)
+            value = keep_wide(result.value if isinstance(result, Goto) else result)
         if isinstance(result, Goto):
             labels = [str(body.label) for body in node.bodies]
             (value,) = self.run(node.bodies[handoff_number(node.id, labels, result)], value)
@@ -189,12 +207,15 @@ class _Frame:
             chunks = list(read_source(node, self.inputs, self.values))
         else:
             chunks = streams.cut(node, normalise(node.args[0].fill(self.values, to_jax)))
-        states = normalise([init.fill(self.values, to_jax) for init in node.args[1:]])
+        states = [
+            self.held(init) if is_host_stage(node, i) else normalise(self.held(init))
+            for i, init in enumerate(node.args[1:])
+        ]
         is_pure = self.effectful.isdisjoint(body.nodes[0].id for body in node.bodies)
         return streams.stream(node, chunks, states, self.run, is_pure)
 
     def branch(self, node: Branch, selector: Any, operand: Any) -> Any:
-        rules.check_selector(node, selector)
+        rules.check_selector(node, selector := normalise(selector))
         arm = node.bodies[0] if self.types_only else self.choose(node, selector)
         return self.run(arm, operand)[0]
 

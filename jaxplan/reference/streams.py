@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxplan.core.host import keep_wide
-from jaxplan.core.values import normalise, split
+from jaxplan.core.values import narrow_wide, normalise, split
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Body, Stream
 from jaxplan.graph.results import StreamResult
+from jaxplan.graph.sources import is_host_stage
 from jaxplan.reference.carry import reconcile
 
 RunBody = Callable[[Body, Any, Any], list[Any]]
@@ -34,6 +35,8 @@ def stream(
         states = list(states)
         for i in stages:
             call: Any = node.stage(i)
+            if not is_host_stage(node, i):
+                chunk = narrow_wide(chunk, f"a chunk of stream {node.id!r}", node.id, is_part=True)
             retyped = True
             while retyped:  # A compiled stream has one type from its first chunk on.
                 after, out = rules.stage_result(node, i, run(node.bodies[i], states[i], chunk)[0])

@@ -11,10 +11,11 @@ from jaxplan.shell.batch import ChildBatch, check_size
 from jaxplan.shell.effects import Failure
 from jaxplan.shell.place import Place
 from jaxplan.shell.rows import rows_of, stack
+from jaxplan.shell.wide import read_held
 
 
 def run_branch(node: Branch, place: Place) -> Any:
-    selector, operand = normalise([place.read(arg) for arg in node.args])
+    selector, operand = normalise(place.read(node.args[0])), read_held(place, node.args[1])
     rules.check_selector(node, selector)
     label = selector = selector if isinstance(selector, str) else selector.item()
     if isinstance(selector, bool):
@@ -28,7 +29,7 @@ def run_branch(node: Branch, place: Place) -> Any:
 
 
 def run_map(node: Map, place: Place) -> Any:
-    xs = normalise(place.read(node.args[0]))
+    xs = read_held(place, node.args[0])
     count = rules.row_count(node.id, xs, "xs")
     check_size(node.id, count)
     row = rows_of(xs)

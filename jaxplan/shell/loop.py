@@ -6,15 +6,9 @@ import jax
 import numpy as np
 
 from jaxplan.core.host import to_host
+from jaxplan.core.narrowing import is_wide
 from jaxplan.core.status import NAN_CHECK_EVERY, Status, Unfinished
-from jaxplan.core.values import (
-    describe,
-    flatten,
-    is_array,
-    leaf_names,
-    normalise,
-    split,
-)
+from jaxplan.core.values import describe, flatten, is_array, leaf_names, split, stand_in
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.results import LoopResult
@@ -23,11 +17,12 @@ from jaxplan.lowering.region import describe_place
 from jaxplan.shell.place import Place
 from jaxplan.shell.rows import rows_of, stack
 from jaxplan.shell.segments import column_names, misfit
+from jaxplan.shell.wide import hold, read_held
 from jaxplan.store.checkpoints import Records, joined
 
 
 def run_loop(node: Loop, place: Place) -> LoopResult:
-    init, over = normalise([place.read(arg) for arg in node.args])
+    init, over = (read_held(place, arg) for arg in node.args)
     limit, row = rules.pass_limit(node, over), rows_of(over)
     progress = _Progress(node, place, limit)
     passes, given = progress.resume(init)
@@ -72,20 +67,21 @@ def run_loop(node: Loop, place: Place) -> LoopResult:
         place.report_cap(Unfinished(node.id, warns=node.on_cap == "warn"))
     if why and node.on_cap == "nan":
         carry, history = rules.spoilt((carry, history), True)
-    return normalise(LoopResult(carry, np.int32(passes), np.int32(status), history, mask))
+    return hold(place, LoopResult(carry, np.int32(passes), np.int32(status), history, mask))
 
 
 def _reconcile(node: Loop, before: Any, after: Any) -> tuple[Any, Any]:
     """`after` in the carry's types, which may change shape; and as the next pass takes it.
 
     As on the device, a leaf that started as a Python number goes into every pass weakly typed,
-    unless its dtype changes. So the second pass compiles nothing.
+    unless its dtype changes. So the second pass compiles nothing. A 64-bit value from host code
+    stays as it is, if the carry has the dtype that it would be narrowed to.
     """
     (olds, structure), (news, found) = flatten(before), flatten(after)
     if structure != found:
         raise rules.carry_mismatch(node, "the carry", str(structure), str(found))
     carry, given = list(news), list(news)
-    for i, (old, new) in enumerate(zip(olds, news, strict=True)):
+    for i, (old, new) in enumerate(zip(map(stand_in, olds), map(stand_in, news), strict=True)):
         if is_array(old) and is_array(new) and jax.typeof(old) == jax.typeof(new):
             continue
         was, now = unify.leaf_type(old), unify.leaf_type(new)
@@ -96,11 +92,15 @@ def _reconcile(node: Loop, before: Any, after: Any) -> tuple[Any, Any]:
         except unify.Disagreement:
             name = leaf_names(before, "carry")[i]
             raise rules.carry_mismatch(node, name, describe(old), describe(new)) from None
-        if unify.is_type(common):
-            carry[i] = given[i] = unify.cast(new, common)
+        if unify.is_type(common) and not (is_wide(news[i]) and now.dtype == common.dtype):
+            carry[i] = given[i] = unify.cast(news[i], common)
             if unify.is_type(was) and was.dtype == common.dtype:
-                given[i] = unify.cast(new, was)
+                given[i] = unify.cast(news[i], was)
     return structure.unflatten(carry), structure.unflatten(given)
+
+
+def _stored(leaf: Any) -> Any:
+    return np.asarray(leaf) if is_wide(leaf) else leaf if is_array(leaf) else None
 
 
 class _Progress:
@@ -150,7 +150,7 @@ class _Progress:
             added["pass"] = np.arange(first, len(records)) * node.record_every
             added |= zip(column_names(skeleton), to_host(data), strict=True)
         if self._saved:
-            leaves = [x if is_array(x) else None for x in jax.tree.leaves(before)]
+            leaves = [_stored(x) for x in jax.tree.leaves(before)]
             self._saved.save(passes, (leaves, list(map(str, place.session.capped))), added)
         self._passes = passes
         message = f"loop {node.id!r} has taken {passes} passes"

@@ -54,8 +54,6 @@ class Session:
     journal: Journal | None = None
     on_event: Callable[[Event], object] | None = None
     allow_code_change: bool = False
-    is_named: bool = True
-    """False if its id is the default, which programs that capture other objects may share."""
     events: list[Event] = field(default_factory=list)
     capped: dict[str, None] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxplan.core.narrowing import is_wide, narrow
-from jaxplan.core.values import flatten, is_array, normalise
+from jaxplan.core.values import flatten, is_array, narrow_wide, normalise
 from jaxplan.graph import rules
 from jaxplan.graph.nodes import Stream
 from jaxplan.graph.sources import is_host_stage
@@ -113,6 +113,7 @@ class Stages:
             )
             inner = inner if weak is None else OneChunk(**vars(inner), weak=weak)
             known[part, weak] = Stretch.giving([inner], [node.id], False)
+        chunk = narrow_wide(chunk, f"a chunk of stream {node.id!r}", node.id, is_part=True)
         values = ChainMap({_GIVEN: [chunk, *self.states[own]]}, self._place.values)
         return known[part, weak].prepare(values, None)
 

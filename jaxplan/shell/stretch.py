@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxplan.core.blindness import is_blind
+from jaxplan.core.values import narrow_wide
 from jaxplan.graph import nodes
 from jaxplan.graph.template import Leaf, Template, Use
 from jaxplan.graph.walk import free_uses, rewrite
@@ -52,7 +53,9 @@ class Stretch:
         if depths not in self._regions:
             self._regions.setdefault(depths, self._region(depths))
         region, places = self._regions[depths]
-        return region.prepare([parts[i][0] for i in places], seed, list(map(np.int32, position)))
+        taken = ((parts[i][0], self._uses[i].node) for i in places)
+        given = [narrow_wide(part, f"the value of node {id!r}", id) for part, id in taken]
+        return region.prepare(given, seed, list(map(np.int32, position)))
 
     def _region(self, depths: tuple[int, ...]) -> tuple[Region, list[int]]:
         inputs: dict[str, int] = {}

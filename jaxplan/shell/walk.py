@@ -15,7 +15,7 @@ from jaxplan.shell.steps import run_step
 from jaxplan.shell.stream import run_stream
 from jaxplan.shell.stretch import Stretch
 from jaxplan.shell.threads import Scope, Suspended, gather
-from jaxplan.shell.wide import hold, read_wide
+from jaxplan.shell.wide import read_held
 
 
 def walk(place: Place, body: nodes.Body) -> list[Any]:
@@ -28,7 +28,7 @@ def walk(place: Place, body: nodes.Body) -> list[Any]:
     if body is place.script.definition.body:
         outputs = zip(place.script.definition.outputs, body.results, strict=True)
         return [normalise(place.read(out), f"output {name!r}", name) for name, out in outputs]
-    return [hold(place, read_wide(place, result)) for result in body.results]
+    return [read_held(place, result) for result in body.results]
 
 
 def _follow(place: Place, schedule: Schedule) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxplan.core.host import keep_wide
+from jaxplan.core.host import keep_wide, to_jax_unless_wide
 from jaxplan.core.values import normalise
 from jaxplan.graph.template import Template
 from jaxplan.shell.place import Place
@@ -23,5 +23,12 @@ def hold(place: Place, tree: Any, what: str = "a value", node: str | None = None
 
 
 def read_wide(place: Place, template: Template) -> Any:
-    """`place.read(template)`, for host code or for a body that has some."""
+    """`place.read(template)`, for host code."""
     return template.fill_wide(place.values) if keeps_wide(place) else place.read(template)
+
+
+def read_held(place: Place, template: Template) -> Any:
+    """`place.read(template)`, on its way into or out of a body that has host code."""
+    if keeps_wide(place):
+        return keep_wide(template.fill(place.values, to_jax_unless_wide))
+    return normalise(place.read(template))
