@@ -37,7 +37,10 @@ _FAULT = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_STARTS_AS_NUMBER = re.compile(r"[<>≤≥~≈$€£(*=\"' ]*[-+−–]?[$€£]?[.,]?\d")
+_STARTS_AS_NUMBER = re.compile(
+    r"""([<>~$(*="' +-] | [^\0-\x7f]{0,2}[^\w\0-\x7f]){0,4}[.,]?\d""", re.VERBOSE
+)
+"""Signs may come first, including any symbol beyond ASCII: `≤`, `€`, or a garbled minus."""
 _NAME_WITH_DIGITS = re.compile(
     r"\(?(\d+[ _-]?[^\W\d_]{2} | \d+[A-Zθ]\b | 1/[^\W\d] | 10[\^⁻⁰¹²³⁴-⁹])", re.VERBOSE
 )

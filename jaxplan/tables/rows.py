@@ -88,7 +88,7 @@ class Row(NamedTuple):
         filled = [cell for cell in self.cells if cell]
         numeric = sum(map(is_numeric, filled))
         lost = sum(is_missing(cell) or is_fault(cell) for cell in filled if not is_numeric(cell))
-        if numeric + lost == len(filled):
+        if numeric + lost == len(filled) or self._has_loose_sign(width):
             return True
         if not numeric or self.is_marker:
             return False
@@ -100,6 +100,11 @@ class Row(NamedTuple):
         if len(self.cells) == width:  # A sentence may have as many words by chance.
             return share >= 0.5 or separator != " "
         return share > 0.5
+
+    def _has_loose_sign(self, width: int) -> bool:
+        """Whether this is a row of numbers with a sign that stands apart, as in `< 0.5`."""
+        joined = re.sub(r"(?<!\S)([^\w\s])\s+", r"\1", self.text).split()
+        return len(joined) == width < len(self.cells) and all(map(is_numeric, joined))
 
 
 class Source(NamedTuple):

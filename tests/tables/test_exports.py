@@ -211,6 +211,13 @@ def test_a_refusal_names_the_line_the_value_and_a_key_that_settles_it(
     )
 
 
+@pytest.mark.parametrize("cell", ["±0.6", "≤ 0.6", "< 0.6", "€6", "âˆ’0.6"])
+def test_a_value_with_a_strange_sign_is_not_taken_for_a_title_or_a_footer(tmp_path, cell):
+    for line, text in [(1, f"{cell}\n1.5\n2.5\n"), (3, f"1.5\n2.5\n{cell}\n")]:
+        with pytest.raises(jp.ConfigError, match=rf"t\.txt:{line}: "):
+            read(tmp_path, text)
+
+
 def test_ditto_marks_do_not_join_rows(tmp_path):
     with pytest.raises(jp.ConfigError, match=r"t\.txt:3: a quote is never closed"):
         read(tmp_path, 't,note\n1,dry\n2,"\n3,"\n4,wet\n', columns="t")

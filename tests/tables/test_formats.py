@@ -80,6 +80,21 @@ def test_symbols_and_false_declarations_do_not_hide_the_encoding(tmp_path, text,
     assert read_text(tmp_path / "t") == text
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Ω\n50.4\n22.3\n", "utf-8"),
+        ("−\tλ\n8.08\t15.3\n", "utf-8-sig"),
+        ("±\t温度\t≤\n14.22\t37.4\t-27.54\n", "utf-16-be"),
+        ("½ “x”\n61.37 19.01\n", "cp1252"),
+        ("Å\n-18.9\n", "cp1252"),
+    ],
+)
+def test_a_few_symbols_above_numbers_are_not_taken_for_another_encoding(tmp_path, text, encoding):
+    (tmp_path / "t").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "t") == text
+
+
 def test_a_binary_file_is_not_text(tmp_path):
     np.save(tmp_path / "t.npy", np.arange(100.0))
     with pytest.raises(jp.ConfigError, match="not a text file"):
