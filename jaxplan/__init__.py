@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that the command line can answer without importing JAX.
 _EXPORTS = {
     "control.explain": ("explain",),
+    "control.plain.accelerate": ("accelerate", "while_loop"),
     "control.setting": ("backend",),
     "core.errors": (
         "BindingToNonInputNode",
@@ -64,6 +65,8 @@ if TYPE_CHECKING:
     from jaxplan import plan as plan
     from jaxplan import testing as testing
     from jaxplan.control.explain import explain as explain
+    from jaxplan.control.plain.accelerate import accelerate as accelerate
+    from jaxplan.control.plain.accelerate import while_loop as while_loop
     from jaxplan.control.setting import backend as backend
     from jaxplan.core.errors import *  # noqa: F403
     from jaxplan.core.requests import Child as Child

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxplan.control.tracing.effects import quiet
 from jaxplan.control.tracing.forward_mode import push_jointly
 from jaxplan.control.tracing.staging import (
     Arrays,
@@ -60,6 +61,12 @@ class Arms:
 
     def batched(self, operands: Mask) -> Mask:
         return either(*(arm.batched(operands) for arm in self.functions))
+
+    @memoised
+    def quiet(self) -> "Arms":
+        """For an arm that is repeated for a derivative. Its effects have happened already."""
+        functions = tuple(map(quiet, self.functions))
+        return self if functions == self.functions else Arms(functions, self.missing)
 
     @memoised
     def as_differentiated(self, wrt: Mask) -> "Arms":

@@ -1,6 +1,6 @@
 """What the two loop primitives record: all that a backend needs to know besides the operands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxplan.control.iteration import COUNT, FLAG, Iteration
 from jaxplan.control.lanes import lane_count
@@ -28,6 +28,9 @@ class LoopCall:
     @property
     def functions(self) -> tuple[Staged, ...]:
         return self.it.functions
+
+    def quiet(self) -> "LoopCall":
+        return replace(self, it=self.it.quiet())
 
     def result_types(self, operands: Arrays) -> Arrays:
         types = [*self.it.carry_types, *self.it.history_types, COUNT, FLAG]

@@ -11,6 +11,7 @@ from jaxplan.control import backends
 from jaxplan.control.calls import PullCall
 from jaxplan.control.iteration import Iteration
 from jaxplan.control.loop import loop_p, pull_p
+from jaxplan.control.plain.obstacles import obstacle
 from jaxplan.control.tracing.primitive import EXPANSIONS, Target, expansion, without_dead_code
 from jaxplan.control.tracing.staging import equations, type_of
 from jaxplan.core.values import flatten, split
@@ -111,11 +112,9 @@ def _loops(
                     yield from _loops(inner, where)
         else:
             if name := _PLAIN_LOOPS.get(eqn.primitive.name):
-                yield (
-                    id(eqn),
-                    False,
-                    LoopReport(name, "xla", "it is JAX's own loop, in no loop of ours"),
-                )
+                found = obstacle(eqn)
+                reason = found.reason if found else "it is JAX's own loop, outside jp.accelerate"
+                yield id(eqn), False, LoopReport(name, "xla", reason)
             for inner in core.jaxprs_in_params(eqn.params):
                 yield from _loops(inner, where, is_live=True)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxplan.control.nans import Watch
 from jaxplan.control.setting import current_backend
+from jaxplan.control.tracing.effects import quiet
 from jaxplan.control.tracing.forward_mode import push_jointly
 from jaxplan.control.tracing.staging import (
     Arrays,
@@ -51,7 +52,7 @@ class Flow(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Iteration:
-    """`step(*consts, *carry, *row, index) -> (*carry, *records, done)`, run at least once."""
+    """`step(*consts, *carry, *row, index) -> (*carry, *records, done)`, until it is done."""
 
     name: str
     step: Staged
@@ -60,6 +61,8 @@ class Iteration:
     limit: int | None
     stops: bool
     """Whether it may take fewer than `limit` passes."""
+    has_gate: bool = False
+    """Whether the first const is a flag, without which it is done before any pass."""
     watch: Watch | None = None
     record_every: int = 1
     tangents: frozenset[int] = frozenset()
@@ -141,7 +144,8 @@ class Iteration:
 
     def batched(self, operands: Mask) -> tuple[Flow, bool]:
         """What has lanes when `operands` do, and whether `done` has."""
-        return self._spread(self.step.batched, operands)
+        flow, done_differs = self._spread(self.step.batched, operands)
+        return flow, done_differs or (self.has_gate and operands[0])
 
     def stop_together(self, laned: Mask) -> bool:
         """Whether lanes that differ in these operands are sure to take the same passes."""
@@ -161,7 +165,12 @@ class Iteration:
     def counted(self) -> "Iteration":
         """For when the number of passes is known: nothing stops this early."""
         step = Staged(lambda *args: (*self.step(*args)[:-1], False), self.step.in_types)
-        return replace(self, step=step, watch=None)
+        return replace(self, step=step, has_gate=False, watch=None)
+
+    @memoised
+    def quiet(self) -> "Iteration":
+        """For passes that are repeated for a derivative. Their effects have happened already."""
+        return replace(self, step=quiet(self.step)) if self.step.effects else self
 
     @memoised
     def as_differentiated(self, wrt: Mask) -> "Iteration":
@@ -248,6 +257,7 @@ class Iteration:
             self,
             step=Staged(step, (*types.consts, *extra, *types.carry, *types.rows, COUNT)),
             n_consts=self.n_consts + len(extra),
+            has_gate=False,
             watch=None,
         )
 

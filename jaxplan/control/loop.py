@@ -29,7 +29,6 @@ from jaxplan.control.tracing.staging import (
     zeros,
 )
 from jaxplan.control.xla import loops as xla_loops
-from jaxplan.core.errors import GraphError
 
 
 def loop(it: Iteration, operands: Arrays, laned: Mask | None = None) -> list[Any]:
@@ -91,14 +90,6 @@ def _derivative(it: Iteration, wrt: Mask, laned: Mask | None) -> LinearMap:
         return _push(residuals[:n], tangents, call=call)[1][: it.n_results]
 
     def pull(residuals: Arrays, cts: Arrays) -> Arrays:
-        if it.limit is None and any(it.reached_operands(wrt, present(cts))):
-            raise GraphError(
-                f"reverse mode through loop {it.name!r} needs a bound on its passes, but it has "
-                "none.",
-                "Pass max_iterations= (a large cap costs little), or use forward mode or "
-                'gradient="implicit".',
-                it.name,
-            )
         return _pull(it, residuals, wrt, cts, laned)
 
     return LinearMap(push, pull, it.functions)
@@ -116,7 +107,7 @@ def _jvp(args: Arrays, tangents: Arrays, *, call: LoopCall) -> tuple[Arrays, Arr
         is_together = it.stop_together(laned) and len(passes) > 0
         passes, laned = passes[0] if is_together else passes, (*laned, not is_together)
     results = it.perturbed(wrt).results
-    found = _derivative(it, wrt, laned)(
+    found = _derivative(it.quiet(), wrt, laned)(
         (*args, passes, *outs[n + 2 :]), tangents, scatter(select(outs[:n], results), results)
     )
     outs = outs if call.taped else outs[: n + 2]

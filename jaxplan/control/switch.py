@@ -58,6 +58,8 @@ def _jvp(
     # Reverse mode recomputes the arm. Keeping its intermediate values instead would mean keeping
     # every arm's, and on lanes copying any weights among them for each lane.
     wrt = present(tangents[1:])
+    outs = switch(arms.as_differentiated(wrt), args[0], args[1:], laned)
+    arms = arms.quiet()
 
     def push(residuals: Arrays, tangents: Arrays) -> Arrays:
         return _push(residuals, (None, *tangents), arms=arms, laned=laned)[1]
@@ -77,7 +79,6 @@ def _jvp(
             cts,
         )
 
-    outs = switch(arms.as_differentiated(wrt), args[0], args[1:], laned)
     derivative, results = LinearMap(push, pull, arms.functions), arms.perturbed(wrt)
     return outs, derivative(args, tangents[1:], scatter(select(outs, results), results))
 

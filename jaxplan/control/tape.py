@@ -6,7 +6,8 @@ anchors hold the first carry of each span. A loop that ends within one segment i
 one that ends within a span is recomputed once, and a longer one twice.
 
 XLA fills a buffer with zeros before it is used. So the sizes follow the cost of a pass, and grow
-only as the cube root of the cap.
+only as the cube root of the cap. A loop with no cap gets more levels, up to the 2**31 passes that can
+be counted, and is recomputed once for each level that it reaches.
 """
 
 import itertools
@@ -27,6 +28,8 @@ from jaxplan.core.status import NAN_CHECK_EVERY
 
 _SLOTS = 128
 """However large the carry, a level may have this many before another level is added."""
+_RADIX = 8
+"""With no cap, each level of marks covers at least this many times as much as the one below."""
 _LARGE_LANE = 500.0
 """Nanoseconds a pass. Smaller lanes come in such numbers that a tape for each would be waste."""
 
@@ -80,20 +83,28 @@ def _cheap_bytes(it: Iteration) -> int:
 
 
 def layout_of(it: Iteration, ring_bytes: int | None = None) -> Layout:
-    assert it.limit is not None
     kept = it.read_carry
     types = select(it.carry_types, kept)
     affordable = (ring_bytes or _cheap_bytes(it)) // max(sum(map(size_in_bytes, types)), 1)
+    if it.limit is None:
+        segment, radix = _whole_blocks(affordable), min(max(affordable // 4, _RADIX), _SLOTS)
+        reaches = (segment * radix**level for level in itertools.count())
+        limit = int(it.most_passes)
+        return Layout(kept, types, (*itertools.takewhile(limit.__gt__, reaches), limit))
     slots = max(affordable, min(math.isqrt(it.limit), _SLOTS), math.ceil(it.limit ** (1 / 3)))
-    segment = -(-slots // NAN_CHECK_EVERY) * NAN_CHECK_EVERY
+    segment = _whole_blocks(slots)
     span = segment * max(segment, _SLOTS)
     return Layout(kept, types, (*[r for r in (segment, span) if r < it.limit], it.limit))
 
 
+def _whole_blocks(passes: int) -> int:
+    return max(-(-passes // NAN_CHECK_EVERY), 1) * NAN_CHECK_EVERY
+
+
 def wants_tape(it: Iteration, laned: Mask | None) -> bool:
     """Whether the forward passes should write a tape, to save the pullback from repeating them."""
-    if it.limit is None or laned is None:
-        return it.limit is not None
+    if it.step.effects or laned is None:
+        return not it.step.effects  # The pullback runs other passes, which have none.
     return it.stop_together(laned) and cost_of(it.step, it.apart(laned)).per_lane > _LARGE_LANE
 
 

@@ -1,11 +1,11 @@
 """Evaluating a jaxpr one equation at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from jax.extend import source_info_util
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 
 def read(values: Mapping[Any, Any], atoms: Sequence[Any]) -> list[Any]:
@@ -26,3 +26,24 @@ def as_written(eqn: Any) -> Iterator[None]:
 def bind(eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:
     outs = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return outs if eqn.primitive.multiple_results else [outs]
+
+
+def with_jaxprs(eqn: Any, change: Callable[[Any], Any]) -> Any:
+    """An equation with `change` applied to each jaxpr, closed or open, among its parameters."""
+
+    def changed(param: Any) -> Any:
+        if isinstance(param, Jaxpr | ClosedJaxpr):
+            return change(param)
+        if isinstance(param, tuple) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in param):
+            return getattr(param, "_make", tuple)(map(changed, param))
+        return param
+
+    return eqn.replace(params={key: changed(param) for key, param in eqn.params.items()})
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a `scan`'s operands are consts, and how many are its carry."""
+    if "ft_in" in params:  # Since JAX 0.12.
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]

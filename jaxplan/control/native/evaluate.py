@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxplan.control.native import arrays
+from jaxplan.control.native.alarms import Alarms
 from jaxplan.control.native.arrays import Array, Lazy, Stored, Unrolled
 from jaxplan.control.native.ir.memory import Memory, table
 from jaxplan.control.native.ir.pairs import part_count, part_type
@@ -28,6 +29,7 @@ class Evaluator:
 
     rules: Mapping[str, Rule]
     live: Value
+    alarms: Alarms
     bodies: dict[int, tuple[Any, Body]] = field(default_factory=dict)
     constants: dict[Name, Memory] = field(default_factory=dict)
     """Those that the kernel takes as arguments."""

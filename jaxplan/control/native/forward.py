@@ -115,9 +115,12 @@ def run(
     """The last carry, the passes and `done`. `is_spare` is asked about the carry's leaves."""
     carry = [Cell(x, is_spare(i)) for i, x in enumerate(operands.carry)]
     loop = Loop.of(it, operands, carry, history)
-    is_running, done = Variable(always()), Variable(~always())
+    starts = loop.consts[0].at(()) if it.has_gate else always()
+    is_running, done = Variable(starts), Variable(~starts)
     passes = Variable(ir.constant(0, I32))
     with flow.counting(0, ir.as_index(it.most_passes)) as index:
+        if it.has_gate:
+            flow.leave_if(~ir.in_any_slot(is_running.get() & evaluator.live))
         flag = mask_of(is_running.get())
         fired = loop.take_pass(evaluator, index, flag)
         passes.set(where(flag, (index + 1).astype(I32), passes.get()))
@@ -126,6 +129,8 @@ def run(
         if it.watch:
             with flow.only_if(is_check_due(index + 1)):
                 is_running.set(is_running.get() & ~loop.is_alarming())
-        flow.leave_if(~ir.in_any_slot(is_running.get() & evaluator.live))
+        if not it.has_gate:
+            flow.leave_if(~ir.in_any_slot(is_running.get() & evaluator.live))
+        evaluator.alarms.leave_if_raised()
     ended = arrays.scalar(passes.get(), I32), arrays.scalar(done.get(), ir.BOOL)
     return [cell.get() for cell in carry], *ended

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxplan.control.calls import LoopCall, PullCall
 from jaxplan.control.iteration import COUNT, FLAG
+from jaxplan.control.native.alarms import Alarms
 from jaxplan.control.native.drivers import blocks, refill
 from jaxplan.control.native.drivers.batch import Argument, arguments
 from jaxplan.control.native.evaluate import Evaluator, always
@@ -70,6 +71,8 @@ class Kernel:
     outputs: Sequence[Argument | None]
     cleared: Mask
     """The outputs that have to start as zeros. Each is also passed as an operand."""
+    callbacks: Sequence[Any]
+    """Those of its `Alarms`. If there are any, one more output says which is to raise."""
 
     @property
     def names(self) -> list[str]:
@@ -141,7 +144,7 @@ def _written(job: Job, style: Style, width: int, unrolled: int) -> Kernel:
     results = [*it.carry_types, *it.history_types]
     refills = False
     with building(Builder(width, style.has_lanes, unrolled, _LONGEST)) as builder:
-        evaluator = Evaluator(RULES, always())
+        evaluator = Evaluator(RULES, always(), Alarms())
         if isinstance(call, PullCall):
             given = select(results, call.given)
             inputs = arguments("input", [*types, COUNT, *given], [*laned, *[True] * len(given)])
@@ -157,6 +160,8 @@ def _written(job: Job, style: Style, width: int, unrolled: int) -> Kernel:
                 refill.run(evaluator, it, inputs, outputs)
             else:
                 blocks.run(evaluator, it, inputs, outputs, style.has_queue)
+    if evaluator.alarms.callbacks:
+        outputs, cleared = [*outputs, evaluator.alarms.output], (*cleared, True)
     live = analysis.used(builder.root)
     read = {value.attr for value in live if value.op == "load"}
     return Kernel(
@@ -170,6 +175,7 @@ def _written(job: Job, style: Style, width: int, unrolled: int) -> Kernel:
         [(m, name.constant) for name, m in evaluator.constants.items() if m in read],
         outputs,
         cleared,
+        evaluator.alarms.callbacks,
     )
 
 

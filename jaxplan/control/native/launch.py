@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxplan.control.calls import LoopCall, PullCall
 from jaxplan.control.lanes import lane_count
+from jaxplan.control.native import alarms
 from jaxplan.control.native.drivers.batch import Division
 from jaxplan.control.native.kernel import Kernel, Style
 from jaxplan.control.tracing.staging import Arrays, key_words, select, type_of, with_keys, zeros
@@ -58,6 +59,7 @@ def pull(device: Device, kernel: Kernel, call: PullCall, args: Arrays) -> Arrays
 def _started(
     device: Device, kernel: Kernel, division: Division, args: Arrays, types: Arrays
 ) -> Arrays:
+    types = [*types, *[alarms.CODE] * bool(kernel.callbacks)]
     is_written = tuple(x is not None for x in kernel.outputs)
     results = [jax.eval_shape(key_words, t) for t in select(types, is_written)]
     operands = [
@@ -73,4 +75,5 @@ def _started(
     assert len(operands) + len(results) + 1 == len(kernel.names)
     outs = iter(device.start(kernel, division, operands, [*results, workspace], aliases))
     pairs = zip(types, is_written, strict=True)
-    return [with_keys(next(outs), t) if written else zeros(t) for t, written in pairs]
+    found = [with_keys(next(outs), t) if written else zeros(t) for t, written in pairs]
+    return alarms.checked(found[:-1], found[-1], kernel.callbacks) if kernel.callbacks else found

@@ -18,6 +18,7 @@ from jax.extend import core
 from jaxplan.control.native.ir.pairs import part_type
 from jaxplan.control.native.ir.values import Unfusable
 from jaxplan.control.native.rewrites import REWRITES
+from jaxplan.control.plain import equinox
 from jaxplan.control.tracing.primitive import EXPANSIONS, Target, expanding_for, expansion
 from jaxplan.control.tracing.staging import key_words
 from jaxplan.core.host import is_key
@@ -31,6 +32,7 @@ _CALLS = {
 _IDENTITIES = {
     *("copy", "copy_p", "stop_gradient", "device_put", "optimization_barrier"),
     *("name", "pvary", "stage", "sharding_constraint"),
+    *equinox.ASSERTIONS,
 }
 _SUMS = {"add": 1, "add_any": 1, "sub": -1}
 _SQUARE = "integer_pow", 2
@@ -166,6 +168,13 @@ class _Flattener:
         if None in (platforms := params.get("branches_platforms") or ()):
             # The same code serves every target, so it takes the arm that needs no platform.
             return self.inline(params["branches"][platforms.index(None)], args[1:])
+        if call := equinox.raising_callback(eqn):
+            quiet, loud = params["branches"]
+            message = self.inline(_giving(loud, call.invars), args[1:])
+            name, params = "alarm", {"callback": call.params["callback"]}
+            args = [args[0], *message, *self.inline(quiet, args[1:])]
+            self.steps.append(step := Step(name, args, [_name(v.aval) for v in eqn.outvars], params))
+            return step.results
         with eqn.ctx.manager:  # It has the settings that random bits depend on.
             replacement = self.replacement(eqn)
         if replacement is not None:
@@ -194,10 +203,20 @@ class _Flattener:
             if key not in self.seen:
                 self.seen[key] = jax.make_jaxpr(functools.partial(REWRITES[name], **params))(*types)
             return self.seen[key]
+        if name in equinox.FOR_ONE_LANE or name in equinox.COMPOSITES:
+            meaning = equinox.FOR_ONE_LANE.get(name, eqn.primitive.impl)
+            return jax.make_jaxpr(functools.partial(meaning, **params))(*types)
         if name == "call_hi_primitive":
             with expanding_for(_IN_KERNEL):
                 return jax.make_jaxpr(functools.partial(eqn.primitive.to_lojax, **params))(*types)
         return None
+
+
+def _giving(closed: Any, atoms: Sequence[Any]) -> Any:
+    """A closed jaxpr with other results."""
+    jaxpr = closed.jaxpr
+    names = jaxpr.debug_info._replace(result_paths=None)
+    return closed.replace(jaxpr=jaxpr.replace(outvars=list(atoms), debug_info=names))
 
 
 def _is_beyond_its_rule(eqn: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.extend.core import Var
 
-from jaxplan.control.tracing.staging import Mask, Staged, inner_jaxprs, memoised
+from jaxplan.control.tracing.staging import Mask, Staged, equations, inner_jaxprs, memoised
 
 LAUNCH = 25.0
 """Starting one kernel."""
@@ -23,6 +23,7 @@ _PER_ELEMENT = {
 }
 _FREE = {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "stop_gradient", "slice"}
 _UNFUSED = ("reduce", "arg", "cum", "concatenate", "stack", "gather", "scatter", "dynamic_update")
+_IN_PLACE = ("scatter", "dynamic_update", "maybe_set", "copy")
 _LIBRARY_CALLS = {
     "lu",
     "cholesky",
@@ -66,6 +67,18 @@ class Cost:
 
 def size_in_bytes(value: Any) -> int:
     return math.prod(value.shape) * value.dtype.itemsize
+
+
+def operations_in(jaxpr: Any) -> int:
+    """The elements and multiply-adds that a jaxpr computes, with one pass of each loop in it."""
+    total = 0
+    for eqn in equations(jaxpr):
+        name = eqn.primitive.name
+        if name in ("dot_general", "conv_general_dilated"):
+            total += eqn.outvars[0].aval.size * _contracted(eqn)
+        elif not (name in _FREE or name.startswith(_IN_PLACE) or inner_jaxprs(eqn)):
+            total += max((getattr(v.aval, "size", 1) for v in eqn.outvars), default=0)
+    return total
 
 
 @memoised

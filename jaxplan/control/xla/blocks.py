@@ -44,6 +44,9 @@ def pull_in_blocks(
 
     def one_block(totals: Arrays, block: Any) -> tuple[Arrays, Arrays]:
         lanes, is_real = block
+        if it.has_gate:  # A lane with no pass has none that is safe to take again.
+            has_passes = take_lanes(passes, lanes) > 0
+            lanes, is_real = jnp.where(has_passes, lanes, lanes[-1]), is_real & has_passes
         mine = scatter([take_lanes(x, lanes) for x in select(operands, laned)], laned, operands)
         block_cts = [
             None if ct is None else where_lanes(is_real, take_lanes(ct, lanes), 0) for ct in cts
@@ -59,7 +62,13 @@ def pull_in_blocks(
     totals, stacked = lax.scan(one_block, totals, (order[np.maximum(places, 0)], places >= 0))
     place = jnp.zeros_like(order).at[order].set(jnp.arange(size, dtype=order.dtype) + padding)
     stacked = [take_lanes(x.reshape(places.size, *x.shape[2:]), place) for x in stacked]
-    return scatter(stacked, own, scatter(totals, shared))
+    found = scatter(stacked, own, scatter(totals, shared))
+    if it.has_gate:  # Such a lane's carry is its result.
+        for i, ct in enumerate(it.groups(cts)[0], it.n_consts):
+            if ct is not None and reached[i]:
+                direct = where_lanes(passes == 0, ct, 0)
+                found[i] += direct if laned[i] else direct.sum(0)
+    return found
 
 
 def _pull_masked(

@@ -96,7 +96,8 @@ def advance(
 def run(it: Iteration, operands: Operands, layout: Layout | None = None) -> list[Any]:
     """`(*carry, *history, passes, done)`, followed by the tape if there is a `layout`."""
     history = [zeros(t) for t in it.history_types]
-    state = State(np.int32(0), list(operands.carry), history, np.False_)
+    is_shut = ~jnp.all(operands.consts[0]) if it.has_gate else np.False_
+    state = State(np.int32(0), list(operands.carry), history, is_shut)
     if layout is not None:
         blank = layout.blank()
         state = state._replace(ring=blank.ring, marks=blank.marks)

@@ -41,9 +41,8 @@ def run_opening(it: Iteration, flat: Arrays, laned: Mask, size: int) -> tuple[Ar
     staged = Staged(step, (*types[:end], flags, *types[end:]))
     wide = replace(it, step=staged, n_carry=n + 1)
     operands = swap_rows(it, spread(flat, laned, flow.operands, size), flow.operands)
-    *outs, passes, _ = forward.run(
-        wide, wide.split([*operands[:end], zeros(flags), *operands[end:]])
-    )
+    is_shut = jnp.broadcast_to(~operands[0], flags.shape) if it.has_gate else zeros(flags)
+    *outs, passes, _ = forward.run(wide, wide.split([*operands[:end], is_shut, *operands[end:]]))
 
     results = swap_results(it, (*outs[:n], *outs[n + 1 :]), flow.results)
     results = spread(results, flow.results, (True,) * it.n_results, size)

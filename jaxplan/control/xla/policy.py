@@ -24,7 +24,7 @@ _HEAVY = 2000.0
 _SLOW_TO_COMPILE = 400
 """Equations, beyond which a second copy of a body costs more than its stragglers do."""
 _UNBOUNDED = (
-    *("jaxplan_linear", "jaxplan_guard", "pure_callback", "ffi_call"),
+    *("jaxplan_linear", "jaxplan_guard", "pure_callback", "ffi_call", "linear_solve", "vprim"),
     *("svd", "eig", "eigh", "schur"),  # These iterate, and LAPACK's SVD never ends on infinity.
 )
 

@@ -76,13 +76,14 @@ def run_lanes(it: Iteration, flat: Arrays, laned: Mask) -> list[Any]:
         everything = (True,) * it.n_carry
         carry = spread(runner.operands.carry, tuple(runner.laned.carry), everything, size)
         history = [zeros(t, size) for t in it.history_types]
-        batch = Batch(Progress(jnp.zeros(size, np.uint32), carry), history)
+        lanes = Progress(jnp.zeros(size, np.uint32), carry)
+        batch = Batch(lanes.stopped(~flat[0]) if it.has_gate else lanes, history)
     if opens and done_differs and (first := policy.first_round(it.step, it.apart(laned), size)):
         batch = Batch(*runner.advance(first, None, None, *batch, keep=None))
     # Only a NaN can leave lanes over from an opening in which they share their `until`.
     stages = policy.stages(it.step, it.apart(laned), size, is_rare=opens and not done_differs)
     for number, stage in enumerate(stages):
-        batch = runner.run(stage, batch, all_wait=number == 0 and not opens)
+        batch = runner.run(stage, batch, all_wait=number == 0 and not (opens or it.has_gate))
     return [*batch.lanes.carry, *batch.history, batch.lanes.passes, batch.lanes.done]
 
 

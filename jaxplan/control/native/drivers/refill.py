@@ -45,6 +45,7 @@ class _Slots:
         self.lane.in_slot(slot).put((), lane.astype(I32))
         self.passes.in_slot(slot).put((), ir.constant(0, I32))
         self.is_busy.in_slot(slot).put((), is_busy)
+        self.done.in_slot(slot).put((), ir.constant(True, BOOL))  # If its gate is shut.
 
     def advance(self, evaluator: Evaluator, history: Sequence[Argument | None]) -> Value:
         """Take passes until a slot may have finished, and tell which have."""
@@ -65,6 +66,7 @@ class _Slots:
             may_stop = loop.is_blind() if it.watch and it.watch.needs_both else loop.is_alarming()
             taken.set(count := taken.get() + 1)
             flow.leave_if(ir.in_any_slot((fired | may_stop) & is_busy) | (count >= room))
+            evaluator.alarms.leave_if_raised()
         is_broken = Variable(~is_busy)
         with flow.only_if(
             ir.in_any_slot(
@@ -112,5 +114,9 @@ def run(
             lane = following.get()
             following.set(lane + 1)
             slots.read_in(slot, ir.minimum(lane, division.lanes - 1), lane < division.lanes)
+            if it.has_gate:  # A lane that takes no pass has finished already.
+                is_shut = ~inputs[0].at(ir.minimum(lane, division.lanes - 1)).at(())
+                finished.set(where(is_shut & (lane < division.lanes), bits, finished.get()))
         flow.leave_if(~ir.in_any_slot(slots.is_busy.at(())))
         finished.set(ir.slot_bits(slots.advance(evaluator, it.groups(outputs)[1])))
+        evaluator.alarms.leave_if_raised()

@@ -19,6 +19,7 @@ from jaxplan.control.native.ir.pairs import Element, choose
 from jaxplan.control.native.ir.values import Value
 from jaxplan.control.tracing.cost import LOOPS
 from jaxplan.control.tracing.staging import equations, select
+from jaxplan.core.jaxprs import scan_counts
 
 _MOST_UNROLLED_STEPS = 16
 _UNROLLED_SCAN = 100
@@ -62,6 +63,7 @@ def _while(
         if flags.shape:  # Under `vmap`, the predicate has a flag for each row of the carry.
             after = [_by_row(flags, *pair) for pair in zip(after, before, strict=True)]
         cells.assign(carry, after, flag, evaluator.live)
+        evaluator.alarms.leave_if_raised()
     return [cell.get() for cell in carry]
 
 
@@ -84,10 +86,7 @@ def _by_row(flags: Array, yes: Array, no: Array) -> Array:
 def _scan(
     site: Site, *operands: Array, jaxpr: Any, length: int, reverse: bool, **params: Any
 ) -> list[Array]:
-    if "ft_in" in params:
-        a, n, _ = map(len, params["ft_in"].unpack())
-    else:
-        a, n = params["num_consts"], params["num_carry"]
+    a, n = scan_counts(params)
     budget = _UNROLLED_SCAN * ir.current().unrolled
     unrolls = length <= 1 or (length <= _MOST_UNROLLED_STEPS and length * _weight(jaxpr) <= budget)
     evaluator, consts = site.evaluator, list(map(arrays.settled, operands[:a]))
@@ -162,7 +161,14 @@ def _pull(site: Site, *args: Array, call: PullCall, **_: Any) -> list[Array]:
     return [rows.get(i) or found[i] or arrays.zeros(args[i]) for i in places]
 
 
+def _alarm(site: Site, is_raised: Array, message: Array, *values: Array, callback: Any) -> Any:
+    flag = is_raised.at(()).ne(0) & site.evaluator.live
+    site.evaluator.alarms.raise_if(flag, message.at(()), callback)
+    return values
+
+
 RULES: dict[str, Rule] = {
+    "alarm": _alarm,
     "while": _while,
     "scan": _scan,
     "cond": _cond,

@@ -1,0 +1,1 @@
+"""Plain JAX functions, with their loops and branches given to the primitives of `control/`."""

@@ -1,0 +1,103 @@
+"""Recognising Equinox's loops and error checks, which Diffrax, Optimistix and Lineax are built on.
+
+Under `vmap`, Equinox's loop runs until every lane is done. Its own primitives keep the lanes in
+step, and mask those that have finished. For one lane they have plain meanings, and so the loop can
+be given lanes of ours. Nothing of Equinox is imported: equations are known by their names.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend import core
+
+from jaxplan.control.tracing.staging import equations
+
+ACROSS_LANES: dict[str, Callable[..., Any]] = {
+    "unvmap_any": jnp.any,
+    "unvmap_all": jnp.all,
+    "unvmap_max": jnp.max,
+}
+FOR_ONE_LANE: dict[str, Callable[..., Any]] = {
+    **ACROSS_LANES,
+    "select_if_vmap": lambda is_running, new, old: new,
+    "nonbatchable": lambda x, **_: x,
+}
+"""By primitive: what it computes where there is no `vmap`."""
+ASSERTIONS = ("nondifferentiable_backward", "nontraceable")
+"""Identities that only object to being transformed."""
+COMPOSITES = ("maybe_set", "linear_solve", "vprim")
+"""Primitives with derivative rules of their own, whose `impl` is a function that JAX can trace."""
+
+
+def _is_named(eqn: Any, *names: str) -> bool:
+    return eqn.primitive.name in names
+
+
+def _outside_loops(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        if _is_named(eqn, "jit", "remat2"):
+            for inner in core.jaxprs_in_params(eqn.params):
+                yield from _outside_loops(inner)
+
+
+def is_loop(eqn: Any) -> bool:
+    """Whether an equation is an `equinox.internal.while_loop` of any kind, or its pullback."""
+    return _is_named(eqn, "while", "scan") and any(
+        _is_named(inner, "select_if_vmap")
+        or (_is_named(inner, "nonbatchable") and "internal.while_loop" in inner.params["msg"])
+        for jaxpr in core.jaxprs_in_params(eqn.params)
+        for inner in _outside_loops(jaxpr)
+    )
+
+
+def is_checkpointing(eqn: Any) -> bool:
+    """Whether this is the `custom_vjp` that gives Equinox's loop its reverse mode, and no more."""
+    if not _is_named(eqn, "custom_vjp_call"):
+        return False
+    inner = eqn.params["call_jaxpr"].jaxpr.eqns
+    return (
+        len(inner) == 1
+        and is_loop(inner[0])
+        and str(inner[0].source_info.name_stack).endswith("checkpointed-no-vjp")
+    )
+
+
+def raising_callback(eqn: Any) -> Any:
+    """If this is the `cond` in `equinox.error_if`, the equation of the callback that raises.
+
+    Its one operand is the number of a message. The first arm passes the checked values on.
+    """
+    if not _is_named(eqn, "cond") or len(arms := eqn.params["branches"]) != 2:
+        return None
+    quiet, loud = (arm.jaxpr for arm in arms)
+    calls = [inner for inner in loud.eqns if _is_named(inner, "pure_callback")]
+    function = calls and getattr(calls[0].params["callback"], "callback_func", None)
+    is_equinoxs = getattr(function, "__module__", "").startswith("equinox.")
+    has_one_operand = is_equinoxs and len(calls[0].invars) == 1
+    return calls[0] if has_one_operand and not (quiet.eqns or loud.effects) else None
+
+
+def is_error_check(eqn: Any) -> bool:
+    """Whether this is a whole call of `equinox.error_if` that raises."""
+    return (
+        _is_named(eqn, "jit")
+        and eqn.params["name"].startswith("branched_error_if")
+        and any(raising_callback(inner) for inner in equations(eqn.params["jaxpr"].jaxpr))
+    )
+
+
+def ties_lanes(eqn: Any) -> bool:
+    """Whether something in an equation reads across the lanes of a `vmap`.
+
+    Equinox's loops and error checks do so only to save work, so they do not count.
+    """
+    if _is_named(eqn, *ACROSS_LANES):
+        return True
+    return not (is_loop(eqn) or is_error_check(eqn)) and reads_across_lanes(eqn)
+
+
+def reads_across_lanes(eqn: Any) -> bool:
+    inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in jaxpr.eqns)
+    return any(map(ties_lanes, inner))

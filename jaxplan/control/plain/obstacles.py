@@ -1,0 +1,66 @@
+"""Why one of JAX's loops or branches stays JAX's own."""
+
+from typing import Any, NamedTuple
+
+from jax.extend import core
+from jax.sharding import AxisType
+
+from jaxplan.control.plain import equinox
+from jaxplan.control.setting import current_backend
+from jaxplan.control.tracing.cost import operations_in
+from jaxplan.control.tracing.staging import equations
+
+_LARGE_SCAN = 40_000
+"""Operations in a pass. No kernel beats XLA on more, and JAX's reverse mode repeats no pass."""
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    covers_inside: bool = True
+    """Whether the loops in it stay as they were written, too."""
+
+
+def obstacle(eqn: Any, lanes_are_apart: bool = False) -> Obstacle | None:
+    """What keeps a `while`, `scan` or `cond` equation from becoming one of our primitives.
+
+    With `lanes_are_apart`, it lies in something whose lanes never see each other.
+    """
+    bodies = list(core.jaxprs_in_params(eqn.params))
+    inside = [inner for body in bodies for inner in equations(body)]
+    types = [v.aval for x in (eqn, *inside) for v in (*x.invars, *x.outvars)]
+    if any(hasattr(t, "inner_aval") for t in types):
+        return Obstacle("it uses a mutable array from jax.new_ref")
+    if not all(hasattr(v.aval, "shape") for v in (*eqn.invars, *eqn.outvars)):
+        return Obstacle("it carries something that is not an array")
+    if any(not isinstance(n, int) for t in types for n in getattr(t, "shape", ())):
+        return Obstacle("its shapes are symbolic")
+    if any(map(_is_sharded, types)):
+        return Obstacle("it runs under explicit sharding")
+    if any(hasattr(effect, "name") for effect in eqn.effects):
+        return Obstacle("it uses a collective, such as lax.psum, on a named axis")
+    if any(inner.primitive.name == "check" for inner in inside):
+        return Obstacle("it holds a checkify.check, which only JAX's own loops can carry")
+    if eqn.params.get("branches_platforms"):
+        return Obstacle("it chooses by platform")
+    if equinox.is_loop(eqn):
+        if eqn.effects and equinox.reads_across_lanes(eqn):
+            return Obstacle("it has an effect for the whole batch, such as a progress meter")
+    elif not lanes_are_apart and equinox.reads_across_lanes(eqn):
+        return Obstacle("it reads across lanes, with one of Equinox's unvmap functions", False)
+    if eqn.primitive.name == "scan" and not equinox.is_loop(eqn):
+        if eqn.params["length"] == 0:
+            return Obstacle("it has no passes")
+        if current_backend() != "native":
+            if eqn.effects:
+                return Obstacle("its body has an effect, such as printing or a callback", False)
+            if (count := operations_in(bodies[0])) > _LARGE_SCAN:
+                return Obstacle(f"a pass takes {count:,} operations, which XLA runs faster", False)
+    return None
+
+
+def _is_sharded(aval: Any) -> bool:
+    """Whether a type says where its array lives, as in `shard_map` with `check_vma=True`."""
+    if (sharding := getattr(aval, "sharding", None)) is None:
+        return False
+    varying = getattr(getattr(aval, "mat", None), "varying", None)
+    return bool(varying) or AxisType.Explicit in sharding.mesh.axis_types
