@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxplan import __version__
-from jaxplan.cli.process import Exit, interruptible, tune_process, working
+from jaxplan.cli.process import Exit, escape_unprintable, interruptible, tune_process, working
 from jaxplan.core.errors import ConfigError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -59,6 +59,7 @@ def _options(
     ] = False,
 ) -> None:
     """Run JAX experiments from configs: compiled once, batched and resumable."""
+    escape_unprintable()
 
 
 def _exit_for(trials: Iterable[Any]) -> typer.Exit:

@@ -1,6 +1,8 @@
 """What the command line, unlike the library, may change about its process."""
 
+import codecs
 import gc
+import io
 import os
 import signal
 import sys
@@ -30,6 +32,15 @@ def tune_process() -> None:
     # Imports and trials make millions of objects that stay. Collecting them often finds nothing.
     gc.set_threshold(200_000, 20, 20)
     use_compile_cache()
+
+
+def escape_unprintable() -> None:
+    """A name such as `Δt` must not end a command whose output is ASCII, or a Windows code page."""
+    if (
+        isinstance(sys.stdout, io.TextIOWrapper)
+        and codecs.lookup(sys.stdout.encoding).name != "utf-8"
+    ):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextmanager

@@ -20,7 +20,7 @@ class BatchResult(NamedTuple):
     """NumPy arrays, with a row for each lane."""
     errors: dict[int, JaxplanError]
     capped: dict[int, tuple[str, ...]]
-    """For the lanes that have any, the `on_cap="warn"` loops that reached their cap."""
+    """For the lanes that have any, the loops that ended unfinished and did not raise."""
 
 
 class Batch:
@@ -29,8 +29,7 @@ class Batch:
     def __init__(
         self, program: Program, shared: Mapping[str, Any], lanes: Mapping[str, Any]
     ) -> None:
-        first = jax.tree.map(lambda x: x[0] if is_array(x) else x, dict(lanes))
-        bindings = [*shared.items(), *first.items()]
+        bindings = _first_lane(shared, lanes)
         self._prepared, arguments = program._prepare(bindings, named=True, reports_caps=True)
         self._definition = program.definition
         values = program.check(bindings).values.values()
@@ -61,6 +60,17 @@ class Batch:
                 else [None] * count
             )
         return [*columns, lanes.get("seed")]
+
+
+def has_callbacks(program: Program, shared: Mapping[str, Any], lanes: Mapping[str, Any]) -> bool:
+    """Whether a lane does more than compute, as with `jax.debug.print` or `io_callback`."""
+    prepared, _ = program._prepare(_first_lane(shared, lanes), named=True, reports_caps=True)
+    return bool(prepared.executable.jaxpr.effects)
+
+
+def _first_lane(shared: Mapping[str, Any], lanes: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    first = jax.tree.map(lambda x: x[0] if is_array(x) else x, dict(lanes))
+    return [*shared.items(), *first.items()]
 
 
 def _conform_lanes(declared: nodes.Input, stacked: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxplan.core.errors import ExecutionError, MissingInput
@@ -12,7 +13,7 @@ from jaxplan.graph.nodes import Input
 from jaxplan.sweep.config import Config
 from jaxplan.sweep.flags import guarded, is_bool
 from jaxplan.sweep.params import Param
-from jaxplan.tables.precision import check_precision
+from jaxplan.tables.precision import check_listed, check_precision
 
 Keys = Collection[tuple[str, ...]]
 
@@ -33,6 +34,10 @@ def conformed(
     found = {getattr(v, "dtype", np.dtype(type(v))).kind for v in values.values()}
     if found in ({"i"}, {"i", "f"}) and _wants_floats(declared, found):
         values = {digest: value * 1.0 for digest, value in values.items()}  # Lists may mix too.
+    if config.settings.precision == "float32" and not any(param.tables for param in params):
+        # The points that a search tries may come as close together as they like.
+        for listed in _listed(values.values(), with_axis=not config.settings.sweep.search):
+            check_listed(listed, f"{place.label}: {declared.name}")
     kinds: dict[Hashable, int] = {}
     try:
         if not declared.host and {type(value) for value in values.values()} == {float}:
@@ -52,6 +57,14 @@ def conformed(
         kind = skeleton, tuple((np.shape(leaf), np.result_type(leaf)) for leaf in data)
         by_digest[digest] = value, kinds.setdefault(kind, len(kinds))
     return by_digest
+
+
+def _listed(values: Collection[Any], with_axis: bool) -> list[np.ndarray]:
+    """The lists of numbers in an input's values or, if they are floats, the ends of their axis."""
+    if {type(value) for value in values} == {float}:
+        return [np.array([min(values), max(values)])] * with_axis
+    leaves = jax.tree.leaves(list(values))
+    return [leaf for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.ndim]
 
 
 def _floated(value: Any, key: tuple[str, ...]) -> Any:

@@ -16,7 +16,7 @@ from jaxplan.core.values import is_array
 from jaxplan.program import Program
 from jaxplan.shell.lanes import SavedResult
 from jaxplan.sweep import machine
-from jaxplan.sweep.executable import Batch, BatchResult
+from jaxplan.sweep.executable import Batch, BatchResult, has_callbacks
 from jaxplan.sweep.experiment import explain
 from jaxplan.sweep.jobs import Finished, Job, Lane, Recipe
 
@@ -37,6 +37,7 @@ class Worker:
     def __init__(self, recipe: Recipe, program: Program) -> None:
         self._recipe, self._program, self._width = recipe, program, recipe.width
         self._compiled: Executable | str | None = None
+        self._unpadded: dict[int, Executable] = {}
         self._compiling = threading.Lock()
 
     def run(self, job: Job) -> list[Lane]:
@@ -51,7 +52,11 @@ class Worker:
         size = compiled.width
         if len(rows) <= size:
             try:
-                return compiled.run(take(job, rows, size), trials)
+                if len(rows) < size and has_callbacks(
+                    self._program, self._recipe.shared, job.lanes
+                ):
+                    compiled = self._without_padding(job, len(rows))
+                return compiled.run(take(job, rows, compiled.width), trials)
             except StoreError:
                 raise
             except Exception as error:
@@ -72,6 +77,13 @@ class Worker:
                 except Exception as error:
                     self._compiled = explain(error)
             return self._compiled
+
+    def _without_padding(self, job: Job, width: int) -> Executable:
+        """Padding is a copy of a trial, and would repeat its callbacks."""
+        with self._compiling:
+            if width not in self._unpadded:
+                self._unpadded[width] = self._compile(job, width)
+            return self._unpadded[width]
 
     def _compile(self, job: Job, width: int) -> Executable:
         return self._fitted(job, width)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from jaxplan.core.errors import ConfigError, suggest
 
 _UNIT = re.compile(r"(?<=\S)\s*(\([^()]*\)|\[[^][]*\])$")
+_BRACKETS = str.maketrans("（）［］", "()[]")
 
 
 def fold(name: str) -> str:
@@ -20,7 +21,11 @@ def matches(names: Sequence[str], column: str) -> list[int]:
     return (
         [i for i, name in enumerate(names) if name == column]
         or [i for i, name in enumerate(names) if fold(name) == folded]
-        or [i for i, name in enumerate(names) if fold(_UNIT.sub("", name)) == folded]
+        or [
+            i
+            for i, name in enumerate(names)
+            if fold(_UNIT.sub("", name.translate(_BRACKETS))) == folded
+        ]
     )
 
 

@@ -26,11 +26,21 @@ def check_precision(tables: Iterable[Table]) -> None:
                 label = f"column {index + 1}" if array.ndim == 2 else "the array"
                 label = table.labels[index] if table.labels else label
                 label += f" under {key!r}" if key else ""
-                raise ConfigError(
-                    f"{table.path}: {label} runs from {low:.15g} to {high:.15g}, and float32 "
-                    f"would change its values by up to {error:.3g}.",
-                    "Add precision: float64 to the config, or shift or scale it in the file.",
-                )
+                raise _refusal(f"{table.path}: {label}", low, high, error)
+
+
+def check_listed(values: np.ndarray, what: str) -> None:
+    """`check_precision` for numbers that a config lists. `what` is their place and name."""
+    for _, low, high, error in _spoilt(values) if values.dtype == float and values.size else ():
+        raise _refusal(what, low, high, error)
+
+
+def _refusal(what: str, low: float, high: float, error: float) -> ConfigError:
+    return ConfigError(
+        f"{what} runs from {low:.15g} to {high:.15g}, and float32 would change its values by up "
+        f"to {error:.3g}.",
+        "Add precision: float64 to the config, or shift or scale the values.",
+    )
 
 
 def _spoilt(array: np.ndarray) -> Iterator[tuple[int, float, float, float]]:

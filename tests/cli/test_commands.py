@@ -304,3 +304,10 @@ def test_help_does_not_import_jax():
     assert "results" in done.stdout
     assert "typer" in imported
     assert "jax" not in imported
+
+
+def test_a_name_that_the_output_cannot_hold_is_escaped(jaxplan, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(out := io.BytesIO(), "ascii"))
+    assert jaxplan("run", "x.yaml", "experiment=e.py:labelled", "label=Δt,a", "x=1.0")[0] == 0
+    sys.stdout.flush()
+    assert rb"\u0394t" in out.getvalue()

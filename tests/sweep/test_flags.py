@@ -52,7 +52,15 @@ def test_an_answer_in_quotes_is_text():
     assert list(map(read_answer, ['"no"', "false", "no thanks"])) == ["no", False, "no thanks"]
 
 
-def test_a_swept_value_that_float32_lacks_is_refused(project):
+@pytest.mark.parametrize(
+    "config",
+    [
+        "sweep: {grid: {x: [1.0, 2e40]}}",
+        "sweep: {grid: {x: [1700000000.0, 1700000010.0]}}",
+        "params: {x: {times: [1700000000.0, 1700000010.0, 1700000020.0]}}",
+    ],
+)
+def test_values_that_float32_would_spoil_are_refused(project, config):
     experiment = EXPERIMENT.format(signature="", result="g.input('x')")
     with pytest.raises(jp.ConfigError, match="precision: float64"):
-        project(experiment, "sweep: {grid: {x: [1.0, 2e40]}}")()
+        project(experiment, config)()

@@ -296,3 +296,24 @@ def build():
     return g
 """
     assert values(project(experiment, "params: {x: 2}")()) == [4]
+
+
+def test_a_callback_is_called_once_for_each_pass_of_each_trial(project, capsys):
+    experiment = """
+import jax
+import jaxplan as jp
+
+def noted(n):
+    jax.debug.callback(lambda n: print("pass"), n)
+    return n - 1
+
+def build():
+    g = jp.Graph()
+    g.output(y=g.loop(lambda n: jp.Next(g.call(noted, n), until=n <= 1), g.input("n")).iterations)
+    return g
+"""
+    results = project(experiment, "sweep: {grid: {n: [1, 80, 100]}, lanes: 2}")()
+    jax.effects_barrier()
+    assert (
+        sum(trial.output("y") for trial in results) == capsys.readouterr().out.count("pass") == 181
+    )

@@ -262,3 +262,7 @@ def test_a_row_with_one_damaged_cell_is_never_dropped(tmp_path, damage, place, t
     text = top + "".join("|".join(row) + "\n" for row in cells)
     with pytest.raises(jp.ConfigError, match=rf"t\.txt:{top.count(chr(10)) + place[0] + 1}:"):
         read(tmp_path, text.replace("|", separator))
+
+
+def test_a_unit_may_be_in_full_width_brackets(tmp_path):
+    assert read(tmp_path, "t（s）,y［mV］\n" + CSV, **NAMES).tolist() == ROWS
