@@ -37,6 +37,8 @@ class Lanes:
             x is not None and not own for x, own in zip(given, self._own, strict=True)
         )
         devices = jax.local_devices()[:size] if jax.default_device.value is None else []
+        if prepared.executable.function.jaxpr.effects:  # Those of a padding lane would be seen.
+            devices = []
         count = max(len(devices), 1)
         self._size, self._padded = size, -(-size // count) * count
         mesh = Mesh(np.array(devices), (_LANES,)) if count > 1 else None

@@ -1,6 +1,7 @@
 """Tracing one node."""
 
 import functools
+import operator
 import re
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplan.control.plain.rewrite import rewritten
 from jaxplan.control.tracing.forward_mode import push_jointly, with_rule
 from jaxplan.control.tracing.staging import Arrays, Staged, type_of
 from jaxplan.core.keys import derive_key
@@ -30,7 +32,7 @@ def evaluate(node: nodes.Node, frame: Frame) -> Any:
     with jax.named_scope(re.sub(r"[^\w./-]", "_", node.id, flags=re.ASCII)):
         match node:
             case nodes.Call(kernel=Kernel() as kernel):
-                return call_kernel(node.id, kernel, *map(frame.read, node.args))
+                return _call(node, kernel, frame)
             case nodes.Index():
                 return evaluate_index(node, frame)
             case nodes.Bind():
@@ -49,6 +51,15 @@ def evaluate(node: nodes.Node, frame: Frame) -> Any:
             case nodes.Grad():
                 return _grad(node, frame)
     raise AssertionError(f"node {node.id!r} does not belong in a region")
+
+
+def _call(node: nodes.Call, kernel: Kernel, frame: Frame) -> Any:
+    """A kernel's result, with its own loops and branches given to our primitives."""
+    call = functools.partial(call_kernel, node.id, kernel, *map(frame.read, node.args))
+    is_operator = getattr(kernel.written, "__module__", None) == operator.add.__module__
+    if is_operator or jax.config.jax_disable_jit:
+        return call()
+    return rewritten(call, node.id, lanes_are_apart=True)
 
 
 def _map(node: nodes.Map, frame: Frame) -> Any:

@@ -105,6 +105,7 @@ class SavedLoop:
 
     def _advance(self, operands: Arrays, carry: Arrays, active: Any, start: Any, count: Any) -> Any:
         it, window = self.it, self._window()
+        has_gate = window.has_gate
         before = list(map(with_keys, carry, it.carry_types))
         consts_mask, _, rows_mask = it.split(self.laned)
         index = start + jnp.arange(window.limit or 0, dtype=np.int32)
@@ -113,13 +114,14 @@ class SavedLoop:
             for x, own in zip(operands[it.n_consts :], rows_mask, strict=True)
         ]
         flow, is_ragged = it.batched(self.laned)
-        is_ragged = bool(self.lanes) and (is_ragged or self.stoppable)
+        is_ragged = bool(self.lanes) and (is_ragged or self.stoppable or has_gate)
         carry_mask = (True,) * it.n_carry if is_ragged else flow.results[: it.n_carry]
 
         def run(args: Arrays, is_active: Any) -> Arrays:
             consts, carry, rows = it.split(args)
             bound = jnp.where(is_active, count, 1) if is_ragged else count
-            return loop(window, (*consts, start, bound, *carry, np.False_, *rows))
+            gate = [is_active] * has_gate
+            return loop(window, (*gate, *consts, start, bound, *carry, np.False_, *rows))
 
         # An idle lane copies an active one: a pass that it would never take could hang.
         first = jnp.argmax(active)
@@ -143,11 +145,15 @@ class SavedLoop:
         return kept, list(map(key_words, records)), taken, done
 
     def _window(self) -> Iteration:
-        """The loop from any pass on. It has two more consts, and carries whether it is done."""
-        it = self.it
+        """The loop from any pass on. It has two more consts, and carries whether it is done.
+
+        If its passes have effects, it also has a gate, since those of an idle lane would be seen.
+        """
+        it, gated = self.it, bool(self.it.step.effects)
         a, b = it.n_consts, it.n_consts + it.n_carry
 
         def step(*args: Any) -> Arrays:
+            args = args[gated:]
             (start, count), index = args[a : a + 2], args[-1]
             *outs, done = it.step(*args[:a], *args[a + 2 : b + 2], *args[b + 3 : -1], start + index)
             return (*outs[: it.n_carry], done, *outs[it.n_carry :], done | (index + 1 >= count))
@@ -155,12 +161,13 @@ class SavedLoop:
         types = it.step.in_types
         return replace(
             it,
-            step=Staged(step, (*types[:a], COUNT, COUNT, *types[a:b], FLAG, *types[b:])),
-            n_consts=a + 2,
+            step=Staged(step, (*[FLAG] * gated, *types[:a], COUNT, COUNT, *types[a:b], FLAG, *types[b:])),
+            n_consts=gated + a + 2,
+            has_gate=gated,
             n_carry=it.n_carry + 1,
             limit=min(self.save_every, self.limit),
             stops=True,
-            watch=it.watch and it.watch.moved(lambda place: place + 2 * (place >= a)),
+            watch=it.watch and it.watch.moved(lambda place: gated + place + 2 * (place >= a)),
         )
 
 

@@ -70,9 +70,10 @@ def round_trips(module):
 def test_on_a_gpu_only_a_fault_reaches_the_host_and_in_an_export_nothing_does(name):
     transform, shape = TRANSFORMS[name]
     fn, x = jax.jit(transform(compiled(everything, "x"))), jnp.ones(shape)
-    # With no GPU, JAX refuses to lower a callback for one. So the fault's has a stand-in.
-    with mock.patch.object(
-        guard, "io_callback", lambda _, t, x: jax.ffi.ffi_call("callback", t)(x)
+    # With no GPU, no callback can be lowered for one. So the fault's has a stand-in.
+    with (
+        mock.patch.object(guard, "io_callback", lambda _, t, x: jax.ffi.ffi_call("callback", t)(x)),
+        mock.patch.object(guard, "target", return_value=None),
     ):
         lowered = fn.trace(x).lower(lowering_platforms=("cuda",))
     assert kernel_calls(lowered)

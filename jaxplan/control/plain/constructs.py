@@ -48,6 +48,7 @@ def run_while(eqn: Any, operands: Arrays, evaluate: Evaluate, name: str) -> Arra
     return carry if equinox.is_loop(eqn) else [_unless_cut_short(x, done) for x in carry]
 
 
+@jax.jit
 def _unless_cut_short(x: Any, done: Any) -> Any:
     """Passes are counted in 31 bits. A loop that uses them up gives nothing plausible."""
     if jax.dtypes.issubdtype(x.dtype, jnp.integer):

@@ -1,12 +1,14 @@
 """Defining a JAX primitive whose meaning is an ordinary traced function."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
+from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
@@ -19,6 +21,8 @@ Jvp = Callable[..., tuple[Arrays, Arrays]]
 TWINS: dict[Primitive, Primitive] = {}
 """For each primitive with a `joint_jvp`, one that has that as its JVP rule."""
 EXPANSIONS: dict[Primitive, Callable[..., Arrays]] = {}
+_CHECKIFY_RULES = getattr(inspect.getmodule(checkify.checkify), "error_checks", {})
+"""JAX has no public way to add a rule. With none, it would skip a loop's checks in silence."""
 
 
 class Target(NamedTuple):
@@ -71,12 +75,16 @@ def define(
     EXPANSIONS[primitive] = expand
 
     def run_now(*args: Any, used: Any = None, **params: Any) -> Arrays:
-        if impl is None and not jax.config.jax_disable_jit:
+        # To find a NaN, JAX runs a `jit` again one primitive at a time, which would end up here.
+        is_debugging = jax.config.jax_disable_jit or jax.debug_nans.value or jax.debug_infs.value
+        if impl is None and not is_debugging:
             return jax.jit(functools.partial(primitive.bind, **params))(*args)
         with expanding_for(None):
             return (impl or expand)(*args, **params)
 
     primitive.def_impl(run_now)
+    if impl is None:
+        _CHECKIFY_RULES[primitive] = functools.partial(_checkified, expand)
     for platform in ("cpu", "cuda", None):
         rule = functools.partial(_lower, primitive, platform or "other")
         mlir.register_lowering(primitive, rule, platform=platform)
@@ -104,6 +112,20 @@ def define(
         TWINS[primitive] = _declare(f"{name}_twin", out_types)
         _set_jvp(TWINS[primitive], joint_jvp)
     return primitive
+
+
+def _checkified(expand: Callable[..., Arrays], *given: Any, **params: Any) -> tuple[Any, Arrays]:
+    """`checkify` looks into the form that has only JAX's own primitives."""
+    has_context = not isinstance(given[0], checkify.Error)  # Since JAX 0.12.
+    error, enabled, *args = given[has_context:]
+    params.pop("used", None)
+
+    def run() -> Arrays:
+        checkify.check_error(error)
+        with expanding_for(None):
+            return list(expand(*args, **params))
+
+    return checkify.checkify(run, enabled | checkify.user_checks)()
 
 
 def _note_used(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:

@@ -14,6 +14,9 @@ import pytest
 
 import jaxplan as jp
 from jaxplan.control.native import cuda, devices, handlers
+from jaxplan.control.native.ir import analysis
+from jaxplan.control.native.ir.memory import Memory
+from jaxplan.control.native.ir.values import Builder, building, constant
 from tests.support import compiled
 from tests.support import random_bodies as bodies
 from tests.support.backends import kernel_calls, running_as
@@ -138,3 +141,20 @@ def test_the_handler_passes_xlas_stream_and_buffers_to_the_driver(status):
     )
     sizes = [5, 1, 1, cuda.BLOCK, 1, 1, 0]
     assert seen == {"kernel": 4096, "sizes": sizes, "stream": 71, "buffers": [11, 22, 33]}
+
+
+def test_each_byte_of_a_warps_scratch_memory_belongs_to_one_thread():
+    owners = {}
+    with building(Builder()) as builder:
+        result = Memory("output", np.float64, source="result")
+        for dtype in (np.float32, np.bool_, np.float64, np.int16, np.float32):
+            memory, index = Memory("private", dtype, 5), Memory("input", np.int32).load(0)
+            memory.store(index, constant(1, dtype))
+            result.store(0, memory.load(0).astype(np.float64))
+    offsets, total = analysis.lay_out(builder.root, analysis.used(builder.root), cuda.WARP)
+    for memory, start in offsets.items():
+        for byte in range(memory.size * memory.dtype.itemsize * cuda.WARP):
+            thread = byte // memory.dtype.itemsize % cuda.WARP
+            assert owners.setdefault(start + byte, thread) == thread
+    assert len(set(offsets.values())) == 4  # The second float32 array takes the first one's place.
+    assert max(owners) < total

@@ -1,6 +1,7 @@
 """What a finished function needs: which values are used, which differ between slots, and memory."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxplan.control.native.ir.flow import Routine
@@ -84,25 +85,29 @@ def _length(routine: Routine) -> int:
 
 
 def lay_out(scope: Scope, live: set[Value], slots: int) -> tuple[dict[Memory, int], int]:
-    """Where each scratch array starts, and the bytes of all. A dead array's place is reused."""
+    """Where each scratch array starts, and the bytes of all. A dead array's place is reused.
+
+    Only by an array with elements of the same size, though. The threads of a warp interleave their
+    elements and need not be in step, so each byte has to belong to one thread throughout.
+    """
     offsets: dict[Memory, int] = {}
     taken: dict[Memory, tuple[int, int]] = {}
-    total = 0
+    totals: Counter[int] = Counter()
 
     def touched(value: Value) -> Iterator[Memory]:
         inner = statements(value.attr.scope) if value.op in BLOCKS else [value]
         return (s.attr for s in inner if s.op in ("load", "store") and s in live)
 
     def place(memory: Memory) -> None:
-        nonlocal total
-        size = memory.size * memory.dtype.itemsize * (slots if memory.kind == "private" else 1)
+        item = memory.dtype.itemsize
+        size = memory.size * item * (slots if memory.kind == "private" else 1)
         size, start = -(-size // ALIGNMENT) * ALIGNMENT, 0
-        for first, end in sorted(taken.values()):
+        for first, end in sorted(span for m, span in taken.items() if m.dtype.itemsize == item):
             if start + size <= first:
                 break
             start = end
         offsets[memory], taken[memory] = start, (start, start + size)
-        total = max(total, start + size)
+        totals[item] = max(totals[item], start + size)
 
     def visit(scope: Scope) -> None:
         body = [value for value in scope.body if value in live]
@@ -120,4 +125,5 @@ def lay_out(scope: Scope, live: set[Value], slots: int) -> tuple[dict[Memory, in
                 del taken[memory]
 
     visit(scope)
-    return offsets, total
+    bases = {item: sum(totals[other] for other in totals if other < item) for item in totals}
+    return {m: bases[m.dtype.itemsize] + at for m, at in offsets.items()}, totals.total()
