@@ -66,7 +66,9 @@ def build(chains: int = 4, draws: int = 1000, warmup: int = 500) -> jp.Graph:
 
     def chain(_: jp.Ref) -> Chain:
         points = g.call(candidates, g.key(), years, counts)
-        start = g.call(likeliest, points, g.map(log_density, points))
+        with g.tentative():  # A candidate whose solution blows up is only passed over.
+            densities = g.map(log_density, points)
+        start = g.call(likeliest, points, densities)
         return hamiltonian_monte_carlo(
             g, log_density, start, draws=draws, warmup=warmup, dense=True
         )

@@ -30,18 +30,10 @@ def lotka_volterra(t: Array, log_counts: Array, rates: Array) -> Array:
 
 
 def simulate(g: jp.Graph, log_theta: jp.Ref | np.ndarray, years: jp.Ref | np.ndarray) -> jp.Ref:
-    """Log counts in each year. Wild parameters soon run out of steps, and give NaN."""
+    """Log counts in each year. Wild parameters soon run out of steps, which a fit rejects."""
     rates, initial = g.call(jnp.exp, log_theta[:4]), log_theta[4:]
     return adaptive_runge_kutta(
-        g,
-        lotka_volterra,
-        initial,
-        years,
-        rates,
-        rtol=0.0,
-        atol=1e-8,
-        max_steps=200,
-        on_cap="ignore",
+        g, lotka_volterra, initial, years, rates, rtol=0.0, atol=1e-8, max_steps=200
     ).ys
 
 
@@ -75,7 +67,7 @@ def build() -> jp.Graph:
         return simulate(g, log_theta, years) - observed
 
     start = g.call(random_start, g.key(), years, counts, spread)
-    fit = levenberg_marquardt(g, residuals, start, rtol=1e-7, max_iterations=100, on_cap="ignore")
+    fit = levenberg_marquardt(g, residuals, start, rtol=1e-7, max_iterations=100)
     g.output(
         loss=g.call(jnp.minimum, fit.loss, DIVERGED),
         theta=g.call(jnp.exp, fit.x),

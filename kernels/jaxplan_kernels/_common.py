@@ -85,6 +85,27 @@ def frozen(tree: Any) -> Any:
     return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_inexact_array(x) else x, tree)
 
 
+def masked(flag: jax.Array, tree: Any) -> Any:
+    """`tree`, with its derivative only where `flag` holds. Its leaves need not be arrays."""
+
+    def mask(x: Any) -> Any:
+        # A constant stays one, since a user's function may need its value.
+        may_vary = isinstance(x, jax.core.Tracer) and eqx.is_inexact_array(x)
+        return _masked(x, flag) if may_vary else x
+
+    return jax.tree.map(mask, tree)
+
+
+@jax.custom_jvp
+def _masked(x: jax.Array, flag: jax.Array) -> jax.Array:
+    return x
+
+
+@_masked.defjvp
+def _masked_jvp(primals: Any, tangents: Any) -> Any:
+    return _masked(*primals), jnp.where(primals[1], tangents[0], 0)
+
+
 @jax.custom_jvp
 def with_derivative(value: Any, source: Any) -> Any:
     """`value`, with the derivative of `source`.

@@ -21,7 +21,8 @@ _FIRST_DAMPING = 100.0
 # To need this much damping shows that some parameter's column is no guide to its scale.
 _MOST_DAMPING = 1e8
 # Moré (1978) scales by the greatest column norms so far. Letting old ones fade frees a parameter
-# that was sensitive only near the start.
+# that was sensitive only near the start. They fade only under a damping below 1: where large
+# residuals need more, a small column's scale must not fall (Brown and Dennis's function).
 _MEMORY = 0.5
 _MOST_IDLE = 6  # Steps in a row that neither the loss nor its slope shows to have helped.
 _MOST_FAINT = 3  # Searches whose gain is too small for the loss to show.
@@ -59,6 +60,7 @@ class _Damping(NamedTuple):
     growth: jax.Array  # What the next rejection multiplies it by (Nielsen, 1999).
     predicted: jax.Array  # The fall at the trial point.
     lowest: jax.Array  # The least |Qᵀr| since the loss last showed a fall.
+    norm: jax.Array  # |r| after the last step that helped.
     idle: jax.Array
 
 
@@ -130,14 +132,15 @@ def reduce(matrix: jax.Array, vector: jax.Array, weight: Any) -> tuple[jax.Array
 
 
 def _fresh_damping(zero: jax.Array) -> _Damping:
-    return _Damping(zero + _FIRST_DAMPING, zero + 2, zero + 1, zero + jnp.inf, jnp.int32(0))
+    infinity = zero + jnp.inf
+    return _Damping(zero + _FIRST_DAMPING, zero + 2, zero + 1, infinity, infinity, jnp.int32(0))
 
 
 def _model(state: State, jacobian: jax.Array, vector: jax.Array) -> Model:
     x, eps = state.trial, jnp.finfo(vector.dtype).eps
     norm, columns = length(vector), length(jacobian)
     unit = vector / positive(norm)
-    memory = jnp.where(state.phase == _Phase.DAMPED, _MEMORY, 1)
+    memory = jnp.where((state.phase == _Phase.DAMPED) & (state.damping.value < 1), _MEMORY, 1)
     scale = jnp.maximum(memory * state.best.scale, columns)
     # Rows at the level of rounding make R square and of full rank, whatever the Jacobian.
     triangle, projected = reduce(
@@ -215,16 +218,19 @@ def _adjust(
     is_untried = outcome.is_finite & is_timid & (damping.predicted < (4 * best.noise) ** 2)
     is_rejected = ~outcome.is_taken & ~is_untried
     factor = jnp.maximum(1 / 3, 1 - (2 * jnp.clip(gain, 0, 1) - 1) ** 3)
-    factor = jnp.where(is_untried, 0.1, jnp.where(is_rejected, damping.growth, factor))
+    is_needless = is_untried | (abs(gain - 1) < 0.1)
+    factor = jnp.where(is_rejected, damping.growth, jnp.where(is_needless, 0.1, factor))
 
     left = best.norm * jnp.sqrt(available)
-    has_helped = outcome.is_taken & (~outcome.is_hidden | (left < damping.lowest))
+    has_fallen = best.norm < damping.norm * (1 - best.rounding)  # Hidden falls add up.
+    has_helped = outcome.is_taken & (~outcome.is_hidden | has_fallen | (left < damping.lowest))
     is_idle = outcome.is_hidden & ~is_untried & (~is_timid | (gain < 0.5))
     return _Damping(
         jnp.maximum(damping.value * factor, least),
         jnp.where(is_rejected, 2 * damping.growth, 2),
         damping.predicted,
         jnp.where(has_helped, left, damping.lowest),
+        jnp.where(has_helped, jnp.minimum(best.norm, damping.norm), damping.norm),
         jnp.where(has_helped, 0, damping.idle + is_idle),
     ), is_rejected
 

@@ -16,11 +16,11 @@ import jax.numpy as jnp
 
 from jaxplan_kernels._common import frozen, positive, scattered, select
 
-_SLACK = 4  # The probe's error is relative to each element, which is stricter than most solutions'.
-_MEMORY = (
-    0.9  # The share of its size that an element keeps per step, so that it can pass through 0.
-)
-_FLOOR = 1e-3  # Of its first size, below which an element is no longer followed.
+# The share of its size that an element keeps per step, so that it can pass through 0.
+_MEMORY = 0.9
+_FLOOR = 1e-2  # Of its first size, below which an element is no longer followed.
+_ROUNDING = 4  # In units of the last place.
+_UNSEEN = 1e-3  # Of the tolerance. A smaller difference shows nothing about stiffness.
 
 
 class Direction(NamedTuple):
@@ -60,23 +60,31 @@ def finite(probe: Probe, direction: Direction) -> Probe:
     return select(is_finite, probe, start(direction))
 
 
-def error(
-    estimate: Any, probe: Probe, direction: Direction, y: Any, rtol: Any, atol: Any
-) -> jax.Array:
-    """The root mean square of `estimate`, in tolerances; 0 if it is not finite."""
+def weights(probe: Probe, direction: Direction, y: Any, rtol: Any, atol: Any) -> Any:
+    """One over the tolerance of each element."""
     sizes = [abs(x).max(initial=0) for x in jax.tree.leaves((y, direction.y))]
     # The probe has no units, so `atol` counts as a share of the solution's size.
     share = jnp.minimum(atol / positive(jnp.array(sizes).max()), jnp.maximum(atol, 1e-6))
-    tolerance = _SLACK * jnp.maximum(rtol, share)
+    tolerance = jnp.maximum(rtol, share)
 
-    def squares(value: jax.Array, extent: jax.Array, first: jax.Array, y: jax.Array) -> jax.Array:
-        rounding = _SLACK * jnp.finfo(y.dtype).eps * jnp.maximum(extent, abs(y))
-        scale = tolerance * jnp.maximum(extent, _FLOOR * abs(first)) + rounding
-        return jnp.sum((abs(value) / positive(scale)) ** 2)
+    def weight(extent: jax.Array, first: jax.Array, y: jax.Array) -> jax.Array:
+        rounding = _ROUNDING * jnp.finfo(y.dtype).eps * jnp.maximum(extent, abs(y))
+        return 1 / positive(tolerance * jnp.maximum(extent, _FLOOR * abs(first)) + rounding)
 
-    total = sum(jax.tree.leaves(jax.tree.map(squares, estimate, probe.extent, direction.y, y)))
-    count = sum(leaf.size for leaf in jax.tree.leaves(y))
+    return jax.tree.map(weight, probe.extent, direction.y, y)
+
+
+def norm(value: Any, weights: Any) -> jax.Array:
+    """The root mean square of `value`, in tolerances; 0 if it is not finite."""
+    squares = jax.tree.map(lambda x, weight: jnp.sum((abs(x) * weight) ** 2), value, weights)
+    total = sum(jax.tree.leaves(squares))
+    count = sum(leaf.size for leaf in jax.tree.leaves(value))
     return jnp.where(jnp.isfinite(total), jnp.sqrt(total / max(count, 1)), 0)
+
+
+def stiffness(apart: Any, slopes_apart: Any, weights: Any) -> jax.Array:
+    """The field's fastest rate, from two values of the probe at one time, and their slopes."""
+    return norm(slopes_apart, weights) / (norm(apart, weights) + _UNSEEN)
 
 
 def extend(

@@ -123,9 +123,8 @@ def _descend(operator: _Map, preconditioner: _Map, state: _State) -> tuple[_Stat
     unit, largest = _unit(direction), positive(abs(direction).max())
     image = operator(unit)
     curvature = jnp.sum(unit * image)
-    size = jnp.where(
-        curvature > 0, product / largest / curvature, jnp.nan
-    )  # Or it is not definite.
+    is_definite = curvature > 0
+    size = jnp.where(is_definite, product / largest / curvature, jnp.nan)
     size = jnp.where((state.residual == 0).all(), 0, size)
     residual = state.residual - size * image
     state = state._replace(

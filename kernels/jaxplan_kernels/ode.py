@@ -17,6 +17,7 @@ from jaxplan_kernels._common import (
     check_tolerances,
     frozen,
     inexact,
+    masked,
     select,
     verdict,
 )
@@ -34,9 +35,20 @@ _STAGES = (
 )
 _ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 _SAFETY, _MOST_SHRINK, _MOST_GROWTH = 0.9, 0.2, 10.0
+# The method damps a decay of rate r in steps of up to 3.3 / r. Error control alone would settle at
+# that edge, where the errors of derivatives are no longer damped.
+_STABLE = 3.0
+# At rest, the probe alone sets the step, and keeps to the tolerance. Once the solution's own error
+# is `_STIRRING` tolerances, the probe may have `_PROBE_SLACK`: its error is relative to each
+# element, and would otherwise cost 1.7 times the steps on smooth problems.
+_STIRRING, _PROBE_SLACK = 0.015, 16
 # Across a kink in the field, no step may be short enough for the probe. It has no say in steps of
 # under this many times the resolution of time, so that it never makes a solution blow up.
 _PROBE_RESOLUTION = 16
+# Masking a rejected step's derivative lets the compiler share the step's values with it. But each
+# lane then needs a copy of the parameters' derivative, so beyond this many a step of no length is
+# differentiated in its place.
+_MOST_MASKED = 256
 
 
 @jax.tree_util.register_dataclass
@@ -63,6 +75,12 @@ class _Point(NamedTuple):
     t: jax.Array
     y: Any
     slope: Any
+
+
+class _Step(NamedTuple):
+    point: _Point
+    error: Any  # An estimate, for each element.
+    other: _Point  # The stage before `point`, which is at the same time.
 
 
 class _State(NamedTuple):
@@ -239,14 +257,14 @@ def _try_step(
     gap = target - t
     lands = abs(gap) <= state.size
     end = jnp.where(lands, target, t + jnp.where(gap < 0, -state.size, state.size))
-    point, probe, error = _rehearse(*frozen((problem, direction, state, end, inside)))
+    point, probe, error, rate = _rehearse(*frozen((problem, direction, state, end, inside)))
     taken = running & (error <= 1)
-    # A rejected step may have left the field's domain, and a zero cotangent times NaN is NaN.
-    # Its result is never used, so a step of no length is differentiated in its place.
-    point = _repeat((problem, state.point, jnp.where(taken, end, t), inside), point)
+    point = _repeat(_guarded(taken, problem, state.point, end, inside), point)
 
     factor = jnp.minimum(jnp.fmax(_SAFETY * error**-0.2, _MOST_SHRINK), _MOST_GROWTH)
-    size = frozen(jnp.minimum(state.size, abs(gap)) * factor.astype(t.dtype))
+    size = frozen(jnp.minimum(state.size, abs(gap)))
+    stable = jnp.fmax(_STABLE / rate.astype(t.dtype), size / 2)
+    size = jnp.minimum(size * factor.astype(t.dtype), stable)
     arrived = taken & lands
     size = jnp.where(arrived, jnp.maximum(size, state.size), size)  # It was cut short to land.
     stuck = running & ~arrived & ~(size > _resolution(t, target))
@@ -268,9 +286,8 @@ def _arrive(state: _State, target: jax.Array) -> tuple[_State, Any]:
 
 def _step(
     slope: Callable[[jax.Array, Any], Any], point: _Point, end: jax.Array, inside: jax.Array
-) -> tuple[_Point, Any]:
-    """The point at time `end`, and an estimate of its error."""
-    h, slopes = end - point.t, [point.slope]
+) -> _Step:
+    h, slopes, ys = end - point.t, [point.slope], []
 
     def change(weights: Sequence[float]) -> Any:
         def combine(*ks: jax.Array) -> jax.Array:
@@ -280,24 +297,43 @@ def _step(
         return jax.tree.map(combine, *slopes)
 
     for fraction, weights in _STAGES:
-        y = jax.tree.map(jnp.add, point.y, change(weights))
-        slopes.append(slope(_within(point.t + fraction * h, inside), y))
-    return _Point(end, y, slopes[-1]), change(_ERROR)
+        ys.append(jax.tree.map(jnp.add, point.y, change(weights)))
+        slopes.append(slope(_within(point.t + fraction * h, inside), ys[-1]))
+    return _Step(_Point(end, ys[-1], slopes[-1]), change(_ERROR), _Point(end, ys[-2], slopes[-2]))
 
 
 def _rehearse(
     problem: _Problem, direction: _probe.Direction, state: _State, end: jax.Array, inside: jax.Array
-) -> tuple[_Point, _probe.Probe, jax.Array]:
-    """A step of the solution and the probe, and its error in tolerances: NaN if not finite."""
+) -> tuple[_Point, _probe.Probe, jax.Array, jax.Array]:
+    """A step of the solution and the probe, its error, and the field's fastest rate.
+
+    The error is in tolerances, and is NaN if the step is not finite.
+    """
     (t, y, slope), probe = state.point, state.probe
     both = _Point(t, (y, probe.y), (slope, probe.slope))
-    both, errors = _step(_probed_slope(problem, direction, t), both, end, inside)
+    both, errors, other = _step(_probed_slope(problem, direction, t), both, end, inside)
     point = _Point(end, both.y[0], both.slope[0])
     probe = _probe.moved(probe, both.y[1], both.slope[1])
-    probed = _probe.error(errors[1], probe, direction, point.y, problem.rtol, problem.atol)
-    probed = jnp.where(abs(end - t) > _PROBE_RESOLUTION * _resolution(t, end), probed, 0)
-    error = jnp.maximum(_norm(problem, errors[0], y, point.y), probed)
-    return point, _probe.finite(probe, direction), error
+    weights = _probe.weights(probe, direction, point.y, problem.rtol, problem.atol)
+    apart = jax.tree.map(jnp.subtract, (probe.y, probe.slope), (other.y[1], other.slope[1]))
+    has_say = abs(end - t) > _PROBE_RESOLUTION * _resolution(t, end)
+    probed = jnp.where(has_say, _probe.norm(errors[1], weights), 0)
+    rate = jnp.where(has_say, _probe.stiffness(*apart, weights), 0)
+    error = _norm(problem, errors[0], y, point.y)
+    slack = 1 + (_PROBE_SLACK - 1) * jnp.minimum(error / _STIRRING, 1)
+    return point, _probe.finite(probe, direction), jnp.maximum(error, probed / slack), rate
+
+
+def _guarded(
+    taken: jax.Array, problem: _Problem, point: _Point, end: jax.Array, inside: jax.Array
+) -> tuple[_Problem, _Point, jax.Array, jax.Array]:
+    """The operands of a step, such that a rejected one adds nothing to a derivative.
+
+    It may have left the field's domain, and a zero cotangent times NaN is NaN.
+    """
+    if sum(x.size for x in jax.tree.leaves(problem) if eqx.is_array(x)) > _MOST_MASKED:
+        return problem, point, jnp.where(taken, end, point.t), inside
+    return *masked(taken, (problem, point, end)), inside
 
 
 @eqx.filter_custom_jvp
@@ -310,7 +346,7 @@ def _repeat(operands: tuple[_Problem, _Point, jax.Array, jax.Array], found: _Poi
 def _repeat_jvp(primals: Any, tangents: Any) -> Any:
     def step(operands: tuple[_Problem, _Point, jax.Array, jax.Array]) -> _Point:
         problem, *rest = operands
-        return _step(partial(_slope, problem), *rest)[0]
+        return _step(partial(_slope, problem), *rest).point
 
     point, tangent = eqx.filter_jvp(step, primals[:1], tangents[:1])
     return _repeat(*primals), eqx.combine(tangent, jax.tree.map(jnp.zeros_like, point))

@@ -23,6 +23,10 @@ from jaxplan_kernels._common import (
     with_derivative,
 )
 
+# One step can be shorter than the last by chance, with no root near. Newton's method believes it if
+# the residuals have fallen to this share, or else once so many in a row have been shorter.
+_COLLAPSE, _STREAK = 1e-3, 4
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -42,6 +46,7 @@ class _Newton(NamedTuple):
     norm: jax.Array  # Of the residuals at `base`.
     is_whole: jax.Array  # Whether `trial` is a whole Newton step from `base`.
     change: jax.Array  # In the residuals along that step, by the Jacobian at `base`.
+    streak: jax.Array  # How many whole steps in a row were no longer than the one before.
 
 
 def fixed_point(
@@ -144,7 +149,8 @@ def _watch(window: _settling.Window, old: Any, new: Any, rtol: Any, atol: Any) -
 
 def _start_newton(x0: Any) -> _Newton:
     x = ravel(x0)
-    return _Newton(x, x, jnp.full((), jnp.inf, x.dtype), jnp.bool_(False), jnp.zeros_like(x))
+    infinity = jnp.full((), jnp.inf, x.dtype)
+    return _Newton(x, x, infinity, jnp.bool_(False), jnp.zeros_like(x), jnp.int32(0))
 
 
 def _newton_step(
@@ -170,9 +176,10 @@ def _choose_trial(
     # A root is a root, even where the Jacobian is singular; but exp(-x) only underflows to 0.
     faded = ~usable & (state.norm < info.tiny / info.eps)
     exact = (vector == 0).all() & ~faded
-    solved = exact | (usable & _is_near(state, jacobian, step, rtol, atol))
+    is_near, streak = _is_near(state, jacobian, vector, step, rtol, atol)
+    solved = exact | (usable & is_near)
     # Rounding in the equations that are solved must not hide the progress of the others.
-    norm = jnp.maximum(abs(vector) - info.eps**0.75 * product(abs(jacobian), abs(x)), 0).max()
+    norm = jnp.maximum(abs(vector) - product(abs(jacobian), info.eps**0.75 * abs(x)), 0).max()
     taken = solved | (usable & ((norm < state.norm) | (norm == 0)))
     stranded = ~taken & jnp.isinf(state.norm)  # The start gives no step, and there is no way back.
     trial = jnp.select([exact, taken, stranded], [x, x + step, x * jnp.nan], (x + state.base) / 2)
@@ -183,27 +190,34 @@ def _choose_trial(
         jnp.where(onward, norm, state.norm),
         onward,
         jnp.where(onward, product(jacobian, trial - x), 0),
+        jnp.where(onward, streak, 0),
     )
     return state, jnp.where(solved, True, stranded), verdict(nan=stranded)
 
 
 def _is_near(
-    state: _Newton, jacobian: jax.Array, step: jax.Array, rtol: Any, atol: Any
-) -> jax.Array:
-    """Whether the root is within the tolerance. A short step alone does not show that there is one.
+    state: _Newton, jacobian: jax.Array, vector: jax.Array, step: jax.Array, rtol: Any, atol: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Whether the root is within the tolerance, and how many whole steps in a row have shrunk.
 
-    Either the steps shrink, so that their sum is bounded. Or the equations were linear along the
-    last step, which then solved them, so that this step is only rounding.
+    A short step alone does not show that there is a root. Either the steps shrink, so that their
+    sum is bounded. Or the equations were linear along the last step, which then solved them, so
+    that this step is only rounding.
     """
     x, eps = state.trial, jnp.finfo(step.dtype).eps
     rtol = jnp.sqrt(eps) if rtol is None else rtol
-    tolerance = rtol * abs(x) + (0 if atol is None else atol)
+    tolerance, rounding = rtol * abs(x) + (0 if atol is None else atol), eps * abs(x)
     last = x - state.base
     shrinkage = jnp.where(last == 0, 0, 1 - abs(step) / positive(abs(last)))
-    shrinks = abs(step) <= jnp.maximum(tolerance * shrinkage, eps * abs(x))
+    has_shrunk = state.is_whole & (abs(step) <= jnp.maximum(abs(last), rounding)).all()
+    streak = jnp.where(has_shrunk, state.streak + 1, 0)
+    is_gone = abs(vector) <= _COLLAPSE * abs(state.change) + product(abs(jacobian), rounding)
+    shrinks = (abs(step) <= jnp.maximum(tolerance * shrinkage, rounding)).all()
+    converges = shrinks & (is_gone.all() | (streak >= _STREAK))
 
     bend = abs(product(jacobian, last) - state.change)
     is_linear = (bend <= jnp.sqrt(eps) * product(abs(jacobian), abs(last))).all()
     if atol is None:  # An unknown whose root is 0 has the rounding of what it is added to.
         tolerance = jnp.maximum(rtol * abs(x).max(), eps**0.75)
-    return state.is_whole & (shrinks.all() | (is_linear & (abs(step) <= tolerance).all()))
+    hovers = is_linear & (jnp.maximum(abs(step), abs(last)) <= tolerance).all()
+    return state.is_whole & (converges | hovers), streak
