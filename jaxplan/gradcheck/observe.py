@@ -4,15 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import equinox as eqx
 import jax
 
 from jaxplan.core.errors import JaxplanError
-from jaxplan.core.values import Skeleton, is_array, is_float, split
+from jaxplan.core.values import is_array, is_float, split
 from jaxplan.gradcheck.promote import as_graph
+from jaxplan.gradcheck.samples import Compiled, Sample, Samples, Traits
+from jaxplan.gradcheck.screen import Screen
 from jaxplan.gradcheck.vectors import float_leaves
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Body, Branch, Call, Definition, Loop, Map, Node, Stream
@@ -23,42 +25,11 @@ from jaxplan.reference import Executor
 
 MAX_CALLS = 20_000
 """A run is watched for this many kernel calls and passes."""
-MAX_SAMPLES = 32
 FEW_CALLS = 100
-"""If the whole program agrees with its differences, this many calls of each kernel will do."""
+"""If the whole program agrees with its differences, this many calls will do for a kernel with no
+rule of its own."""
 
 Bind = Callable[[list[Any]], Mapping[str, Any]]
-Compiled = Callable[[list[Any], Skeleton], Any]
-"""A kernel, as a function of its arrays and the skeleton of its `(args, kwargs)`."""
-
-
-class Sample(NamedTuple):
-    """One call of a kernel."""
-
-    fn: Compiled
-    arrays: list[Any]
-    skeleton: Skeleton
-    active: list[bool]
-    """For each of `arrays`, whether a derivative comes in with it."""
-    live: list[bool]
-    """For each floating-point result, whether one goes out with it."""
-
-
-@dataclass
-class Samples:
-    """Evenly spaced calls of one node, and its last."""
-
-    spaced: list[Sample] = field(default_factory=list)
-    last: list[Sample] = field(default_factory=list)
-    seen: int = 0
-    stride: int = 1
-
-    def add(self, sample: Sample) -> None:
-        self.last = [sample] if self.seen % self.stride else []
-        self.spaced += [] if self.last else [sample]
-        self.seen += 1
-        if len(self.spaced) > MAX_SAMPLES:
-            self.spaced, self.stride = self.spaced[::2], 2 * self.stride
 
 
 class _Enough(BaseException):
@@ -68,9 +39,13 @@ class _Enough(BaseException):
 class Observer:
     def __init__(self, definition: Definition) -> None:
         self.samples: dict[str, Samples] = {}
+        self.unwatched: list[str] = []
+        """The kernels that have a rule, or were never reached, if `sample` stopped at its limit."""
+        self._screens: dict[tuple[Any, ...], Screen | None] = {}
         self._compiled: dict[tuple[int, bool], Compiled] = {}
         self._turns: Counter[tuple[str, int]] = Counter()
         self._calls = 0
+        self._met: set[str] = set()
         self._awaited: dict[str, float] = {}  # How many more times each node is to be seen.
         nodes = list(all_nodes(definition.body.nodes))
         loops = (node for node in nodes if isinstance(node, Loop | Map | Stream))
@@ -79,14 +54,20 @@ class Observer:
         self._graph = as_graph(replace(definition, body=rewrite(definition.body, self._watched)))
 
     def sample(self, bind: Bind, point: list[Any], only: Collection[str] | None = None) -> None:
-        """Fill `samples`: from the whole run, or until the kernels in `only` have had a few calls.
+        """Fill `samples`: from the whole run, or until enough is seen of the kernels in `only`.
 
+        That is every call of one with a rule of its own, and a few calls of any other.
         Linearising shows which values carry a derivative, in either mode.
         """
         ids = self._kernels if only is None else self._kernels.intersection(only)
         calls = math.inf if only is None else FEW_CALLS
         jax.linearize(lambda point: self._watch(bind(point), ids, calls), point)
         self.samples = {id: seen for id, seen in self.samples.items() if id in ids}
+        if self._calls > MAX_CALLS:
+            ruled = {key[0] for key, screen in self._screens.items() if screen}
+            self.unwatched = sorted(
+                id for id in self._awaited if id in ruled or id not in self._met
+            )
 
     def turns(self, inputs: Mapping[str, Any], ids: Collection[str]) -> Counter[tuple[str, int]]:
         """How often each body runs, in these branches and loops with an `until`."""
@@ -104,8 +85,20 @@ class Observer:
         self._calls += 1
         if self._calls > MAX_CALLS or not self._awaited:
             raise _Enough
+        self._met.add(id)
         if remaining := self._awaited.pop(id, 1) - 1:
             self._awaited[id] = remaining
+
+    def _keep(self, node: str, sample: Sample) -> None:
+        key = (node, *sample.active, *sample.live)
+        if key not in self._screens:
+            traits = Traits.of(sample)
+            self._screens[key] = Screen(sample) if traits.has_rule and not traits.stops else None
+        screen = self._screens[key]
+        if screen and node in self._awaited:
+            self._awaited[node] = math.inf
+        mismatches = screen.mismatches(sample) if screen else ()
+        self.samples.setdefault(node, Samples()).add(sample, mismatches)
 
     def _watched(self, node: Node) -> Node:
         match node:
@@ -143,8 +136,8 @@ class Observer:
             values = [x.to_concrete_value() if _is_traced(x) else x for x in arrays]
             if any(active) and all(x is not None for x in values):
                 live = [_is_traced(x) for x in float_leaves(result)]
-                sample = Sample(fn, values, skeleton, active, live)
-                self.samples.setdefault(node, Samples()).add(sample)
+                with jax.core.eval_context():  # Outside the derivatives that are being taken.
+                    self._keep(node, Sample(fn, values, skeleton, active, live))
             return result
 
         return spy

@@ -1,7 +1,6 @@
 """Checking each kernel alone, on the arguments that it really gets."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import compress
 from typing import Any, NamedTuple
@@ -10,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplan.core.values import is_float, is_inexact
+from jaxplan.core.values import is_float
 from jaxplan.gradcheck.compare import compare
 from jaxplan.gradcheck.differences import State
 from jaxplan.gradcheck.directions import random_weights
-from jaxplan.gradcheck.observe import Sample, Samples
-from jaxplan.gradcheck.promote import wide
+from jaxplan.gradcheck.samples import Sample, Samples, Traits
 from jaxplan.gradcheck.vectors import Function, Space, float_leaves, float_names
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Call, Definition, Grad
@@ -60,12 +58,13 @@ def survey(
         if not (isinstance(node, Call) and isinstance(node.kernel, Kernel) and node.id in samples):
             continue
         calls = samples[node.id].spaced + samples[node.id].last
-        traits = _Traits.of(calls[-1])
+        traits = Traits.of(calls[-1])
         if traits.narrows and node.kernel.differentiable:
             yield Finding(Kind.PINNED, node.id, traits.narrows)
             continue
         if not (thorough or traits.has_rule or traits.stops):
             calls = calls[:1] + calls[1:][-1:]
+        calls = [call for _, call in samples[node.id].worst.values()] + calls
         kinds: set[Kind] = set()
         for call in calls:
             for kind, detail in _examine(call, traits, node.id in twice, kinds):
@@ -77,7 +76,7 @@ def survey(
 
 
 def _examine(
-    call: Sample, traits: "_Traits", twice: bool, known: set[Kind]
+    call: Sample, traits: Traits, twice: bool, known: set[Kind]
 ) -> Iterator[tuple[Kind, str]]:
     given = call.skeleton.fill(call.arrays)
     names = float_names(given[0], "args") + float_names(given[1], "kwargs")
@@ -88,7 +87,7 @@ def _examine(
 
     def keeping(mask: list[bool]) -> Function:
         def fn(point: list[Any]) -> list[Any]:
-            return list(compress(float_leaves(_apply(call, point)), mask))
+            return list(compress(float_leaves(call.apply(point)), mask))
 
         outputs = Space(list(compress(float_leaves(result), mask)), list(compress(results, mask)))
         return Function(fn, inputs, outputs)
@@ -115,12 +114,6 @@ def _examine(
             yield Kind.KINK, found.worst
 
 
-def _apply(call: Sample, point: list[Any]) -> Any:
-    rest = iter(point)
-    pairs = zip(call.arrays, call.active, strict=True)
-    return call.fn([next(rest) if active else x for x, active in pairs], call.skeleton)
-
-
 def _gradient(function: Function) -> Function:
     """The gradient of a random sum of the outputs, whose derivative is a second derivative."""
     outputs = function.outputs
@@ -131,47 +124,3 @@ def _gradient(function: Function) -> Function:
 
     names = [f"the gradient in {name}" for name in function.inputs.names]
     return Function(fn, function.inputs, Space(fn(list(function.inputs.leaves)), names))
-
-
-@dataclass
-class _Traits:
-    """What a kernel does to the values that carry a derivative."""
-
-    has_rule: bool = False
-    stops: bool = False
-    narrows: str = ""
-    """The dtype of under 64 bits that it computes in, if any."""
-
-    @classmethod
-    def of(cls, call: Sample) -> "_Traits":
-        point = list(compress(call.arrays, call.active))
-        jaxpr = jax.make_jaxpr(lambda point: float_leaves(_apply(call, point)))(point).jaxpr
-        traits = cls()
-        traits._visit(jaxpr, jaxpr.invars)
-        return traits
-
-    def _visit(self, jaxpr: Any, sources: list[Any]) -> None:
-        reached = set(map(id, sources))
-        for eqn in jaxpr.eqns:
-            flags = [id(var) in reached for var in eqn.invars]
-            if not any(flags):
-                continue
-            name = eqn.primitive.name
-            self.has_rule |= name.startswith("custom_")
-            self.stops |= name == "stop_gradient"
-            inner = list(_jaxprs(eqn))
-            for body in inner:
-                is_call = name in ("jit", "custom_jvp_call", "custom_vjp_call")
-                self._visit(body, list(compress(body.invars, flags)) if is_call else body.invars)
-            for var in eqn.outvars:
-                if hasattr(var.aval, "dtype") and is_inexact(var.aval):
-                    reached.add(id(var))
-                    if not inner and wide(var.aval.dtype) != var.aval.dtype:
-                        self.narrows = self.narrows or str(var.aval.dtype)
-
-
-def _jaxprs(eqn: Any) -> Iterator[Any]:
-    for param in eqn.params.values():
-        for value in param if isinstance(param, tuple) else (param,):
-            if hasattr(value, "eqns"):
-                yield getattr(value, "jaxpr", value)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from jaxplan.gradcheck.compare import Comparison, everywhere
 from jaxplan.gradcheck.differences import TOLERANCE, State
-from jaxplan.gradcheck.observe import Bind, Observer
+from jaxplan.gradcheck.observe import MAX_CALLS, Bind, Observer
 from jaxplan.gradcheck.report import Verdict
 from jaxplan.gradcheck.survey import Finding, Kind, inside_grads, survey
 from jaxplan.gradcheck.vectors import Function
@@ -21,7 +21,19 @@ _PASS: Decision = ("pass", "The derivatives agree with finite differences.", Non
 
 
 def decide(definition: Definition, function: Function, bind: Bind, whole: Comparison) -> Decision:
-    observer, is_exact = Observer(definition), whole.state == State.EXACT
+    observer = Observer(definition)
+    decision = _decide(definition, observer, function, bind, whole)
+    unwatched = sorted(inside_grads(definition).intersection(observer.unwatched))
+    if decision == _PASS and unwatched:
+        reason = f"It is inside a derivative node, and only {MAX_CALLS:,} calls are watched."
+        return "inconclusive", f"{reason} Check with fewer passes.", unwatched[0]
+    return decision
+
+
+def _decide(
+    definition: Definition, observer: Observer, function: Function, bind: Bind, whole: Comparison
+) -> Decision:
+    is_exact = whole.state == State.EXACT
     # A wrong rule inside a Grad node gives a wrong value, whose own derivative may well be right.
     nested = inside_grads(definition)
     if nested or not is_exact:

@@ -113,13 +113,12 @@ def test_the_report_gives_the_error_and_the_missing_mode():
     assert "forward mode: not checked" in str(report)
 
 
-def test_an_uncapped_loop_is_checked_forwards_except_where_its_count_changes():
+def test_an_uncapped_loop_is_checked_except_where_its_count_changes():
     def build(g, x):
         return g.loop(lambda v: jp.Next(v * v, until=v >= 4), x).carry
 
     report = check(build, x=2.1)
-    assert (report.verdict, list(report.errors)) == ("pass", ["forward"])
-    assert "loop 'loop'" in report.skipped["reverse"]
+    assert (report.verdict, list(report.errors)) == ("pass", ["forward", "reverse"])
     assert outcome(check(build, x=2.0)) == ("inconclusive", "loop")
 
 
@@ -175,6 +174,29 @@ def test_a_wrong_gradient_after_a_long_loop_is_still_found(monkeypatch):
     monkeypatch.setattr(observe, "FEW_CALLS", 5)
     report = check(lambda g, x: PLACES["gradient only"](g, descend(g, x, 20)), x=1.0)
     assert outcome(report) == ("fail", "wrong")
+
+
+def sweep_past(rule):
+    """Sums the slope of `rule` at 1.01, 1.02, ... 3."""
+
+    def build(g, x):
+        def body(carry):
+            v = carry[0] + 0.01
+            return v, carry[1] + g.value_and_grad(lambda u: g.call(rule, u, id="late"), v)[1]
+
+        return g.loop(body, (x, 0.0), 200).carry[1]
+
+    return build
+
+
+def test_a_rule_that_is_wrong_on_one_late_pass_is_found():
+    rule = sine_with_rule(lambda x: jnp.where(abs(x - 2.5) < 0.005, 1.001, 1) * jnp.cos(x))
+    assert outcome(check(sweep_past(rule), x=1.0)) == ("fail", "late")
+
+
+def test_a_rule_whose_calls_were_not_all_watched_does_not_pass(monkeypatch):
+    monkeypatch.setattr(observe, "MAX_CALLS", 8)
+    assert outcome(check(sweep_past(sine_with_rule(jnp.cos)), x=1.0)) == ("inconclusive", "late")
 
 
 def test_a_kernel_without_a_gradient_matters_only_if_it_varies():
