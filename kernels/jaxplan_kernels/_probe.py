@@ -20,6 +20,7 @@ from jaxplan_kernels._common import frozen, positive, scattered, select
 _MEMORY = 0.9
 _FLOOR = 1e-2  # Of its first size, below which an element is no longer followed.
 _ROUNDING = 4  # In units of the last place.
+_NUDGE = 0.25  # Of the tolerance, so that it is about a unit in the last place or more.
 _UNSEEN = 1e-3  # Of the tolerance. A smaller difference shows nothing about stiffness.
 
 
@@ -40,7 +41,7 @@ def direction(y0: Any, parameters: Any) -> Direction:
     for seed, x in enumerate(leaves + _floats(frozen(parameters))):
         size = jnp.where(jnp.isfinite(x), positive(abs(x)), 0)
         moves.append((size * jnp.asarray(scattered(x.shape, seed), size.dtype)).astype(x.dtype))
-    return Direction(structure.unflatten(moves[: len(leaves)]), moves[len(leaves) :])
+    return Direction(jax.tree.unflatten(structure, moves[: len(leaves)]), moves[len(leaves) :])
 
 
 def start(direction: Direction) -> Probe:
@@ -69,9 +70,20 @@ def weights(probe: Probe, direction: Direction, y: Any, rtol: Any, atol: Any) ->
 
     def weight(extent: jax.Array, first: jax.Array, y: jax.Array) -> jax.Array:
         rounding = _ROUNDING * jnp.finfo(y.dtype).eps * jnp.maximum(extent, abs(y))
-        return 1 / positive(tolerance * jnp.maximum(extent, _FLOOR * abs(first)) + rounding)
+        scale = tolerance * jnp.maximum(extent, _FLOOR * abs(first)) + rounding
+        return 1 / positive(scale).astype(extent.dtype)
 
     return jax.tree.map(weight, probe.extent, direction.y, y)
+
+
+def nudged(probe: Probe, weights: Any) -> Probe:
+    """`probe`, moved by less than its tolerance, so that it never comes to rest itself."""
+    leaves, structure = jax.tree.flatten(probe.y)
+    moved = [
+        y + jnp.asarray(_NUDGE * scattered(y.shape, seed), weight.dtype) / weight
+        for seed, (y, weight) in enumerate(zip(leaves, jax.tree.leaves(weights), strict=True))
+    ]
+    return probe._replace(y=jax.tree.unflatten(structure, moved))
 
 
 def norm(value: Any, weights: Any) -> jax.Array:
@@ -99,7 +111,7 @@ def extend(
         def slope(y: Any, floats: list[jax.Array]) -> Any:
             rest = iter(floats)
             filled = [next(rest) if eqx.is_inexact_array(x) else x for x in leaves]
-            return field(t, y, structure.unflatten(filled))
+            return field(t, y, jax.tree.unflatten(structure, filled))
 
         return push(slope, (y, floats), (change, moves))
 
@@ -112,7 +124,8 @@ def extend(
             return False
         return True
 
-    push = next(filter(works, (jax.jvp, _jvp_by_reverse_mode, _jvp_in_state)), _no_derivative)
+    ways: list[Callable[..., Any]] = [jax.jvp, _jvp_by_reverse_mode, _jvp_in_state]
+    push = next(filter(works, ways), _no_derivative)
     return lambda t, pair: by(push, t, *pair)
 
 

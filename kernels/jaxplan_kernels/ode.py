@@ -318,10 +318,11 @@ def _rehearse(
     apart = jax.tree.map(jnp.subtract, (probe.y, probe.slope), (other.y[1], other.slope[1]))
     has_say = abs(end - t) > _PROBE_RESOLUTION * _resolution(t, end)
     probed = jnp.where(has_say, _probe.norm(errors[1], weights), 0)
-    rate = jnp.where(has_say, _probe.stiffness(*apart, weights), 0)
+    rate = jnp.where(has_say, _probe.stiffness(apart[0], apart[1], weights), 0)
     error = _norm(problem, errors[0], y, point.y)
     slack = 1 + (_PROBE_SLACK - 1) * jnp.minimum(error / _STIRRING, 1)
-    return point, _probe.finite(probe, direction), jnp.maximum(error, probed / slack), rate
+    probe = _probe.finite(_probe.nudged(probe, weights), direction)
+    return point, probe, jnp.maximum(error, probed / slack), rate
 
 
 def _guarded(
@@ -333,7 +334,8 @@ def _guarded(
     """
     if sum(x.size for x in jax.tree.leaves(problem) if eqx.is_array(x)) > _MOST_MASKED:
         return problem, point, jnp.where(taken, end, point.t), inside
-    return *masked(taken, (problem, point, end)), inside
+    problem, point, end = masked(taken, (problem, point, end))
+    return problem, point, end, inside
 
 
 @eqx.filter_custom_jvp
@@ -345,8 +347,7 @@ def _repeat(operands: tuple[_Problem, _Point, jax.Array, jax.Array], found: _Poi
 @_repeat.def_jvp
 def _repeat_jvp(primals: Any, tangents: Any) -> Any:
     def step(operands: tuple[_Problem, _Point, jax.Array, jax.Array]) -> _Point:
-        problem, *rest = operands
-        return _step(partial(_slope, problem), *rest).point
+        return _step(partial(_slope, operands[0]), *operands[1:]).point
 
     point, tangent = eqx.filter_jvp(step, primals[:1], tangents[:1])
     return _repeat(*primals), eqx.combine(tangent, jax.tree.map(jnp.zeros_like, point))

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.optimize import least_squares
 
 import jaxplan as jp
 from jaxplan_kernels import levenberg_marquardt
@@ -54,6 +55,28 @@ def test_a_start_on_the_floor_of_a_narrow_valley_still_moves():
     assert_allclose(fit.x, 1, rtol=1e-5)
 
 
+def test_large_residuals_do_not_hide_the_last_digits():
+    # As in NIST's Wampler3. A sixth difference is orthogonal to each quintic, so the answer is 1.
+    matrix = np.vander(np.arange(21.0), 6)
+    noise = np.convolve(np.random.default_rng(0).integers(-99, 99, 15), [1, -6, 15, -20, 15, -6, 1])
+    for start in (0.0, 10.0):
+        fit = fit_linear(np.full(6, start), matrix, matrix.sum(axis=1) + noise)
+        assert fit.status == jp.Status.DONE
+        assert_allclose(fit.x, 1, rtol=1e-8)
+
+
+def test_brown_and_denniss_function_ends_as_low_as_minpack_leaves_it():
+    t, start = np.arange(1, 21) / 5, np.array([25.0, 5, -5, -1])
+
+    def residuals(x, _=()):
+        return (x[0] + t * x[1] - np.exp(t)) ** 2 + (x[2] + x[3] * np.sin(t) - np.cos(t)) ** 2
+
+    fit = fitter(residuals)(start)
+    minpack = least_squares(residuals, start, method="lm", xtol=1e-15, ftol=1e-15, max_nfev=10**4)
+    assert fit.status == jp.Status.DONE
+    assert fit.loss <= 2 * minpack.cost * (1 + 1e-14)
+
+
 def test_parameters_that_the_residuals_cannot_tell_apart_or_ignore_do_no_harm():
     fit = fitter(lambda x, _: x[0] + x[1] - 4)(np.array([1.0, 1.0, 7.0]))
     assert fit.status == jp.Status.DONE
@@ -88,16 +111,23 @@ def test_nan_is_a_rejected_step_and_only_a_dead_end_is_reported():
 
 
 def test_the_cap_keeps_the_best_point_so_far():
-    fit = fitter(rosenbrock, max_iterations=5, on_cap="ignore")({"a": -1.2, "b": 1.0})
+    fit = fitter(rosenbrock, max_iterations=5)({"a": -1.2, "b": 1.0})
     assert (fit.status, fit.iterations) == (jp.Status.CAPPED, 5)
     assert fit.loss < 24.2
     assert_allclose(fit.loss, np.sum(np.square(rosenbrock(fit.x, ()))))
 
 
 def test_the_derivatives_of_a_fit_in_its_data_match_finite_differences():
-    program = jp.compile(graph(lambda x, ys: x[0] * jnp.exp(-x[1] * np.arange(4.0)) - ys))
-    inputs = {"x0": np.array([2.0, 0.4]), "args": np.array([2.0, 1.6, 0.4, 0.7])}
-    jp.testing.assert_gradients(program, inputs, wrt=["args"])
+    fit = fitter(lambda x, args: x[0] * jnp.exp(-x[1] * np.arange(4.0)) - args[0])
+
+    def found(ys):
+        best = fit(np.array([2.0, 0.4]), ys)
+        return jnp.append(best.x, best.loss)
+
+    ys, slope = np.array([2.0, 1.6, 0.4, 0.7]), jax.jit(lambda *at: jax.jvp(found, at[:1], at[1:]))
+    for step in 1e-4 * np.eye(4):
+        ahead, behind = slope(ys + step, step)[0], slope(ys - step, step)[0]
+        assert_allclose(slope(ys, step)[1], (ahead - behind) / 2, rtol=1e-6)
 
 
 def test_the_derivative_is_the_optimums_from_its_answer_past_nan_and_beside_an_idle_parameter():

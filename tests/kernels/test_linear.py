@@ -61,3 +61,18 @@ def test_a_solve_that_ends_early_has_the_whole_derivative_or_nan():
     assert_allclose(jacobian(solve), np.linalg.inv(DIAGONAL), atol=1e-14)
     short = jp.compile(graph(max_iterations=2))
     assert np.isnan(jax.grad(lambda b: short(b=b, matrix=DIAGONAL)["x"].sum())(np.eye(5)[0])).all()
+
+
+def test_float32_has_the_dense_solves_gradient_on_a_poisson_matrix():
+    matrix = 2 * np.eye(400) - np.eye(400, k=1) - np.eye(400, k=-1)
+    b = np.random.default_rng(0).normal(size=400)
+
+    def squares(b):
+        found = solve(b=b, matrix=matrix)
+        return jnp.sum(found["x"] ** 2) / 2, found["status"]
+
+    with jax.enable_x64(False):
+        slope, status = jax.grad(squares, has_aux=True)(b.astype(np.float32))
+    exact = np.linalg.solve(matrix, np.linalg.solve(matrix, b))
+    assert status == jp.Status.DONE
+    assert_allclose(slope, exact, rtol=0, atol=1e-4 * abs(exact).max())

@@ -29,6 +29,15 @@ def test_descent_follows_its_closed_form_and_is_differentiable_in_its_rate():
     jp.testing.assert_gradients(program, inputs)
 
 
+def test_a_budget_is_done_unless_the_loss_diverges():
+    g = jp.Graph()
+    found = minimize(g, lambda x: (x - 3) ** 2, 0.0, optax.sgd, {"learning_rate": g.input("rate")})
+    g.output(status=found.status)
+    expected = {1e-6: "DONE", 0.1: "DONE", 1.001: "CAPPED", 1.01: "CAPPED", 3.0: "NAN"}
+    statuses = jax.vmap(jp.compile(g))(rate=np.array(list(expected)))["status"]
+    assert [jp.Status(status).name for status in statuses.tolist()] == list(expected.values())
+
+
 def test_lbfgs_finds_a_minimum_that_has_the_minimums_derivative():
     g = jp.Graph()
     loss, start = Partial(rosenbrock, g.input("a")), np.array([-1.2, 1.0])
@@ -68,9 +77,7 @@ def test_a_module_with_static_and_complex_leaves_trains_on_lanes():
         return g.call(lambda model: model.function(model.weight - 1j) ** 2, model)
 
     settings = {"learning_rate": g.input("rate")}
-    found = minimize(
-        g, loss, Model(jnp.array(2 + 0j)), optax.sgd, settings, gtol=1e-9, on_cap="ignore"
-    )
+    found = minimize(g, loss, Model(jnp.array(2 + 0j)), optax.sgd, settings, gtol=1e-9)
     g.output(weight=found.x.weight, status=found.status)
     lanes = jax.vmap(jp.compile(g))(rate=np.array([0.25, 1e-6, 1e3]))
     assert lanes["status"].tolist() == [jp.Status.DONE, jp.Status.CAPPED, jp.Status.NAN]

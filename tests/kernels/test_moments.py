@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -46,6 +47,17 @@ def test_float32_keeps_the_mean_of_a_long_drifting_series():
         found = jp.compile(graph(10))(rows=rows)
     assert_allclose(found["mean"], 499_999.5, rtol=2e-7)
     assert_allclose(found["std"], 1e6 / np.sqrt(12), rtol=1e-5)
+
+
+def test_a_count_past_32_bits_is_right_or_an_error():
+    def count(rows):  # Rows of no width cost nothing.
+        return jp.compile(graph(2**30, (0,)))(rows=jnp.zeros((rows, 0)))["count"]
+
+    assert count(2**32 + 5) == 2**32 + 5
+    with jax.enable_x64(False):
+        assert int(count(2**31 + 5)) == 2**31 + 5
+        with pytest.raises(jp.BranchError, match="precision: float64"):
+            count(2**32 + 5)
 
 
 def test_one_row_has_no_deviation():

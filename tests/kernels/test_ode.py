@@ -104,7 +104,7 @@ def test_the_reference_executor_agrees():
 
 @pytest.mark.parametrize(
     ("solve", "options"),
-    [(adaptive_runge_kutta, {"rtol": 1e-8}), (runge_kutta, {"steps": 3})],
+    [(adaptive_runge_kutta, {"rtol": 1e-11, "atol": 1e-13}), (runge_kutta, {"steps": 3})],
 )
 def test_derivatives_in_the_start_times_and_args_match_finite_differences(solve, options):
     ts = np.array([0.0, 0.2, 0.2, 0.5])  # A repeated time is a step of no length.
@@ -127,16 +127,68 @@ def test_fixed_steps_report_a_blow_up():
     assert_allclose(solution.ys, [1, 2, np.inf], rtol=1e-6)
 
 
-def test_a_step_rejected_outside_the_domain_leaves_derivatives_finite():
+@pytest.mark.parametrize("parameters", [1, 300])  # Few and many are guarded in different ways.
+def test_a_step_rejected_outside_the_domain_leaves_derivatives_finite(parameters):
     # Long steps overshoot to a negative y, where the root and its derivative are NaN.
-    solve = solver(lambda t, y, rate: -rate * jnp.sqrt(y) ** 2, rtol=1e-6, atol=1e-3)
+    solve = solver(lambda t, y, rates: -rates[0] * jnp.sqrt(y) ** 2, rtol=1e-6, atol=1e-3)
 
     def end(y0):
-        return solve(y0, [0.0, 20.0], 1.0).ys[1]
+        return solve(y0, [0.0, 20.0], np.ones(parameters)).ys[1]
 
     value, slope = jax.value_and_grad(end)(1.0)
     assert value > 0
     assert_allclose(slope, value, rtol=1e-9)  # With its steps fixed, the solution is linear in y0.
+
+
+def forced(t, y, args):
+    rate, level, swing = args
+    return rate * (level + swing * jnp.cos(t) - y)
+
+
+def exact_forced(y0, t, args):
+    rate, level, swing = args
+    wave = swing * rate / (1 + rate**2)
+    start = (y0 - level - wave * rate) * jnp.exp(-rate * t)
+    return level + wave * (rate * jnp.cos(t) + jnp.sin(t)) + start
+
+
+@pytest.fixture(scope="module")
+def forced_gradients():
+    """The solver's gradient and the exact one, in the start and the parameters."""
+    solve = solver(forced)
+    ends = (lambda y0, t, args: solve(y0, [0.0, t], args).ys[1], exact_forced)
+    return [jax.jit(jax.grad(end, (0, 2))) for end in ends]
+
+
+@pytest.mark.parametrize(
+    ("y0", "end", "args"),
+    [
+        (1.0, 20.0, (1.0, 1.0, 0.0)),
+        (0.0, 20.0, (1.0, 0.0, 0.0)),
+        (1e-9, 2.0, (1.0, 1e-9, 0.0)),
+        (1.0, 20.0, (500.0, 1.0, 0.0)),
+        (0.0, 200.0, (5.0, 1.0, 0.0)),
+        (0.0, 10.0, (200.0, 0.0, 1.0)),
+    ],
+    ids=["at rest", "at rest at 0", "briefly at rest", "stiff at rest", "come to rest", "stiff"],
+)
+def test_derivatives_are_right_where_the_solution_shows_no_error(forced_gradients, y0, end, args):
+    found, exact = (np.hstack(fn(y0, end, np.array(args))) for fn in forced_gradients)
+    assert_allclose(found, exact, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("solve", "options"), [(adaptive_runge_kutta, {}), (runge_kutta, {"steps": 2})]
+)
+def test_a_step_sees_only_its_own_side_of_a_jump(solve, options):
+    def infusion(t, y, dose):
+        return dose * ((t >= 24) & (t < 25)) - 0.1 * y
+
+    with jax.enable_x64(False):
+        solve = solver(infusion, solve=solve, **options)
+        ys, slopes = jax.jvp(lambda dose: solve(0.0, np.arange(27.0), dose).ys, [100.0], [1.0])
+    exact = 10 * (1 - np.exp(-0.1)) * np.array([0] * 25 + [1, np.exp(-0.1)])
+    assert_allclose([ys / 100, slopes], [exact, exact], rtol=2e-6)
 
 
 def test_a_lane_that_blows_up_stops_early_and_spares_the_others():
@@ -148,11 +200,9 @@ def test_a_lane_that_blows_up_stops_early_and_spares_the_others():
 
 
 def test_running_out_of_steps_is_capped_and_leaves_later_times_nan():
-    solution = solver(logistic, max_steps=8, on_cap="ignore")(0.1, [0.0, 0.1, 500.0, 501.0], 1.0)
+    solution = solver(logistic, max_steps=8)(0.1, [0.0, 0.1, 500.0, 501.0], 1.0)
     assert solution.status == jp.Status.CAPPED
     assert np.isnan(solution.ys).tolist() == [False, False, True, True]
-    with pytest.raises(jp.LoopError):
-        solver(logistic, max_steps=8, on_cap="raise")(0.1, [0.0, 500.0], 1.0)
 
 
 @pytest.mark.parametrize(
