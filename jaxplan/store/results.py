@@ -25,6 +25,7 @@ _TABLES = (
 )
 _STATUSES = "completed", "failed", "pruned", "suspended"
 _IDS_IN_A_QUERY = 900
+_ADD_TO_CHECKSUM = "UPDATE sweep_checksums SET checksum = checksum + ? WHERE sweep = ?"
 
 
 class Outcome(NamedTuple):
@@ -73,8 +74,7 @@ def add_trials(store: Store, sweep: int, trials: Iterable[tuple[str, Any, int]])
         connection.executemany("INSERT INTO sweep_trials VALUES (?, ?, ?, ?, ?)", rows)
         total = sum(_checksum(trial, seed, params) for _, _, trial, params, seed in rows)
         if first:
-            update = "UPDATE sweep_checksums SET checksum = checksum + ? WHERE sweep = ?"
-            connection.execute(update, (total, sweep))
+            connection.execute(_ADD_TO_CHECKSUM, (total, sweep))
         else:
             connection.execute("REPLACE INTO sweep_checksums VALUES (?, ?)", (sweep, total))
 
@@ -86,6 +86,29 @@ def save_outcomes(store: Store, outcomes: Iterable[Outcome]) -> None:
     with store.transaction() as connection:
         connection.executemany("REPLACE INTO outcomes VALUES (?, ?, ?, ?)", outcomes)
         connection.executemany("REPLACE INTO outcome_checksums VALUES (?, ?)", checksums)
+
+
+def set_aside(store: Store, trials: Sequence[str]) -> None:
+    """Keep the outcomes of trials that are about to run again, for the runs that have had them.
+
+    Each goes under its id, `~`, and the number of the latest run.
+    """
+    with store.transaction() as connection:
+        [(latest,)] = store.query("SELECT max(number) FROM sweeps")
+        renamed = {
+            x.trial: x._replace(trial=f"{x.trial}~{latest}") for x in find_outcomes(store, trials)
+        }
+        save_outcomes(store, renamed.values())
+        for sweep, position, trial, params, seed in store.query("SELECT * FROM sweep_trials"):
+            if kept := renamed.get(trial):
+                change = _checksum(kept.trial, seed, params) - _checksum(trial, seed, params)
+                rename = "UPDATE sweep_trials SET trial = ? WHERE sweep = ? AND position = ?"
+                connection.execute(rename, (kept.trial, sweep, position))
+                connection.execute(_ADD_TO_CHECKSUM, (change, sweep))
+
+
+def is_set_aside(trial: str) -> bool:
+    return "~" in trial
 
 
 def find_outcomes(store: Store, trials: Sequence[str]) -> Iterator[Outcome]:

@@ -14,7 +14,14 @@ from jaxplan.core.fingerprint import Hasher
 from jaxplan.store import Store, checkpoints
 from jaxplan.store.codec import Unstorable
 from jaxplan.store.origins import erase_runs
-from jaxplan.store.results import Outcome, add_trials, find_outcomes, save_outcomes, start_sweep
+from jaxplan.store.results import (
+    Outcome,
+    add_trials,
+    find_outcomes,
+    save_outcomes,
+    set_aside,
+    start_sweep,
+)
 from jaxplan.sweep.adoption import Adoption
 from jaxplan.sweep.batches import check_objective
 from jaxplan.sweep.config import Config, read_config
@@ -143,6 +150,8 @@ class _Driver:
             self._pruner.admit(groups)
         work, stale = self._missing(groups)
         self._check_outputs([item.group for item in work])
+        if stale and not self._rerun:  # What they read may be gone, and they could not be remade.
+            set_aside(self.store, list(stale))
         if stale:
             erase_runs(self.store, stale)
         if not self._only:

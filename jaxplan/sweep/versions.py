@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxplan.store import Store
-from jaxplan.store.results import Row, Sweep, find_sweep
+from jaxplan.store.results import Row, Sweep, find_sweep, is_set_aside
 
 
 def outdated(store: Store, latest: Sweep, rows: Sequence[Row]) -> set[str]:
@@ -11,7 +11,7 @@ def outdated(store: Store, latest: Sweep, rows: Sequence[Row]) -> set[str]:
     current = _current_runs(store, latest)
     newest: dict[tuple[bytes, int], int] = {}
     for row in rows:
-        if row.sweep in current:
+        if row.sweep in current and not is_set_aside(row.outcome.trial):
             newest[row.params, row.seed] = max(row.sweep, newest.get((row.params, row.seed), 0))
     return {row.outcome.trial for row in rows if newest.get((row.params, row.seed)) != row.sweep}
 

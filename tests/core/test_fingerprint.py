@@ -188,3 +188,12 @@ values = st.recursive(
 @given(values, values)
 def test_plain_values_match_exactly_when_they_are_the_same(a, b):
     assert (fingerprint(a) == fingerprint(b)) == (repr(a) == repr(b))
+
+
+def test_a_replaced_print_changes_no_fingerprint(monkeypatch):
+    def kernel(x):
+        print(x)
+
+    before = fingerprint(kernel)
+    monkeypatch.setattr("builtins.print", lambda *args: None)
+    assert fingerprint(kernel) == before

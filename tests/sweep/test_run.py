@@ -298,7 +298,8 @@ def build():
     assert values(project(experiment, "params: {x: 2}")()) == [4]
 
 
-def test_a_callback_is_called_once_for_each_pass_of_each_trial(project, capsys):
+@pytest.mark.parametrize("every", [None, 30])
+def test_a_callback_is_called_once_for_each_pass_of_each_trial(project, capsys, every):
     experiment = """
 import jax
 import jaxplan as jp
@@ -307,12 +308,15 @@ def noted(n):
     jax.debug.callback(lambda n: print("pass"), n)
     return n - 1
 
-def build():
+def build(every):
     g = jp.Graph()
-    g.output(y=g.loop(lambda n: jp.Next(g.call(noted, n), until=n <= 1), g.input("n")).iterations)
+    body = lambda n: jp.Next(g.call(noted, n), until=n <= 1)
+    g.output(y=g.loop(body, g.input("n"), save_every=every).iterations)
     return g
 """
-    results = project(experiment, "sweep: {grid: {n: [1, 80, 100]}, lanes: 2}")()
+    results = project(experiment, "sweep: {grid: {n: [1, 80, 100]}, lanes: 2}")(
+        f"every={every or 'null'}"
+    )
     jax.effects_barrier()
     assert (
         sum(trial.output("y") for trial in results) == capsys.readouterr().out.count("pass") == 181

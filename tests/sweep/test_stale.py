@@ -198,3 +198,15 @@ def test_suspended_trials_of_the_first_release_resume_and_repeat_no_effect(tmp_p
 
     Path("e.py").write_text(Path("e.py").read_text().replace("3.0", "1.0"))
     assert {trial.status for trial in jp.run_config("c.yaml", out="out")} == {"suspended"}
+
+
+def test_outputs_outlive_a_file_that_they_were_made_from(project):
+    run = project(HEAD + CALLED.format(factor=SOURCES["file"], how=WAYS["host"]))
+    for factor in 2.0, 3.0:
+        Path("k.txt").write_text(str(factor))
+        run()
+    Path("k.txt").unlink()
+    assert [trial.status for trial in run()] == ["failed"]
+    *earlier, _ = jp.load("out", all_runs=True)
+    assert outputs(earlier) == [2, 3]
+    assert {trial.unranked for trial in earlier} == {"made by older code or data"}

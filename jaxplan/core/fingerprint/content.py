@@ -40,6 +40,8 @@ class Content(NamedTuple):
 
 
 _ABSENT, _DATA = Content("absent"), Content("data")
+_CONSOLE = ("print", "input")
+"""Ray and Jupyter replace these built-ins in some processes, at times of their own choosing."""
 _JIT = type(jax.jit(abs))
 _is_plain_tree = re.compile(r"PyTreeDef(?:[*,:()\[\]{} ]|None|'\w*')*+").fullmatch
 _HEAP_TYPE = 1 << 9
@@ -151,6 +153,8 @@ class Reader:
 
     def _variable(self, read: Read, value: Any, written: set[str]) -> Any:
         """What a function reads by name. A function that its maker was handed is not its code."""
+        if read.name in _CONSOLE and value is getattr(builtins, read.name):
+            return Content(read.name)
         if self._captured == "all":
             return value
         is_log = isinstance(value, list | set | collections.deque) and ADDERS & {*read.attributes}
