@@ -78,6 +78,7 @@ def test_a_scalar_that_does_not_fit_is_an_error(number):
         (1.0, 1e-60),
         (np.float64(1), np.float64(2e40)),
         (np.ones(2), MISFITS["overflows"]),
+        (np.ones(1), MISFITS["vanishes"]),
         (np.ma.array([1.0] * 3), MISFITS["masked"]),
         (np.ma.ones(3, np.float32), MISFITS["masked"].astype(np.float32)),
     ],

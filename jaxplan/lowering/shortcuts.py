@@ -83,7 +83,18 @@ def _host_converter(given: Any, shape: tuple[int, ...], dtype: np.dtype) -> Conv
         return lambda x: _checked(x, dtype)
     if source == dtype and not isinstance(given, np.ma.MaskedArray):
         return lambda x: (np.asarray(x),) if x.shape == shape and x.dtype == source else None
-    return lambda x: _checked(x, dtype) if x.shape == shape and x.dtype == source else None
+    is_usual = (source, dtype) == (np.float64, np.float32) and not hasattr(given, "mask")
+    convert = _rounded if is_usual else _checked
+    return lambda x: convert(x, dtype) if x.shape == shape and x.dtype == source else None
+
+
+def _rounded(value: Any, dtype: np.dtype) -> Sequence[Any] | None:
+    """`_checked`, where the processor's flags tell of a misfit. They cost no pass over `value`."""
+    try:
+        with np.errstate(over="raise", under="raise"):
+            return (np.asarray(value).astype(dtype),)
+    except FloatingPointError:
+        return _checked(value, dtype)
 
 
 def _checked(value: Any, dtype: np.dtype) -> Sequence[Any] | None:
