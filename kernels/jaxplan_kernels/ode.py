@@ -38,9 +38,9 @@ _SAFETY, _MOST_SHRINK, _MOST_GROWTH = 0.9, 0.2, 10.0
 # The method damps a decay of rate r in steps of up to 3.3 / r. Error control alone would settle at
 # that edge, where the errors of derivatives are no longer damped.
 _STABLE = 3.0
-# At rest, the probe alone sets the step, and keeps to the tolerance. Once the solution's own error
-# is `_STIRRING` tolerances, the probe may have `_PROBE_SLACK`: its error is relative to each
-# element, and would otherwise cost 1.7 times the steps on smooth problems.
+# The probe keeps to the tolerance at rest, and once a step has been longer than the fastest time
+# scale. On smooth problems that would cost 1.6 times the steps, for derivatives more accurate than
+# the values. So where the solution's own error is `_STIRRING` tolerances, it has `_PROBE_SLACK`.
 _STIRRING, _PROBE_SLACK = 0.015, 16
 # Across a kink in the field, no step may be short enough for the probe. It has no say in steps of
 # under this many times the resolution of time, so that it never makes a solution blow up.
@@ -89,6 +89,7 @@ class _State(NamedTuple):
     size: jax.Array  # Of the next step, whichever way it goes.
     steps: jax.Array
     status: jax.Array
+    is_stiff: jax.Array  # Whether a step has been longer than the fastest time scale.
 
 
 def runge_kutta(
@@ -225,11 +226,8 @@ def _start_ode(problem: _Problem, y0: Any, ts: Any) -> tuple[_State, _probe.Dire
     size = jnp.where(jnp.minimum(extent, speed) > 1e-5, extent / speed / 100, jnp.ptp(ts) / 1e4)
     size = jnp.fmax(size.astype(ts.dtype), 100 * _resolution(ts[0], ts[-1]))
     point = _Point(ts[0], y0, jax.tree.map(jnp.zeros_like, y0))
-    return (
-        _State(point, _probe.start(direction), frozen(size), jnp.int32(0), verdict()),
-        direction,
-        ts,
-    )
+    probe, size = _probe.start(direction), frozen(size)
+    return _State(point, probe, size, jnp.int32(0), verdict(), jnp.bool_(False)), direction, ts
 
 
 def _depart(
@@ -271,7 +269,8 @@ def _try_step(
     status = jnp.where(stuck, jnp.int32(jp.Status.NAN), state.status)
     steps = state.steps + (running & (gap != 0))
     point, probe = select(taken, (point, probe), (state.point, state.probe))
-    return _State(point, probe, size, steps, status), arrived | stuck | ~running
+    is_stiff = state.is_stiff | (taken & (abs(end - t) * rate > 1))
+    return _State(point, probe, size, steps, status, is_stiff), arrived | stuck | ~running
 
 
 def _arrive(state: _State, target: jax.Array) -> tuple[_State, Any]:
@@ -320,7 +319,7 @@ def _rehearse(
     probed = jnp.where(has_say, _probe.norm(errors[1], weights), 0)
     rate = jnp.where(has_say, _probe.stiffness(apart[0], apart[1], weights), 0)
     error = _norm(problem, errors[0], y, point.y)
-    slack = 1 + (_PROBE_SLACK - 1) * jnp.minimum(error / _STIRRING, 1)
+    slack = jnp.where(state.is_stiff, 1, 1 + (_PROBE_SLACK - 1) * jnp.minimum(error / _STIRRING, 1))
     probe = _probe.finite(_probe.nudged(probe, weights), direction)
     return point, probe, jnp.maximum(error, probed / slack), rate
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.integrate import solve_ivp
 
 import jaxplan as jp
 from jaxplan_kernels import adaptive_runge_kutta, runge_kutta
@@ -175,6 +176,30 @@ def forced_gradients():
 def test_derivatives_are_right_where_the_solution_shows_no_error(forced_gradients, y0, end, args):
     found, exact = (np.hstack(fn(y0, end, np.array(args))) for fn in forced_gradients)
     assert_allclose(found, exact, rtol=0, atol=2e-6)
+
+
+def test_derivatives_stay_right_after_everything_has_rounded_to_rest():
+    solve, ts = solver(lambda t, y, p: p[0] - p[1] * y), [*range(100), 1000]
+    slope = jax.jit(jax.jacfwd(lambda p, y0: solve(y0, ts, p).ys[-1]))
+    for y0 in np.arange(1.0, 20):
+        for rate in (0.75, 1.5, 3):
+            assert_allclose(slope(np.array([rate * y0, rate]), y0), [1 / rate, -y0 / rate], 1e-6)
+
+
+def test_a_relaxation_oscillator_has_the_derivative_of_its_sensitivity_equations():
+    def van_der_pol(t, y, mu):
+        return jnp.array([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
+
+    def with_sensitivity(t, z, mu=20):
+        x, v, dx, dv = z
+        pull = (1 - x**2) * (v + mu * dv) - (2 * mu * x * v + 1) * dx
+        return v, mu * (1 - x**2) * v - x, dv, pull
+
+    exact = solve_ivp(with_sensitivity, [0, 30], [2, 0, 0, 0], "DOP853", rtol=1e-10, atol=1e-12).y
+    solve = solver(van_der_pol)
+    y, slope = jax.jvp(lambda mu: solve(np.array([2.0, 0]), [0, 30], mu).ys[1], [20.0], [1.0])
+    assert_allclose(y, exact[:2, -1], rtol=1e-6)
+    assert_allclose(slope, exact[2:, -1], rtol=1e-4)
 
 
 @pytest.mark.parametrize(
