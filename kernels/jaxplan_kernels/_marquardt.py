@@ -126,9 +126,11 @@ def advance(
 
 def reduce(matrix: jax.Array, vector: jax.Array, weight: Any) -> tuple[jax.Array, jax.Array]:
     """R and Qᵀ`vector` for `matrix` over `weight` times I. Normal equations would lose digits."""
-    ridge = weight * jnp.eye(matrix.shape[1], dtype=matrix.dtype)
-    q, r = jnp.linalg.qr(jnp.concatenate([matrix, ridge]))
-    return r, product(vector, q[: len(vector)])
+    size = matrix.shape[1]
+    ridge = weight * jnp.eye(size, size + 1, dtype=matrix.dtype)
+    # With the vector as a last column, Q need not be formed.
+    r = jnp.linalg.qr(jnp.concatenate([jnp.column_stack([matrix, vector]), ridge]), mode="r")
+    return r[:size, :size], r[:size, size]
 
 
 def _fresh_damping(zero: jax.Array) -> _Damping:
