@@ -118,9 +118,9 @@ def test_build_arguments_and_shapes_split_trials_into_groups(run):
 
 
 def test_float64_reaches_the_threads_and_is_part_of_a_trial(run):
-    tiny = f"x={1 + 2**-30},1.0"
-    assert values(run(tiny)) == [2, 2]
-    assert values(run(tiny, "precision=float64")) == [2 + 2**-29, 2]
+    tiny = f"x={1 + 2**-30},2.0"
+    assert values(run(tiny)) == [2, 4]
+    assert values(run(tiny, "precision=float64")) == [2 + 2**-29, 4]
     assert not jax.config.jax_enable_x64
 
 

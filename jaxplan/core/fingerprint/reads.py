@@ -205,6 +205,14 @@ def _hash(value: Any) -> str:
 @functools.cache
 def _listen() -> None:
     sys.addaudithook(_hear)
+    if sys.version_info < (3, 12):  # It documents the event for a thread's start, but raises none.
+        start = vars(threading)["_start_new_thread"]
+
+        def announced(function: Any, *args: Any) -> int:
+            _hear(_STARTS[0], (function,))
+            return start(function, *args)
+
+        vars(threading)["_start_new_thread"] = announced
 
 
 def _watcher() -> Reads | None:
