@@ -11,12 +11,13 @@ from jaxplan.control import backends
 from jaxplan.control.calls import PullCall
 from jaxplan.control.iteration import Iteration
 from jaxplan.control.loop import loop_p, pull_p
-from jaxplan.control.plain.obstacles import obstacle
+from jaxplan.control.plain.obstacles import reason_on
 from jaxplan.control.tracing.primitive import EXPANSIONS, Target, expansion, without_dead_code
 from jaxplan.control.tracing.staging import equations, type_of
 from jaxplan.core.values import flatten, split
 
 _PLAIN_LOOPS = {"while": "lax.while_loop", "scan": "lax.scan"}
+_NOT_REACHED = "it is JAX's own loop, which jp.accelerate has not reached"
 
 
 class LoopReport(NamedTuple):
@@ -83,9 +84,12 @@ def _merged(entries: list[tuple[bool, LoopReport]]) -> LoopReport:
 
 
 def _loops(
-    function: Any, where: Target, is_live: bool = False
+    function: Any, where: Target, is_live: bool = False, around: str | None = None
 ) -> Iterator[tuple[Any, bool, LoopReport]]:
-    """Each form of each loop: what it came from, whether it is a pullback, and its record."""
+    """Each form of each loop: what it came from, whether it is a pullback, and its record.
+
+    `around` says why the equation that holds the function was left to JAX, if it was.
+    """
     jaxpr = getattr(function, "jaxpr", function) if is_live else without_dead_code(function)[0]
     for eqn in jaxpr.eqns:
         types = [type_of(v.aval) for v in eqn.invars if hasattr(v.aval, "shape")]
@@ -111,12 +115,13 @@ def _loops(
                 for inner in getattr(param, "functions", ()):
                     yield from _loops(inner, where)
         else:
+            reason = reason_on(eqn) or around
             if name := _PLAIN_LOOPS.get(eqn.primitive.name):
-                found = obstacle(eqn)
-                reason = found.reason if found else "it is JAX's own loop, outside jp.accelerate"
-                yield id(eqn), False, LoopReport(name, "xla", reason)
+                report = LoopReport(name, "xla", reason or _NOT_REACHED)
+                yield id(eqn), False, report
+                reason = reason and "it lies in a loop that stays as it was written"
             for inner in core.jaxprs_in_params(eqn.params):
-                yield from _loops(inner, where, is_live=True)
+                yield from _loops(inner, where, True, reason)
 
 
 def _as_batched(body: Any, it: Iteration, laned: Any) -> Any:

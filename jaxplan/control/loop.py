@@ -5,6 +5,7 @@ or derives an iteration that carries tangents, and leaves how to run them to `ba
 transformations compose in any order and to any depth, and lanes survive all of them.
 """
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from jaxplan.control.tracing.staging import (
     either,
     over_axes,
     present,
+    pull_back,
     push_forward,
     scatter,
     select,
@@ -167,21 +169,34 @@ def _batch_pull(args: Arrays, mask: Mask, size: int, *, call: PullCall) -> tuple
     return [jnp.moveaxis(x, axes, 0) for x in over_axes(pull, axes)(moved)], everything
 
 
-def _curvature(call: PullCall, residuals: Arrays, direction: Arrays, wrt: Mask) -> Arrays:
-    """How the cotangents of `wrt` change as the operands move in `direction`.
+def _curvature(
+    call: PullCall, residuals: Arrays, direction: Arrays, wrt: Mask, is_transposed: bool
+) -> Arrays:
+    """How the cotangents of `wrt` change as the operands move in `direction`, or its transpose.
 
-    `residuals` are the operands, the passes and the results' cotangents. The map is a Hessian, so
-    it is its own transpose, and it equals the pullback of the loop that carries tangents.
+    `residuals` are the operands, the passes and the results' cotangents. The transpose is the
+    pullback of the loop that carries tangents. So is the map itself if every rule is a true
+    derivative, since a Hessian is symmetric.
     """
     it, n, moved = call.it, call.it.n_operands, present(direction)
     operands, passes, cts = residuals[:n], residuals[n], residuals[n + 1 :]
-    if it.step.has_custom_vjp:
-        # Such a rule has a derivative only after it has been transposed.
+
+    def pulled(wrt: Mask, *operands: Any) -> Arrays:
         plain = PullCall(it, call.laned, wrt, call.given)
-        _, found = push_forward(
-            lambda *xs: xla_loops.pull(plain, (*xs, passes, *cts)), operands, direction
-        )
-        return scatter(found, plain.reached)
+        return xla_loops.pull(plain, (*operands, passes, *cts))
+
+    if is_transposed and it.step.has_custom_vjp:
+        # Such a rule has no tangents to carry. The pullback's own loops become ours, for its own.
+        from jaxplan.control.plain.rewrite import rewritten
+
+        def again(*operands: Any) -> Arrays:
+            return rewritten(lambda: pulled(moved, *operands), it.name)
+
+        reached = it.reached_operands(moved, call.given)
+        return pull_back(again, operands, wrt, select(direction, reached))
+    if not is_transposed and it.step.has_doubtful_rule():
+        _, found = push_forward(functools.partial(pulled, wrt), operands, direction)
+        return scatter(found, it.reached_operands(wrt, call.given))
     flow = it.perturbed(moved)
     masks, groups = it.split(flow.operands), it.groups(flow.results)
     pairs = zip(it.split(wrt), masks, strict=True)
@@ -201,10 +216,11 @@ def _jvp_pull(args: Arrays, tangents: Arrays, *, call: PullCall) -> tuple[Arrays
     residuals, cts = call.split(args)
     direction, ct_tangents = tangents[:n], call.split(tangents)[1]
 
-    def towards(target: Mask) -> Any:
-        return lambda fixed, vector: _curvature(call, fixed, vector, target)
-
-    curvature = LinearMap(towards(reached), towards(present(direction)), it.functions)
+    curvature = LinearMap(
+        functools.partial(_curvature, call, wrt=reached, is_transposed=False),
+        functools.partial(_curvature, call, wrt=present(direction), is_transposed=True),
+        it.functions,
+    )
 
     def tangent(pair: tuple[Arrays, Arrays]) -> Arrays:
         cts, ct_tangents = pair

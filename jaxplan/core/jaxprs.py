@@ -2,10 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from jaxplan.core.fingerprint.libraries import is_library_file
+
+_RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
+"""The parameter that holds each primitive's rule."""
+_OWN_FOLDER = Path(__file__).parents[1]
 
 
 def read(values: Mapping[Any, Any], atoms: Sequence[Any]) -> list[Any]:
@@ -39,6 +46,14 @@ def with_jaxprs(eqn: Any, change: Callable[[Any], Any]) -> Any:
         return param
 
     return eqn.replace(params={key: changed(param) for key, param in eqn.params.items()})
+
+
+def has_users_rule(eqn: Any) -> bool:
+    """Whether an equation has a custom derivative rule that is not from an installed library."""
+    if eqn.primitive.name not in _RULES:
+        return False
+    file = eqn.params[_RULES[eqn.primitive.name]].debug_info.func_filename
+    return bool(file) and not is_library_file(file) and not Path(file).is_relative_to(_OWN_FOLDER)
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:

@@ -8,7 +8,6 @@ count only by their types, so it goes beside a fingerprint of the code and does 
 import dataclasses
 import enum
 import hashlib
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,15 +17,12 @@ from jax.extend import core
 from jaxplan.control.tracing.staging import Staged, pull_back, push_forward, scatter, select
 from jaxplan.core.fingerprint import fingerprint
 from jaxplan.core.fingerprint.arrays import digest_bytes
-from jaxplan.core.fingerprint.libraries import is_library_file
 from jaxplan.core.host import is_key
+from jaxplan.core.jaxprs import has_users_rule
 from jaxplan.core.numerics import current_numerics
 from jaxplan.core.values import is_inexact
 
 _NOTES = frozenset({"name", "np_printoptions", "logging_record"})
-_RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
-"""The parameter that holds each primitive's rule."""
-_OWN_FOLDER = Path(__file__).parents[1]
 
 
 def trace_digest(closed: core.ClosedJaxpr) -> str:
@@ -95,7 +91,8 @@ class _Reader:
                 for key, param in sorted(eqn.params.items())
                 if key not in _NOTES and key != "weak_type"
             ]
-            if self._reads_rules and primitive in _RULES and _is_users(eqn):
+            # A library's rule counts by the library's version, and may be slow to trace.
+            if self._reads_rules and has_users_rule(eqn):
                 params.append(_rule(jaxpr, eqn))
             lines.append(f"{declare(eqn.outvars)}={primitive}{params}{operands}")
         return _hash([*lines, *map(name, jaxpr.outvars)])
@@ -103,12 +100,6 @@ class _Reader:
 
 def _keeps_dtype(eqn: Any) -> bool:
     return bool(eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype)
-
-
-def _is_users(eqn: Any) -> bool:
-    """A library's rule counts by the library's version, and may be slow to trace."""
-    file = eqn.params[_RULES[eqn.primitive.name]].debug_info.func_filename
-    return bool(file) and not is_library_file(file) and not Path(file).is_relative_to(_OWN_FOLDER)
 
 
 def _rule(jaxpr: core.Jaxpr, eqn: Any) -> str:

@@ -6,7 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-KINDS = ("while", "while", "scan", "fori", "cond", "switch", "jit", "checkpoint", "jvp", "vjp")
+KINDS = (
+    "while",
+    "while",
+    "scan",
+    "fori",
+    "cond",
+    "switch",
+    "jit",
+    "checkpoint",
+    "jvp",
+    "joint",
+    "vjp",
+)
 
 
 def random_function(seed, depth=3, kinds=KINDS):
@@ -73,6 +85,13 @@ def _jvp(rng, inner, after):
     return fn
 
 
+def _joint(rng, inner, after):
+    """A rule whose loops and branches compute values and tangents together."""
+    fn = jax.custom_jvp(inner)
+    fn.defjvp(lambda args, ts: jax.jvp(inner, args, (2 * ts[0], ts[1])))
+    return fn
+
+
 def _vjp(rng, inner, after):
     fn = jax.custom_vjp(inner)
     fn.defvjp(lambda *args: (inner(*args), args), lambda args, ct: (after(*args) * ct, ct.sum()))
@@ -88,5 +107,6 @@ _BUILDERS = {
     "jit": lambda rng, inner, after: jax.jit(lambda x, p: after(inner(x, p), p)),
     "checkpoint": lambda rng, inner, after: jax.checkpoint(lambda x, p: after(inner(x, p), p)),
     "jvp": _jvp,
+    "joint": _joint,
     "vjp": _vjp,
 }

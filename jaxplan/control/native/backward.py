@@ -83,8 +83,12 @@ def pull(
     cts: Sequence[Array | None],
     put_row: PutRow,
     ring_bytes: int,
+    is_spare: Callable[[Array], bool] = lambda _: False,
 ) -> list[Array | None]:
-    """The cotangents of the consts and the carry, given `cts` for the carry and the history."""
+    """The cotangents of the consts and the carry, given `cts` for the carry and the history.
+
+    `is_spare` is asked about those of the carry.
+    """
     reach, tape = it.reached(wrt, present(cts)), _Tape(it, ring_bytes)
     live_carry, live_history = it.groups(reach.results)
     carry_cts, history_cts = it.groups(cts)
@@ -94,7 +98,7 @@ def pull(
     live_consts = it.split(reach.operands).consts
     totals = [Cell(arrays.zeros(x)) for x in select(operands.consts, live_consts)]
     pairs = select(zip(carry_cts, first_carry, strict=True), live_carry)
-    adjoint = [Cell(arrays.zeros(x) if ct is None else ct) for ct, x in pairs]
+    adjoint = [Cell(arrays.zeros(x)) if ct is None else Cell(ct, is_spare(ct)) for ct, x in pairs]
     passes = ir.as_index(ir.clamp(passes, 0, it.most_passes))
 
     def repeat_passes(start: Value, end: Value) -> None:

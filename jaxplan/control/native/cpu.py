@@ -26,7 +26,7 @@ def style(has_lanes: bool) -> Style:
         raise Unfusable("kernels need a processor with AVX2 and FMA, or with NEON")
     size = 16 if is_arm else 64 if host.has("avx512vl") and host.has("avx512dq") else 32
     if has_lanes:
-        return Style(size, True, True, 32 << 10, most_work=50_000, most_bytes=64 << 10)
+        return Style(size, True, True, 32 << 10, most_work=50_000, most_bytes=480 << 10)
     return Style(size, False, True, 8 << 20, most_work=20_000, most_bytes=1 << 20)
 
 

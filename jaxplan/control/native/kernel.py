@@ -93,7 +93,7 @@ def build(job: Job, style: Style) -> Kernel:
     slots = max(style.vector_bytes // _widest(call), 1)
     for unrolled in _UNROLLED:
         try:
-            kernel = _written(job, style, slots, unrolled)
+            kernel = _written(job, style, slots, unrolled, bodies := {})
         except TooLong:
             if unrolled == _UNROLLED[-1]:
                 raise
@@ -102,7 +102,7 @@ def build(job: Job, style: Style) -> Kernel:
     factor = _PULLBACK if isinstance(call, PullCall) else 1
     _refuse_if_large(kernel, style, factor)
     if style.has_lanes and (vectors := _interleaved(kernel.work // factor)) > 1:
-        return _written(job, style, min(slots * vectors, 64), unrolled)
+        return _written(job, style, min(slots * vectors, 64), unrolled, bodies)
     return kernel
 
 
@@ -118,7 +118,7 @@ def _refuse_if_large(kernel: Kernel, style: Style, factor: int) -> None:
 
 def _interleaved(work: int) -> int:
     """Vectors that run side by side. They hide each other's latency, until registers run out."""
-    return 4 if work < 100 else 2 if work < 500 else 1
+    return 4 if work < 100 else 2 if work < 3000 else 1
 
 
 def _widest(call: LoopCall | PullCall) -> int:
@@ -134,7 +134,8 @@ def _widest(call: LoopCall | PullCall) -> int:
     return 8 if is_wide or any(t.dtype in (np.int64, np.uint64) for t in step.in_types) else 4
 
 
-def _written(job: Job, style: Style, width: int, unrolled: int) -> Kernel:
+def _written(job: Job, style: Style, width: int, unrolled: int, bodies: Any) -> Kernel:
+    """`bodies` keeps the normal forms, which are the same at every width."""
     call, used, lengths = job
     it, is_pull = call.it, isinstance(call, PullCall)
     laned = call.laned or (False,) * (it.n_operands + is_pull)
@@ -144,7 +145,7 @@ def _written(job: Job, style: Style, width: int, unrolled: int) -> Kernel:
     results = [*it.carry_types, *it.history_types]
     refills = False
     with building(Builder(width, style.has_lanes, unrolled, _LONGEST)) as builder:
-        evaluator = Evaluator(RULES, always(), Alarms())
+        evaluator = Evaluator(RULES, always(), Alarms(), bodies)
         if isinstance(call, PullCall):
             given = select(results, call.given)
             inputs = arguments("input", [*types, COUNT, *given], [*laned, *[True] * len(given)])

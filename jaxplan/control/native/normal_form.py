@@ -8,19 +8,21 @@ import functools
 from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
+from jaxplan.control.calls import LoopCall
 from jaxplan.control.native.ir.pairs import part_type
-from jaxplan.control.native.ir.values import Unfusable
+from jaxplan.control.native.ir.values import Unfusable, current
 from jaxplan.control.native.rewrites import REWRITES
+from jaxplan.control.native.short_loops import written_out
 from jaxplan.control.plain import equinox
 from jaxplan.control.tracing.primitive import EXPANSIONS, Target, expanding_for, expansion
-from jaxplan.control.tracing.staging import key_words
+from jaxplan.control.tracing.staging import key_words, or_zeros, pull_back, select, type_of, zeros
 from jaxplan.core.host import is_key
 
 _CALLS = {
@@ -37,6 +39,8 @@ _IDENTITIES = {
 _SUMS = {"add": 1, "add_any": 1, "sub": -1}
 _SQUARE = "integer_pow", 2
 _IN_KERNEL = Target("kernel")
+_WRITTEN_OUT = 150
+"""Times the size of a small array: the elements that a loop's passes may compute, if written out."""
 
 
 @dataclass(eq=False)
@@ -47,6 +51,8 @@ class Name:
     dtype: Any
     constant: np.ndarray | None = None
     """Its contents, if they are known. A key's are its two words."""
+    step: "Step | None" = field(default=None, repr=False)
+    """The step that computes it."""
 
 
 class Step(NamedTuple):
@@ -173,12 +179,16 @@ class _Flattener:
             message = self.inline(_giving(loud, call.invars), args[1:])
             name, params = "alarm", {"callback": call.params["callback"]}
             args = [args[0], *message, *self.inline(quiet, args[1:])]
-            self.steps.append(step := Step(name, args, [_name(v.aval) for v in eqn.outvars], params))
+            self.steps.append(
+                step := Step(name, args, [_name(v.aval) for v in eqn.outvars], params)
+            )
             return step.results
         with eqn.ctx.manager:  # It has the settings that random bits depend on.
             replacement = self.replacement(eqn)
         if replacement is not None:
             return self.inline(replacement, args)
+        if name in ("jaxplan_loop", "jaxplan_pull") and (short := self.short_loop(eqn, args)):
+            return self.inline(short, args)
         if name == "jaxplan_pull":  # A kernel writes its own tape.
             residuals, cts = params["call"].split(args)
             args = [*residuals[: params["call"].it.n_operands + 1], *filter(None, cts)]
@@ -188,7 +198,26 @@ class _Flattener:
             if earlier is not step:
                 return earlier.results
         self.steps.append(step)
+        for result in step.results:
+            result.step = step
         return step.results
+
+    def short_loop(self, eqn: Any, args: Sequence[Name]) -> Any:
+        """A closed jaxpr with no loop for one of our loops or its pullback, if that is short."""
+        call = eqn.params["call"]
+        it, n, budget = call.it, call.it.n_operands, _WRITTEN_OUT * current().unrolled
+        run = written_out(it, args, lambda: normal_form(it.step, self.ruled), budget)
+        if run is None:
+            return None
+
+        def results(*args: Any) -> Sequence[Any]:
+            if isinstance(call, LoopCall):
+                blank_tape = (zeros(v.aval) for v in eqn.outvars[it.n_results + 2 :])
+                return [*run(*args), *blank_tape]
+            found = pull_back(run, args[:n], call.reached, (*call.split(args)[1], None, None))
+            return or_zeros(select(found, call.reached), [v.aval for v in eqn.outvars])
+
+        return jax.make_jaxpr(results)(*(type_of(v.aval) for v in eqn.invars))
 
     def replacement(self, eqn: Any) -> Any:
         """A closed jaxpr of simpler primitives for an equation, if it needs one and has one."""

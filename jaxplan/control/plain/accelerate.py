@@ -114,7 +114,9 @@ def _compiled(skeleton: Skeleton) -> Callable[[Arrays], tuple[Arrays, _Static]]:
     def call(arrays: Arrays) -> tuple[Arrays, _Static]:
         if not chosen:
             # Only under its own `jit` does Equinox raise its error, with the stack that led to it.
-            may_raise = any(map(equinox.is_error_check, equations(jitted.trace(arrays).jaxpr.jaxpr)))
+            may_raise = any(
+                map(equinox.is_error_check, equations(jitted.trace(arrays).jaxpr.jaxpr))
+            )
             chosen.append(sys.modules["equinox"].filter_jit(jitted) if may_raise else jitted)
         return chosen[0](arrays)
 

@@ -34,21 +34,12 @@ def _is_named(eqn: Any, *names: str) -> bool:
     return eqn.primitive.name in names
 
 
-def _outside_loops(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        if _is_named(eqn, "jit", "remat2"):
-            for inner in core.jaxprs_in_params(eqn.params):
-                yield from _outside_loops(inner)
-
-
 def is_loop(eqn: Any) -> bool:
     """Whether an equation is an `equinox.internal.while_loop` of any kind, or its pullback."""
     return _is_named(eqn, "while", "scan") and any(
         _is_named(inner, "select_if_vmap")
         or (_is_named(inner, "nonbatchable") and "internal.while_loop" in inner.params["msg"])
-        for jaxpr in core.jaxprs_in_params(eqn.params)
-        for inner in _outside_loops(jaxpr)
+        for inner in _inside(eqn, lambda inner: _is_named(inner, "jit", "remat2"))
     )
 
 
@@ -88,16 +79,20 @@ def is_error_check(eqn: Any) -> bool:
     )
 
 
-def ties_lanes(eqn: Any) -> bool:
-    """Whether something in an equation reads across the lanes of a `vmap`.
-
-    Equinox's loops and error checks do so only to save work, so they do not count.
-    """
-    if _is_named(eqn, *ACROSS_LANES):
-        return True
-    return not (is_loop(eqn) or is_error_check(eqn)) and reads_across_lanes(eqn)
+def _inside(eqn: Any, enters: Callable[[Any], bool]) -> Iterator[Any]:
+    for jaxpr in core.jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield inner
+            yield from _inside(inner, enters) if enters(inner) else ()
 
 
 def reads_across_lanes(eqn: Any) -> bool:
-    inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in jaxpr.eqns)
-    return any(map(ties_lanes, inner))
+    """Whether a body does. Equinox's loops and checks do so only to save work, and do not count."""
+    inside = _inside(eqn, lambda inner: not (is_loop(inner) or is_error_check(inner)))
+    return any(_is_named(inner, *ACROSS_LANES) for inner in inside)
+
+
+def reports_on_batch(eqn: Any) -> bool:
+    """Whether a body calls back with an extreme of the batch, as Diffrax's progress meters do."""
+    names = {x.primitive.name for x in _inside(eqn, lambda inner: not is_error_check(inner))}
+    return "unvmap_max" in names and bool(eqn.effects or "pure_callback" in names)

@@ -1,7 +1,9 @@
 """Why one of JAX's loops or branches stays JAX's own."""
 
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend import core
 from jax.sharding import AxisType
 
@@ -10,8 +12,9 @@ from jaxplan.control.setting import current_backend
 from jaxplan.control.tracing.cost import operations_in
 from jaxplan.control.tracing.staging import equations
 
-_LARGE_SCAN = 40_000
-"""Operations in a pass. No kernel beats XLA on more, and JAX's reverse mode repeats no pass."""
+_MARK = "left to JAX: "
+_LARGE = 10_000
+"""Elements and multiply-adds in a pass. Each takes about four of a kernel's operations."""
 
 
 class Obstacle(NamedTuple):
@@ -20,7 +23,7 @@ class Obstacle(NamedTuple):
     """Whether the loops in it stay as they were written, too."""
 
 
-def obstacle(eqn: Any, lanes_are_apart: bool = False) -> Obstacle | None:
+def obstacle(eqn: Any, lanes_are_apart: bool) -> Obstacle | None:
     """What keeps a `while`, `scan` or `cond` equation from becoming one of our primitives.
 
     With `lanes_are_apart`, it lies in something whose lanes never see each other.
@@ -42,20 +45,33 @@ def obstacle(eqn: Any, lanes_are_apart: bool = False) -> Obstacle | None:
         return Obstacle("it holds a checkify.check, which only JAX's own loops can carry")
     if eqn.params.get("branches_platforms"):
         return Obstacle("it chooses by platform")
-    if equinox.is_loop(eqn):
-        if eqn.effects and equinox.reads_across_lanes(eqn):
-            return Obstacle("it has an effect for the whole batch, such as a progress meter")
-    elif not lanes_are_apart and equinox.reads_across_lanes(eqn):
+    is_equinoxs, is_scan = equinox.is_loop(eqn), eqn.primitive.name == "scan"
+    if is_equinoxs and equinox.reports_on_batch(eqn):
+        return Obstacle("it reports on the whole batch, as a progress meter does")
+    if not (is_equinoxs or lanes_are_apart) and equinox.reads_across_lanes(eqn):
         return Obstacle("it reads across lanes, with one of Equinox's unvmap functions", False)
-    if eqn.primitive.name == "scan" and not equinox.is_loop(eqn):
-        if eqn.params["length"] == 0:
-            return Obstacle("it has no passes")
-        if current_backend() != "native":
-            if eqn.effects:
-                return Obstacle("its body has an effect, such as printing or a callback", False)
-            if (count := operations_in(bodies[0])) > _LARGE_SCAN:
-                return Obstacle(f"a pass takes {count:,} operations, which XLA runs faster", False)
+    if is_scan and eqn.params["length"] == 0:
+        return Obstacle("it has no passes")
+    # These have a reverse mode already, so it is only as kernels that they gain.
+    if (is_scan or is_equinoxs) and current_backend() != "native":
+        if eqn.effects and not is_equinoxs:
+            return Obstacle("its body has an effect, such as printing or a callback", False)
+        if (count := sum(map(operations_in, bodies))) > _LARGE:
+            return Obstacle(
+                f"a pass computes {count:,} numbers, which XLA does faster", is_equinoxs
+            )
     return None
+
+
+def left_to_jax(reason: str) -> AbstractContextManager[Any]:
+    """A context that marks equations with a reason, which outlives their transformations."""
+    return jax.named_scope(_MARK + reason)
+
+
+def reason_on(eqn: Any) -> str | None:
+    """The reason that an equation was marked with, if any."""
+    names = [scope.name for scope in eqn.source_info.name_stack.stack]
+    return next((x.removeprefix(_MARK) for x in reversed(names) if x.startswith(_MARK)), None)
 
 
 def _is_sharded(aval: Any) -> bool:

@@ -1,7 +1,7 @@
 """Evaluating a traced function with our loop and switch in place of JAX's, at every depth."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,10 +10,9 @@ from jax.extend import core, linear_util
 
 from jaxplan.control.plain import equinox
 from jaxplan.control.plain.constructs import CONSTRUCTS
-from jaxplan.control.plain.obstacles import obstacle
-from jaxplan.control.tracing.staging import Arrays
-from jaxplan.core.fingerprint.libraries import is_library_file
-from jaxplan.core.jaxprs import as_written, bind, read, with_jaxprs
+from jaxplan.control.plain.obstacles import left_to_jax, obstacle
+from jaxplan.control.tracing.staging import Arrays, select
+from jaxplan.core.jaxprs import as_written, bind, has_users_rule, read, with_jaxprs
 from jaxplan.core.values import Skeleton, split, weaken
 
 _CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_linear_solve")
@@ -37,7 +36,7 @@ class _Rewriter:
     memo: dict[Any, Any] = field(default_factory=dict)
     """What is known of each jaxpr. One that is called from many places is rewritten once."""
 
-    def call(self, thunk: Callable[[], Any]) -> Any:
+    def call(self, thunk: Callable[[], Any], tangents: Arrays = ()) -> Any:
         skeletons: list[Skeleton] = []
 
         def arrays() -> Arrays:
@@ -47,18 +46,36 @@ class _Rewriter:
             skeletons.append(skeleton)
             return traced
 
-        closed = jax.make_jaxpr(arrays)()
-        return skeletons[0].fill(self.evaluate(closed, ()))
+        closed, known = jax.make_jaxpr(arrays)(), set(map(id, tangents))
+        pairs = zip(closed.jaxpr.constvars, closed.consts, strict=True)
+        return skeletons[0].fill(self.evaluate(closed, (), {v for v, x in pairs if id(x) in known}))
 
-    def evaluate(self, function: Any, args: Arrays) -> Arrays:
-        jaxpr = getattr(function, "jaxpr", function)
+    def evaluate(self, function: Any, args: Arrays, tangents: Set[Any] = frozenset()) -> Arrays:
+        """`tangents` are those of a custom JVP rule. Loops and branches on them stay JAX's own.
+
+        Reverse mode has to take such a loop apart into its values and its tangents.
+        """
+        jaxpr, linear = getattr(function, "jaxpr", function), set(tangents)
         values = dict(zip(jaxpr.constvars, getattr(function, "consts", ()), strict=True))
         values |= zip(jaxpr.invars, args, strict=True)
         for eqn in jaxpr.eqns:
             operands = read(values, eqn.invars)
+            is_linear = [isinstance(v, core.Var) and v in linear for v in eqn.invars]
             with as_written(eqn):
-                outs = self._replace(eqn, operands) if self._changes(eqn) else bind(eqn, operands)
+                if not self._changes(eqn):
+                    outs = bind(eqn, operands)
+                elif not any(is_linear) or eqn.primitive.name in equinox.FOR_ONE_LANE:
+                    outs = self._replace(eqn, operands)
+                elif eqn.primitive.name == "jit":
+                    inner = eqn.params["jaxpr"]
+                    outs = self.evaluate(
+                        inner, operands, set(select(inner.jaxpr.invars, is_linear))
+                    )
+                else:
+                    with left_to_jax("a custom JVP rule runs it on tangents"):
+                        outs = bind(eqn, operands)
             values.update(zip(eqn.outvars, outs, strict=True))
+            linear.update(eqn.outvars if any(is_linear) else ())
         return [jax.numpy.asarray(x) for x in read(values, jaxpr.outvars)]
 
     def _changes(self, eqn: Any) -> bool:
@@ -66,7 +83,8 @@ class _Rewriter:
         if name in equinox.FOR_ONE_LANE:
             # `nonbatchable` asserts that lanes are in step, which they no longer are.
             return self.lanes_are_apart or name == "nonbatchable"
-        if name in CONSTRUCTS or name == "custom_vjp_call" or _has_users_jvp(eqn):
+        # A rule may have a loop where its function has none. Libraries have too many to look.
+        if name in CONSTRUCTS or name == "custom_vjp_call" or has_users_rule(eqn):
             return True
         if name not in (*_CALLS, *_CUSTOM) or equinox.is_error_check(eqn):
             return False
@@ -91,24 +109,31 @@ class _Rewriter:
             return replace(self, name=eqn.params.get("name", self.name))._inside(eqn, operands)
         body = eqn.params["call_jaxpr"]
         if equinox.is_checkpointing(eqn):
-            is_taken = obstacle(body.jaxpr.eqns[0]) is None
-            return self.evaluate(body, operands) if is_taken else bind(eqn, operands)
+            if (found := obstacle(body.jaxpr.eqns[0], self.lanes_are_apart)) is None:
+                return self.evaluate(body, operands)
+            with left_to_jax(found.reason):
+                return bind(eqn, operands)
         params = eqn.primitive.get_bind_params(eqn.params)
-        params["subfuns"] = tuple(map(self._rule, params["subfuns"]))
+        function, *rules = params["subfuns"]
+        is_jvp = name == "custom_jvp_call"
+        params["subfuns"] = self._lazily(function), *(self._lazily(x, is_jvp) for x in rules)
         return eqn.primitive.bind(*operands, **params)
 
-    def _rule(self, rule: linear_util.WrappedFun) -> linear_util.WrappedFun:
+    def _lazily(self, fn: linear_util.WrappedFun, is_jvp: bool = False) -> linear_util.WrappedFun:
         """A function or one of its derivative rules, rewritten if JAX ever calls it."""
-        return linear_util.wrap_init(
-            lambda *args: self.call(functools.partial(rule.call_wrapped, *args)),
-            debug_info=rule.debug_info,
-        )
+
+        def call(*args: Any) -> Any:
+            tangents = args[len(args) // 2 :] if is_jvp else ()
+            return self.call(functools.partial(fn.call_wrapped, *args), tangents)
+
+        return linear_util.wrap_init(call, debug_info=fn.debug_info)
 
     def _construct(self, eqn: Any, operands: Arrays) -> Arrays:
         if not (eqn.outvars or eqn.effects):
             return []
         if found := obstacle(eqn, self.lanes_are_apart):
-            return (bind if found.covers_inside else self._inside)(eqn, operands)
+            with left_to_jax(found.reason):
+                return (bind if found.covers_inside else self._inside)(eqn, operands)
         kind, inside = eqn.primitive.name, replace(self, lanes_are_apart=True)
         arrays = [jax.numpy.asarray(x) for x in operands]
         outs = CONSTRUCTS[kind](eqn, arrays, inside.evaluate, f"{kind} in {self.name}")
@@ -119,18 +144,14 @@ class _Rewriter:
 
         def change(function: Any) -> Any:
             jaxpr = getattr(function, "jaxpr", function)
-            if not self._has_changes(jaxpr) or any(hasattr(v.aval, "inner_aval") for v in jaxpr.invars):
+            if not self._has_changes(jaxpr) or any(
+                hasattr(v.aval, "inner_aval") for v in jaxpr.invars
+            ):
                 return function
             trace = jax.make_jaxpr(lambda *args: self.evaluate(function, args))
-            closed = self._remembered(function, "new", lambda: trace(*(v.aval for v in jaxpr.invars)))
+            closed = self._remembered(
+                function, "new", lambda: trace(*(v.aval for v in jaxpr.invars))
+            )
             return closed if hasattr(function, "consts") else closed.jaxpr
 
         return bind(with_jaxprs(eqn, change), operands)
-
-
-def _has_users_jvp(eqn: Any) -> bool:
-    """A user's rule may have a loop where its function has none. Libraries' rules are many."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return False
-    file = eqn.params["jvp_jaxpr_fun"].debug_info.func_filename
-    return bool(file) and not is_library_file(file)

@@ -13,7 +13,16 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jaxplan.control.tracing.staging import Arrays, Mask, aval_of, lanes_first, scatter, select
+from jaxplan.control.tracing.staging import (
+    Arrays,
+    Mask,
+    aval_of,
+    lanes_first,
+    pull_back,
+    scatter,
+    select,
+    zeros,
+)
 from jaxplan.core.errors import GraphError
 
 Jvp = Callable[..., tuple[Arrays, Arrays]]
@@ -108,6 +117,7 @@ def define(
 
     if jvp is not None:
         _set_jvp(primitive, jvp)
+        ad.primitive_transposes[primitive] = functools.partial(_transpose, primitive)
     if joint_jvp is not None:
         TWINS[primitive] = _declare(f"{name}_twin", out_types)
         _set_jvp(TWINS[primitive], joint_jvp)
@@ -194,6 +204,13 @@ def _set_jvp(primitive: Primitive, jvp: Jvp) -> None:
         ]
 
     ad.primitive_jvps[primitive] = rule
+
+
+def _transpose(primitive: Primitive, cts: Arrays, *args: Any, **params: Any) -> Arrays:
+    """Where a primitive is used as a linear map, its transpose is its pullback at zero."""
+    wrt = tuple(map(ad.is_undefined_primal, args))
+    point = scatter((zeros(x.aval) for x in select(args, wrt)), wrt, args)
+    return pull_back(functools.partial(primitive.bind, **params), point, wrt, without_zeros(cts))
 
 
 def without_zeros(tangents: Arrays) -> list[Any]:

@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jaxplan.core.host import is_key
+from jaxplan.core.jaxprs import has_users_rule
 from jaxplan.core.values import is_inexact
 
 T = TypeVar("T")
@@ -224,6 +225,11 @@ class Staged:
     @property
     def has_custom_vjp(self) -> bool:
         return self.uses("custom_vjp_call")
+
+    @memoised
+    def has_doubtful_rule(self) -> bool:
+        """Whether it has a derivative rule that need not be a true one, as clipping is not."""
+        return self.has_custom_vjp or any(map(has_users_rule, equations(self.jaxpr)))
 
     @memoised
     def as_differentiated(self, wrt: Mask) -> "Staged":

@@ -32,10 +32,15 @@ def transformed(fn, name, has_reverse_mode=True):
 
 def check(seed, way, order):
     # JAX has no forward mode through a custom_vjp, and no reverse mode through a while loop.
+    # Neither have we, where a rule runs that loop on tangents.
     derivatives = [name for name in order if name in ("grad", "jvp")]
-    is_reverse_only = derivatives in ([], ["grad"]) and seed % 2
-    left_out = ("while" if derivatives else None) if is_reverse_only else "vjp"
-    inner, used = random_function(seed, kinds=[kind for kind in KINDS if kind != left_out])
+    if not derivatives:
+        left_out = ()
+    elif derivatives == ["grad"] and seed % 3 == 0:
+        left_out = ("while", "joint")
+    else:
+        left_out = ("vjp", "joint" if seed % 3 == 1 else "while")
+    inner, used = random_function(seed, kinds=[kind for kind in KINDS if kind not in left_out])
 
     def plain(p):
         return inner(jnp.array([0.3, -0.8]), p) @ jnp.array([1.0, -2.0])

@@ -102,7 +102,7 @@ def run(
     finished = Variable(ir.constant((1 << ir.current().width) - 1, U64))
     following, end = Variable(ir.as_index(0)), Variable(ir.as_index(0))
     with flow.forever():
-        with flow.forever():
+        with flow.forever(trips=0):  # It is no part of a pass.
             flow.leave_if((bits := finished.get()).eq(0))
             finished.set(bits & (bits - 1))
             slot = ir.as_index(ir.unary("cttz", bits))

@@ -154,9 +154,12 @@ def _pull(site: Site, *args: Array, call: PullCall, **_: Any) -> list[Array]:
     def put_row(place: int, index: Value, ct: Array, mask: Value) -> None:
         arrays.write_row(rows[place], index, ct, mask)
 
+    def is_spare(ct: Array) -> bool:
+        return site.is_spare_among_operands(args.index(ct))
+
     operands, passes = it.split(residuals), residuals[it.n_operands].at(())
     found = backward.pull(
-        site.evaluator, it, operands, passes, call.wrt, cts, put_row, _NESTED_RING_BYTES
+        site.evaluator, it, operands, passes, call.wrt, cts, put_row, _NESTED_RING_BYTES, is_spare
     )
     return [rows.get(i) or found[i] or arrays.zeros(args[i]) for i in places]
 
