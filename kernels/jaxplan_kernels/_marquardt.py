@@ -26,7 +26,7 @@ _MOST_DAMPING = 1e8
 _MEMORY = 0.5
 _MOST_IDLE = 6  # Steps in a row that neither the loss nor its slope shows to have helped.
 _MOST_FAINT = 3  # Searches whose gain is too small for the loss to show.
-_SHRINK = 8  # What a search divides a rejected step by.
+_SHRINK = 8  # The least that a search divides a rejected step by.
 
 
 class _Phase(IntEnum):
@@ -90,6 +90,7 @@ class _Outcome(NamedTuple):
     fall: jax.Array
     is_finite: jax.Array
     is_hidden: jax.Array  # Whether the loss is too coarse to show the fall.
+    is_drift: jax.Array  # Whether it went a long way for no gain, as on a plateau.
     is_taken: jax.Array
 
 
@@ -178,7 +179,8 @@ def _judge(state: State, model: Model) -> _Outcome:
     is_hidden = is_finite & (abs(measured) <= doubt) & (abs(integrated) <= doubt)
     fall = jnp.where(is_hidden, integrated, jnp.where(is_finite, measured, -1))
     is_taken = is_finite & ((fall > 0) | (state.phase == _Phase.START))
-    return _Outcome(step, fall, is_finite, is_hidden, is_taken)
+    is_drift = is_hidden & ~is_straight & (fall <= eps)
+    return _Outcome(step, fall, is_finite, is_hidden, is_drift, is_taken)
 
 
 def _descend(state: State, outcome: _Outcome, tolerance: jax.Array) -> tuple[State, jax.Array]:
@@ -220,13 +222,15 @@ def _adjust(
     is_untried = outcome.is_finite & is_timid & (damping.predicted < (4 * best.noise) ** 2)
     is_rejected = ~outcome.is_taken & ~is_untried
     factor = jnp.maximum(1 / 3, 1 - (2 * jnp.clip(gain, 0, 1) - 1) ** 3)
+    factor = jnp.where(gain < 0.5, 2 - 2 * jnp.maximum(gain, 0), factor)  # It overshot.
     is_needless = is_untried | (abs(gain - 1) < 0.1)
     factor = jnp.where(is_rejected, damping.growth, jnp.where(is_needless, 0.1, factor))
 
     left = best.norm * jnp.sqrt(available)
     has_fallen = best.norm < damping.norm * (1 - best.rounding)  # Hidden falls add up.
-    has_helped = outcome.is_taken & (~outcome.is_hidden | has_fallen | (left < damping.lowest))
-    is_idle = outcome.is_hidden & ~is_untried & (~is_timid | (gain < 0.5))
+    is_nearer = (left < damping.lowest) & ~outcome.is_drift
+    has_helped = outcome.is_taken & (~outcome.is_hidden | has_fallen | is_nearer)
+    is_idle = outcome.is_drift | (outcome.is_hidden & ~is_untried & (~is_timid | (gain < 0.5)))
     return _Damping(
         jnp.maximum(damping.value * factor, least),
         jnp.where(is_rejected, 2 * damping.growth, 2),
@@ -260,7 +264,12 @@ def _search(state: State, outcome: _Outcome, tolerance: jax.Array) -> State:
     following = jnp.where(is_due, positions, len(positions)).min()
     position = jnp.where(is_retried, search.position, following)
     is_next = positions == position
-    step = jnp.where(is_retried, search.step / _SHRINK, jnp.where(is_next, steps, 0).sum())
+    # A step far beyond its parameter's size comes halfway back to that, in orders of magnitude.
+    size = jnp.where(is_moved, jnp.maximum(abs(best.x), tolerance), 0).sum()
+    shorter = search.step / jnp.maximum(
+        _SHRINK, jnp.sqrt(abs(search.step)) / jnp.sqrt(positive(size))
+    )
+    step = jnp.where(is_retried, shorter, jnp.where(is_next, steps, 0).sum())
     going = state._replace(
         best=best,
         trial=best.x + jnp.where(is_next, step, 0),
