@@ -1,5 +1,6 @@
 """Every Python example in the README and the manual runs, and every link leads somewhere."""
 
+import doctest
 import re
 import shlex
 import sys
@@ -11,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 import jax
 import pytest
 
+import jaxplan as jp
 from jaxplan.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -91,6 +93,14 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
                     main(shlex.split(command.removeprefix("jaxplan ")))
         elif language == "python":
             exec(compile(code, str(page), "exec"), vars(module))
+
+
+@pytest.mark.parametrize("name", ["accelerate", "while_loop"])
+def test_the_example_in_a_docstring_runs(name):
+    names = {"jax": jax, "jnp": jax.numpy, "jp": jp}
+    (example,) = doctest.DocTestFinder().find(getattr(jp, name), globs=names)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > 0 == failed
 
 
 def test_missing_files_headings_and_images_are_broken_links(tmp_path):

@@ -10,16 +10,13 @@ import numpy as np
 
 import jaxplan as jp
 from experiments.benchmarks import contenders as c
+from experiments.benchmarks import libraries
 from experiments.benchmarks import workloads as w
 from experiments.benchmarks.process import first_use_seconds
 from experiments.benchmarks.timing import (
-    ON_XLA,
     Race,
-    Timing,
     agreeing,
-    backend_of,
-    check_agreement,
-    in_turns,
+    called,
     race,
 )
 
@@ -144,7 +141,7 @@ def small_calls() -> Iterator[Race]:
     x = jnp.ones(3)
     for name, y in (("two arrays", x), ("an array and a Python float", 2.0)):
         calls = {"jaxplan": lambda y=y: program(x=x, y=y), "jax.jit": lambda y=y: jitted(x, y)}
-        yield _called(name, calls, repeats=1000)
+        yield called(name, calls, repeats=1000)
 
 
 def weak_spots() -> Iterator[Race]:
@@ -167,21 +164,7 @@ def weak_spots() -> Iterator[Race]:
     program, values = jp.compile(g), jnp.linspace(1, 2, 64)
     jitted = jax.jit(lambda a: jax.lax.fori_loop(0, 20_000, lambda _, x: halve(x, a), a))
     calls = {"jaxplan": lambda: program(a=values)["x"], "by hand": lambda: jitted(values)}
-    yield _called("dividing a ref by a literal", calls, repeats=1)
-
-
-def _called(workload: str, calls: dict[str, Callable[..., Any]], repeats: int) -> Race:
-    """The warm times of calls that are made from Python, under no `jit`."""
-
-    def on_xla() -> Any:
-        with jp.backend("xla"):
-            return calls["jaxplan"]()
-
-    if backend := backend_of(calls["jaxplan"]):
-        calls = calls | {ON_XLA: on_xla}
-    check_agreement({name: call() for name, call in calls.items()}, 1e-12)
-    timings = {name: Timing(seconds, 0, 0) for name, seconds in in_turns(calls, repeats).items()}
-    return Race(workload, timings, backend)
+    yield called("dividing a ref by a literal", calls, repeats=1)
 
 
 CASES: dict[str, Callable[[], Iterator[Race]]] = {
@@ -198,6 +181,9 @@ CASES: dict[str, Callable[[], Iterator[Race]]] = {
         single_loops,
         small_calls,
         weak_spots,
+        libraries.libraries,
+        libraries.library_gradients,
+        libraries.accelerate_overheads,
     )
 }
 

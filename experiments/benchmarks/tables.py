@@ -71,6 +71,11 @@ def _headlines(results: Mapping[str, Sequence[Race]]) -> Iterator[list[str]]:
         yield _headline(label, _against(gradients, _BETTER))
     if singles := results.get("loop_gradients"):
         yield _headline("One loop's gradient: speed against Equinox", _against(singles, "Equinox"))
+    if libraries := results.get("libraries"):
+        for rival in ("vmap", _BETTER):
+            yield _headline(f"Libraries: speed against {rival}", _against(libraries, rival))
+        compiles = {name: t["jaxplan"].compile / t["vmap"].compile for name, t, _ in libraries}
+        yield _headline("Libraries: compile time against vmap's", compiles, less_is_better=True)
     for case, races in results.items():
         if ratios := _against(races, ON_XLA):
             yield _headline(f"{case}: speed against {ON_XLA}", ratios)

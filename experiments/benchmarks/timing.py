@@ -131,3 +131,17 @@ def race(
     (check or agreeing(1e-6))(results)
     warm = in_turns(calls, pause=_SETTLE_SECONDS if outsiders else 0.0)
     return Race(workload, {name: Timing(warm[name], *costs[name]) for name in calls}, backend)
+
+
+def called(workload: str, calls: dict[str, Callable[..., Any]], repeats: int) -> Race:
+    """The warm times of calls that are made from Python, under no `jit`."""
+
+    def on_xla() -> Any:
+        with jp.backend("xla"):
+            return calls["jaxplan"]()
+
+    if backend := backend_of(calls["jaxplan"]):
+        calls = calls | {ON_XLA: on_xla}
+    check_agreement({name: call() for name, call in calls.items()}, 1e-12)
+    timings = {name: Timing(seconds, 0, 0) for name, seconds in in_turns(calls, repeats).items()}
+    return Race(workload, timings, backend)

@@ -23,7 +23,6 @@ from jaxplan.control.tracing.staging import (
     either,
     over_axes,
     present,
-    pull_back,
     push_forward,
     scatter,
     select,
@@ -169,34 +168,14 @@ def _batch_pull(args: Arrays, mask: Mask, size: int, *, call: PullCall) -> tuple
     return [jnp.moveaxis(x, axes, 0) for x in over_axes(pull, axes)(moved)], everything
 
 
-def _curvature(
-    call: PullCall, residuals: Arrays, direction: Arrays, wrt: Mask, is_transposed: bool
-) -> Arrays:
-    """How the cotangents of `wrt` change as the operands move in `direction`, or its transpose.
+def _curvature(call: PullCall, residuals: Arrays, direction: Arrays, wrt: Mask) -> Arrays:
+    """How the cotangents of `wrt` change as the operands move in `direction`.
 
-    `residuals` are the operands, the passes and the results' cotangents. The transpose is the
-    pullback of the loop that carries tangents. So is the map itself if every rule is a true
-    derivative, since a Hessian is symmetric.
+    `residuals` are the operands, the passes and the results' cotangents. The map is a Hessian, so
+    it is its own transpose, and it equals the pullback of the loop that carries tangents.
     """
     it, n, moved = call.it, call.it.n_operands, present(direction)
     operands, passes, cts = residuals[:n], residuals[n], residuals[n + 1 :]
-
-    def pulled(wrt: Mask, *operands: Any) -> Arrays:
-        plain = PullCall(it, call.laned, wrt, call.given)
-        return xla_loops.pull(plain, (*operands, passes, *cts))
-
-    if is_transposed and it.step.has_custom_vjp:
-        # Such a rule has no tangents to carry. The pullback's own loops become ours, for its own.
-        from jaxplan.control.plain.rewrite import rewritten
-
-        def again(*operands: Any) -> Arrays:
-            return rewritten(lambda: pulled(moved, *operands), it.name)
-
-        reached = it.reached_operands(moved, call.given)
-        return pull_back(again, operands, wrt, select(direction, reached))
-    if not is_transposed and it.step.has_doubtful_rule():
-        _, found = push_forward(functools.partial(pulled, wrt), operands, direction)
-        return scatter(found, it.reached_operands(wrt, call.given))
     flow = it.perturbed(moved)
     masks, groups = it.split(flow.operands), it.groups(flow.results)
     pairs = zip(it.split(wrt), masks, strict=True)
@@ -211,16 +190,25 @@ def _curvature(
     return unzip(_pull(it.with_tangents(moved), joint, joint_wrt, joint_cts, laned), masks)[0]
 
 
+def _written_out_pull(call: PullCall, *args: Any) -> Arrays:
+    """The pullback as loops that can be differentiated, with no appeal to a Hessian's symmetry."""
+    from jaxplan.control.plain.rewrite import rewritten  # It is built on this module.
+
+    without_tape = (*args[: call.it.n_operands + 1], *args[-sum(call.given) :])
+    return rewritten(lambda: xla_loops.pull(call, without_tape), call.it.name)
+
+
 def _jvp_pull(args: Arrays, tangents: Arrays, *, call: PullCall) -> tuple[Arrays, Arrays]:
     it, n, reached = call.it, call.it.n_operands, call.reached
+    if it.step.has_doubtful_rule():
+        return push_forward(functools.partial(_written_out_pull, call), args, tangents)
     residuals, cts = call.split(args)
     direction, ct_tangents = tangents[:n], call.split(tangents)[1]
 
-    curvature = LinearMap(
-        functools.partial(_curvature, call, wrt=reached, is_transposed=False),
-        functools.partial(_curvature, call, wrt=present(direction), is_transposed=True),
-        it.functions,
-    )
+    def towards(target: Mask) -> Any:
+        return lambda fixed, vector: _curvature(call, fixed, vector, target)
+
+    curvature = LinearMap(towards(reached), towards(present(direction)), it.functions)
 
     def tangent(pair: tuple[Arrays, Arrays]) -> Arrays:
         cts, ct_tangents = pair

@@ -6,8 +6,8 @@ anchors hold the first carry of each span. A loop that ends within one segment i
 one that ends within a span is recomputed once, and a longer one twice.
 
 XLA fills a buffer with zeros before it is used. So the sizes follow the cost of a pass, and grow
-only as the cube root of the cap. A loop with no cap gets more levels, up to the 2**31 passes that can
-be counted, and is recomputed once for each level that it reaches.
+only as the cube root of the cap. A loop with no cap gets more levels, up to the 2**31 passes that
+can be counted, and is recomputed once for each level that it reaches.
 """
 
 import itertools

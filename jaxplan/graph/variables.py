@@ -150,8 +150,8 @@ class Snapshot:
                 scope = scopes.setdefault(id(scope), dict(scope))
             cells = tuple(CellType() if n in bound else cell for n, cell in each.cells.items())
             made = copies[id(each.fn)] = FunctionType(each.code, scope, closure=cells)
-            for name in functools.WRAPPER_ASSIGNMENTS:
-                setattr(made, name, getattr(each.fn, name))
+            for attribute in functools.WRAPPER_ASSIGNMENTS:
+                setattr(made, attribute, getattr(each.fn, attribute))
         for each, bound in functions:
             made, values = copies[id(each.fn)], {name: copied(v) for name, v in bound.items()}
             vars(made).update({name: copied(value) for name, value in vars(each.fn).items()})

@@ -92,8 +92,9 @@ def build(job: Job, style: Style) -> Kernel:
     call = job.call
     slots = max(style.vector_bytes // _widest(call), 1)
     for unrolled in _UNROLLED:
+        bodies: dict[int, Any] = {}
         try:
-            kernel = _written(job, style, slots, unrolled, bodies := {})
+            kernel = _written(job, style, slots, unrolled, bodies)
         except TooLong:
             if unrolled == _UNROLLED[-1]:
                 raise

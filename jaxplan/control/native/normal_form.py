@@ -40,7 +40,7 @@ _SUMS = {"add": 1, "add_any": 1, "sub": -1}
 _SQUARE = "integer_pow", 2
 _IN_KERNEL = Target("kernel")
 _WRITTEN_OUT = 150
-"""Times the size of a small array: the elements that a loop's passes may compute, if written out."""
+"""Times the size of a small array: the elements that a loop that is written out may compute."""
 
 
 @dataclass(eq=False)

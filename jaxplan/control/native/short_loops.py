@@ -111,9 +111,10 @@ def _bounds(it: Iteration, body: "Body") -> dict[int, int]:
     """If the loop goes on just while some counters are below constants: those, by their places."""
     counters = {}
     for place, after in enumerate(body.outputs[: it.n_carry], it.n_consts):
-        if not after.shape and after.dtype.kind == "i" and (terms := _made_by(after, "add")):
-            if terms[0] is body.inputs[place] and _possible_values(terms[1]) == {1}:
-                counters[_source(after)] = place
+        terms = _made_by(after, "add") if jnp.issubdtype(after.dtype, jnp.signedinteger) else ()
+        is_counted = terms and not after.shape and terms[0] is body.inputs[place]
+        if is_counted and _possible_values(terms[1]) == {1}:
+            counters[_source(after)] = place
     bounds: dict[int, int] = {}
     conditions = list(_made_by(body.outputs[-1], "not"))
     while conditions:

@@ -109,7 +109,8 @@ def _compiled(skeleton: Skeleton) -> Callable[[Arrays], tuple[Arrays, _Static]]:
         return outs, _Static(result)
 
     run.__name__ = run.__qualname__ = name
-    jitted, chosen = jax.jit(run), []
+    jitted = jax.jit(run)
+    chosen: list[Callable[[Arrays], Any]] = []
 
     def call(arrays: Arrays) -> tuple[Arrays, _Static]:
         if not chosen:

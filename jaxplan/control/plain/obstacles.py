@@ -51,7 +51,7 @@ def obstacle(eqn: Any, lanes_are_apart: bool) -> Obstacle | None:
     if not (is_equinoxs or lanes_are_apart) and equinox.reads_across_lanes(eqn):
         return Obstacle("it reads across lanes, with one of Equinox's unvmap functions", False)
     if is_scan and eqn.params["length"] == 0:
-        return Obstacle("it has no passes")
+        return Obstacle("it has no passes", False)
     # These have a reverse mode already, so it is only as kernels that they gain.
     if (is_scan or is_equinoxs) and current_backend() != "native":
         if eqn.effects and not is_equinoxs:

@@ -222,20 +222,16 @@ class Staged:
     def uses(self, *primitives: str) -> bool:
         return any(eqn.primitive.name in primitives for eqn in equations(self.jaxpr))
 
-    @property
-    def has_custom_vjp(self) -> bool:
-        return self.uses("custom_vjp_call")
-
     @memoised
     def has_doubtful_rule(self) -> bool:
         """Whether it has a derivative rule that need not be a true one, as clipping is not."""
-        return self.has_custom_vjp or any(map(has_users_rule, equations(self.jaxpr)))
+        return self.uses("custom_vjp_call") or any(map(has_users_rule, equations(self.jaxpr)))
 
     @memoised
     def as_differentiated(self, wrt: Mask) -> "Staged":
-        """This as reverse mode evaluates it, with each `custom_vjp` replaced by its forward rule.
+        """This as reverse mode evaluates it, with what custom rules give in place of functions.
 
-        Only in that form can forward mode be applied on top.
+        That is the form that a second derivative is taken of.
         """
 
         def primal(*args: Any) -> Arrays:
@@ -244,7 +240,7 @@ class Staged:
 
             return jax.vjp(fn, *select(args, wrt), has_aux=True)[2]
 
-        return Staged(primal, self.in_types) if self.has_custom_vjp else self
+        return Staged(primal, self.in_types) if self.has_doubtful_rule() else self
 
     @property
     def _no_outputs(self) -> Mask:

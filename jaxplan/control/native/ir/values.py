@@ -247,9 +247,9 @@ def binary(op: str, a: Value, b: Value) -> Value:
             a, b = b, a
     if b.op == "constant" and (simpler := _with_constant(op, a, b)) is not None:
         return simpler
-    if b.op == "constant" and a.op == "where" and all(x.op == "constant" for x in a.args[1:]):
-        if a.dtype.kind in "iu" and op in _COMPARISONS:  # Both cases may compare alike.
-            return where(a.args[0], binary(op, a.args[1], b), binary(op, a.args[2], b))
+    if op in _COMPARISONS and a.op == "where" and all(x.op == "constant" for x in (*a.args[1:], b)):
+        # Both cases may compare alike.
+        return where(a.args[0], binary(op, a.args[1], b), binary(op, a.args[2], b))
     if a is b and op in ("and", "or"):
         return a
     if op == "add" and "ramp" in (a.op, b.op):
