@@ -105,7 +105,7 @@ def _jvp(args: Arrays, tangents: Arrays, *, call: LoopCall) -> tuple[Arrays, Arr
     outs = loop_p.bind(*args, call=LoopCall(primal, laned, taped))
     passes = outs[n]
     if laned is not None:
-        is_together = it.stop_together(laned) and len(passes) > 0
+        is_together = it.stop_together(laned) and passes.shape[0] != 0
         passes, laned = passes[0] if is_together else passes, (*laned, not is_together)
     results = it.perturbed(wrt).results
     found = _derivative(it.quiet(), wrt, laned)(

@@ -161,7 +161,9 @@ class SavedLoop:
         types = it.step.in_types
         return replace(
             it,
-            step=Staged(step, (*[FLAG] * gated, *types[:a], COUNT, COUNT, *types[a:b], FLAG, *types[b:])),
+            step=Staged(
+                step, (*[FLAG] * gated, *types[:a], COUNT, COUNT, *types[a:b], FLAG, *types[b:])
+            ),
             n_consts=gated + a + 2,
             has_gate=gated,
             n_carry=it.n_carry + 1,

@@ -160,7 +160,12 @@ def without_dead_code(closed: Any, used: Mask | None = None) -> tuple[Any, Array
 def expansion(primitive: Primitive, types: Arrays, params: dict[str, Any], target: Target) -> Any:
     """The closed jaxpr that a primitive stands for."""
     params = dict(params)
-    with expanding_for(target._replace(used=params.pop("used", None))):
+    with (
+        expanding_for(target._replace(used=params.pop("used", None))),
+        # A user's strict settings are for their own code, which has been traced already.
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
         return jax.make_jaxpr(lambda *args: list(EXPANSIONS[primitive](*args, **params)))(*types)
 
 

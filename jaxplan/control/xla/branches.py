@@ -31,7 +31,7 @@ def run_lanes(
     switch: Switch, arms: Arms, index: Any, operands: Arrays, laned: Mask, differentiable: bool
 ) -> Arrays:
     """Each lane has an `index`. `laned` says which operands have lanes too."""
-    width, mask = policy.group_width(arms.functions, laned, len(index)), (True, *laned)
+    width, mask = policy.group_width(arms.functions, laned, index.shape[0]), (True, *laned)
     if width is None:
         every_arm = jax.vmap(lambda i, *xs: lax.switch(i, arms.functions, *xs), lane_axes(mask))
         return every_arm(index, *operands)

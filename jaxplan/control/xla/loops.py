@@ -1,5 +1,7 @@
 """The two loop primitives, as `lax.while_loop`s."""
 
+import jax
+
 from jaxplan.control import lanes
 from jaxplan.control.calls import LoopCall, PullCall
 from jaxplan.control.iteration import Iteration
@@ -18,6 +20,8 @@ def run(call: LoopCall, args: Arrays) -> Arrays:
     if laned is None:
         return one_loop(it, args)
     if not it.stop_together(laned):
+        if jax.export.is_symbolic_dim(lanes.lane_count(args, laned)):  # No width fits any count.
+            return lanes.one_by_one(lambda own: one_loop(it, own), args, laned)
         return run_lanes(it, args, laned)
     outs, batched = lanes.run_in_lockstep(one_loop, it, args, laned)
     n, size = len(batched), lanes.lane_count(args, laned)
@@ -40,7 +44,7 @@ def pull(call: PullCall, args: Arrays) -> Arrays:
         if not laned[-1]:
             return lanes.pull_in_lockstep(_pull_one, it, residuals, laned[:-1], wrt, cts)
         *operands, passes = residuals
-        width = policy.block_width(it.step, it.apart(laned[:-1]), len(passes)) if len(passes) else 1
+        width = policy.block_width(it.step, it.apart(laned[:-1]), passes.shape[0])
         if width == 1:
             return lanes.pull_one_by_one(_pull_one, it, residuals, laned, wrt, cts)
         return pull_in_blocks(_pull_one, it, operands, laned[:-1], passes, wrt, cts, width)

@@ -253,7 +253,16 @@ def test_a_rule_that_is_no_true_derivative_decides_second_derivatives_too(kind):
         return lax.fori_loop(0, 3, lambda _, x: step(x), x).prod()
 
     x = jnp.array([0.7, 1.2])
-    expected = jax.jit(jax.jacrev(jax.grad(plain)))(x)
+    expected = jax.jit(jax.jacrev(jax.grad(lambda x: step(step(step(x))).prod())))(x)
     assert not np.allclose(expected, expected.T)
     for outer in [jax.jacrev, jax.jacfwd][: 1 + (kind == "jvp")]:
         np.testing.assert_allclose(jax.jit(outer(jax.grad(jp.accelerate(plain))))(x), expected)
+
+
+def test_it_exports_for_any_batch_size_and_runs_under_strict_promotion():
+    xs, slopes = np.tile([0.5, 3.0], 20), [1, 0.25] * 20
+    fast = jax.jit(jax.vmap(jax.grad(jp.accelerate(halve))))
+    any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), float)
+    assert jax.export.export(fast)(any_size).call(xs).tolist() == slopes
+    with jax.numpy_dtype_promotion("strict"), jp.backend("xla"):
+        assert fast(xs).tolist() == slopes
