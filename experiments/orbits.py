@@ -82,7 +82,7 @@ def build(system: str) -> jp.Graph:
         y1, steps = g.call(solve_stiff, field, y0, end, args, tolerance).unpack(2)
     else:
         solution = adaptive_runge_kutta(
-            g, field, y0, [0.0, end], args, rtol=tolerance, atol=tolerance, max_steps=100_000
+            g, field, y0, [0.0, end], args, rtol=tolerance, atol=tolerance
         )
         y1, steps = solution.ys[-1], solution.steps
     g.output(y1=y1, steps=steps)

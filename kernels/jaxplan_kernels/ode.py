@@ -135,7 +135,7 @@ def adaptive_runge_kutta(
     *,
     rtol: float | jp.Ref = 1e-6,
     atol: float | jp.Ref = 1e-9,
-    max_steps: int = 10_000,
+    max_steps: int = 100_000,
     on_cap: OnCap = None,
     save_every: int | None = None,
     id: str | None = None,
