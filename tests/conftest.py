@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -12,6 +13,23 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+gc.set_threshold(100_000, 20, 100)  # Tracing makes many objects, and few of them are garbage.
+
+UNOPTIMISED = (
+    "control/plain",
+    "gradcheck",
+    "kernels",
+    "lowering",
+    "relative",
+    "shell/test_constructs",
+)
+"""Tests that spend their time compiling, and do not depend on the last bits of XLA's code."""
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    place = request.path.relative_to(Path(__file__).parent).as_posix()
+    jax.config.update("jax_disable_most_optimizations", place.startswith(UNOPTIMISED))
 
 
 @pytest.fixture
