@@ -50,6 +50,8 @@ class Observer:
         nodes = list(all_nodes(definition.body.nodes))
         loops = (node for node in nodes if isinstance(node, Loop | Map | Stream))
         self._repeated = {node.id for node in all_nodes(loops)}
+        implicit = (n for n in nodes if isinstance(n, Loop) and n.gradient == "implicit")
+        self._implicit = {node.id for node in all_nodes(implicit)}
         self._kernels = {node.id for node in nodes if isinstance(node, Call)}
         self._graph = as_graph(replace(definition, body=rewrite(definition.body, self._watched)))
 
@@ -64,10 +66,12 @@ class Observer:
         jax.linearize(lambda point: self._watch(bind(point), ids, calls), point)
         self.samples = {id: seen for id, seen in self.samples.items() if id in ids}
         if self._calls > MAX_CALLS:
-            ruled = {key[0] for key, screen in self._screens.items() if screen}
-            self.unwatched = sorted(
-                id for id in self._awaited if id in ruled or id not in self._met
-            )
+            self.unwatched = sorted(self._awaited.keys() - (self._met - self.ruled))
+
+    @property
+    def ruled(self) -> set[str]:
+        """The kernels that were seen to have a rule which should agree with their differences."""
+        return {key[0] for key, screen in self._screens.items() if screen}
 
     def turns(self, inputs: Mapping[str, Any], ids: Collection[str]) -> Counter[tuple[str, int]]:
         """How often each body runs, in these branches and loops with an `until`."""
@@ -92,8 +96,8 @@ class Observer:
     def _keep(self, node: str, sample: Sample) -> None:
         key = (node, *sample.active, *sample.live)
         if key not in self._screens:
-            traits = Traits.of(sample)
-            self._screens[key] = Screen(sample) if traits.has_rule and not traits.stops else None
+            must_match = Traits.of(sample).must_match(node in self._implicit)
+            self._screens[key] = Screen(sample) if must_match else None
         screen = self._screens[key]
         if screen and node in self._awaited:
             self._awaited[node] = math.inf

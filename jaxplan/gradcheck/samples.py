@@ -68,6 +68,8 @@ class Traits:
 
     has_rule: bool = False
     stops: bool = False
+    finds_root: bool = False
+    """Whether it calls `lax.custom_root`, whose derivative is a root's and not its own."""
     narrows: str = ""
     """The dtype of under 64 bits that it computes in, if any."""
 
@@ -77,6 +79,10 @@ class Traits:
         traits = cls()
         traits._visit(jaxpr, jaxpr.invars)
         return traits
+
+    def must_match(self, is_implicit: bool) -> bool:
+        """Whether it has a rule that should agree with its differences, as a solver's need not."""
+        return self.has_rule and not (self.stops and (is_implicit or self.finds_root))
 
     def _visit(self, jaxpr: Any, sources: list[Any]) -> None:
         reached = set(map(id, sources))
@@ -88,6 +94,7 @@ class Traits:
             self.has_rule |= name.startswith("custom_")
             self.stops |= name == "stop_gradient"
             inner = list(_jaxprs(eqn))
+            self.finds_root |= any("custom_root" in body.debug_info.func_name for body in inner)
             for body in inner:
                 is_call = name in ("jit", "custom_jvp_call", "custom_vjp_call")
                 self._visit(body, list(compress(body.invars, flags)) if is_call else body.invars)

@@ -40,10 +40,13 @@ def _decide(
         observer.sample(bind, list(function.inputs.leaves), only=nested if is_exact else None)
 
     first: dict[Kind, Finding] = {}
+    doubted = None
     for found in survey(definition, observer.samples, thorough=not whole.is_finite):
         if found.kind == Kind.WRONG or (found.kind == Kind.SUSPECT and whole.state == State.WRONG):
             return "fail", f"Its own derivative is wrong: {found.detail}.", found.node
         first.setdefault(found.kind, found)
+        if found.kind == Kind.SUSPECT and found.node in nested & observer.ruled:
+            doubted = doubted or found
 
     if not whole.is_finite:
         reason = f"A derivative is not finite: {whole.worst}."
@@ -61,6 +64,12 @@ def _decide(
         return _explain_mismatch(definition, whole, first)
     if whole.state == State.UNCLEAR:
         return _explain_doubt(whole, first)
+    if doubted:
+        reason = (
+            f"Its rule is wrong, or its stop_gradient changes its derivative: {doubted.detail}."
+        )
+        advice = "Check the function that is differentiated, as a graph of its own."
+        return "inconclusive", f"{reason} {advice}", doubted.node
     return _PASS
 
 

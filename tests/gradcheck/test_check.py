@@ -194,6 +194,18 @@ def test_a_rule_that_is_wrong_on_one_late_pass_is_found():
     assert outcome(check(sweep_past(rule), x=1.0)) == ("fail", "late")
 
 
+def test_a_stop_gradient_beside_a_wrong_rule_does_not_excuse_it():
+    def shifted(rule):
+        def fn(x):
+            shift = lax.stop_gradient(x)
+            return rule(x) - shift + shift
+
+        return lambda g, x: g.value_and_grad(lambda v: g.call(fn, v, id="k"), x)[1]
+
+    assert outcome(check(shifted(off), x=1.0)) == ("inconclusive", "k")
+    assert check(shifted(sine_with_rule(jnp.cos)), x=1.0).verdict == "pass"
+
+
 def test_a_rule_whose_calls_were_not_all_watched_does_not_pass(monkeypatch):
     monkeypatch.setattr(observe, "MAX_CALLS", 8)
     assert outcome(check(sweep_past(sine_with_rule(jnp.cos)), x=1.0)) == ("inconclusive", "late")
