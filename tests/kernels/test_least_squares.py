@@ -144,3 +144,27 @@ def test_the_derivative_is_the_optimums_from_its_answer_past_nan_and_beside_an_i
 def test_complex_residuals_are_refused():
     with pytest.raises(jp.KernelExecutionFailed, match="complex128"):
         fitter(lambda x, _: 1j * x)(1.0)
+
+
+def test_no_short_step_downhill_helps_a_fit_that_is_done_from_a_wild_start():
+    t = np.arange(1.0, 11)
+    observed = 5 * np.exp(-0.3 * t) + 1 + np.sin(9 * t) / 100
+
+    def residuals(x, _=()):  # In logarithms, where each parameter has a plateau.
+        height, rate, level = jnp.exp(x)
+        return height * jnp.exp(-rate * t) + level - observed
+
+    def loss(x):
+        return jnp.sum(residuals(x) ** 2)
+
+    def lowest_nearby(x):
+        slope = jax.grad(loss)(x)
+        ways = jnp.vstack([jnp.diag(jnp.sign(slope)), slope / abs(slope).max()])
+        steps = jnp.concatenate([size * ways for size in 10.0 ** np.arange(-8, 0)])
+        return jnp.nanmin(jax.vmap(loss)(x - steps))
+
+    fits = jax.vmap(fitter(residuals))(np.random.default_rng(0).normal(0, 4, (200, 3)))
+    is_done = fits.status == jp.Status.DONE
+    assert is_done.mean() > 0.9
+    lowest = jax.jit(jax.vmap(lowest_nearby))(fits.x)
+    assert (lowest >= fits.loss * (1 - 1e-10))[is_done].all()
