@@ -17,7 +17,7 @@ import jaxplan as jp
 from jaxplan_kernels import adaptive_runge_kutta, levenberg_marquardt
 
 DIVERGED = 1e12
-"""The cap on the loss, so that a start that cannot be solved still has a number in any table."""
+"""The loss of a start that cannot be solved, so that it still has a number in any table."""
 
 SYNTHETIC_THETA = (0.7, 0.035, 0.6, 0.015, 55.0, 9.0)
 
@@ -69,7 +69,7 @@ def build() -> jp.Graph:
     start = g.call(random_start, g.key(), years, counts, spread)
     fit = levenberg_marquardt(g, residuals, start, rtol=1e-7, max_iterations=100)
     g.output(
-        loss=g.call(jnp.minimum, fit.loss, DIVERGED),
+        loss=g.call(jnp.nan_to_num, fit.loss, posinf=DIVERGED),
         theta=g.call(jnp.exp, fit.x),
         status=fit.status,  # jp.Status: 0 converged, 1 ran out of iterations, 2 diverged
         iterations=fit.iterations,
