@@ -80,7 +80,8 @@ def _built(it: Iteration, job: "Job", style: "Style") -> "Kernel | str":
 
 def _chosen(call: LoopCall | PullCall, args: Arrays) -> Native | None:
     where = target()
-    if where is None or (call.laned is not None and not lanes.lane_count(args, call.laned)):
+    is_empty = call.laned is not None and lanes.lane_count(args, call.laned) == 0
+    if where is None or where.is_checked or is_empty:
         return None
     choice = choose(call, args, where)
     if isinstance(choice, Native):

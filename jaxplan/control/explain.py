@@ -17,6 +17,7 @@ from jaxplan.control.tracing.staging import equations, type_of
 from jaxplan.core.values import flatten, split
 
 _PLAIN_LOOPS = {"while": "lax.while_loop", "scan": "lax.scan"}
+_NOT_ENTERED = ("shard_map", "custom_vmap_call")
 _NOT_REACHED = "it is JAX's own loop, which jp.accelerate has not reached"
 
 
@@ -120,6 +121,8 @@ def _loops(
                 report = LoopReport(name, "xla", reason or _NOT_REACHED)
                 yield id(eqn), False, report
                 reason = reason and "it lies in a loop that stays as it was written"
+            elif eqn.primitive.name in _NOT_ENTERED:
+                reason = f"it lies in a {eqn.primitive.name}, which jp.accelerate does not enter"
             for inner in core.jaxprs_in_params(eqn.params):
                 yield from _loops(inner, where, True, reason)
 

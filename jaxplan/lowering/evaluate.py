@@ -27,6 +27,10 @@ from jaxplan.lowering.slices import evaluate_index
 from jaxplan.lowering.stream import evaluate_stream
 from jaxplan.lowering.traced_body import trace_body
 
+_CODE: Any = jax.make_user_context(default_value=None)
+"""JAX reuses a function's trace in `jit` or `scan`, though a value that it captures has changed.
+As one of JAX's own contexts, this is part of the key of every such trace."""
+
 
 def evaluate(node: nodes.Node, frame: Frame) -> Any:
     with jax.named_scope(re.sub(r"[^\w./-]", "_", node.id, flags=re.ASCII)):
@@ -59,7 +63,8 @@ def _call(node: nodes.Call, kernel: Kernel, frame: Frame) -> Any:
     is_operator = getattr(kernel.written, "__module__", None) == operator.add.__module__
     if is_operator or jax.config.jax_disable_jit:
         return call()
-    return rewritten(call, node.id, lanes_are_apart=True)
+    with _CODE(frame.context.code):
+        return rewritten(call, node.id, lanes_are_apart=True)
 
 
 def _map(node: nodes.Map, frame: Frame) -> Any:

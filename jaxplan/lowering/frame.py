@@ -39,6 +39,8 @@ class Context:
     seed: Any
     reports_caps: bool
     findings: Findings
+    code: str
+    """A hash of the kernels and of the values that they capture."""
     saved: Collection[str] = ()
     """The loops that the host runs in segments."""
     lane: Any = None

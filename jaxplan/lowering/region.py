@@ -228,6 +228,7 @@ class Region:
                 findings=findings,
                 saved=saved,
                 lane=lane,
+                code=code.digest,
             )
             values = dict(zip(lifted.inputs, skeleton.fill(leaves), strict=True))
             frame = Frame(context, ChainMap(values | {LITERALS: lifted.unpack(data)}), position)

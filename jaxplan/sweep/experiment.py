@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -181,6 +182,8 @@ def _run_file(file: Path, siblings: _Siblings) -> ModuleType:
 def explain(error: BaseException) -> str:
     """An error's class and message, and the line of the user's code that it came from."""
     text = f"{type(error).__name__}: {error}"
+    if found := re.search(r"_(EquinoxRuntimeError: .*?)\n\n", text, re.DOTALL):
+        return found[1]  # JAX has wrapped it in the stack of a callback.
     origin = error.__cause__ if isinstance(error, JaxplanError) and error.__cause__ else error
     for frame, line in reversed(list(traceback.walk_tb(origin.__traceback__))):
         file = frame.f_code.co_filename

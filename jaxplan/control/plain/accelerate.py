@@ -2,25 +2,30 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core.primitives import while_p
 
 from jaxplan.control.plain import equinox
 from jaxplan.control.plain.rewrite import rewritten
 from jaxplan.control.tracing.staging import Arrays, equations
 from jaxplan.core.errors import GraphError
-from jaxplan.core.values import Skeleton, is_array, is_number, leaf_names, split
+from jaxplan.core.jaxprs import bind, read
+from jaxplan.core.values import Skeleton, is_array, leaf_names, split
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _KEPT = 256
-"""Kinds of call, over all functions, whose compiled forms are kept."""
+"""Kinds of call whose compiled forms are kept, for each function."""
+_compiled: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class UnhashableArgument(GraphError, TypeError):
@@ -55,12 +60,21 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
             "Write jp.accelerate(fn)(x), not jp.accelerate(fn(x)).",
         )
 
+    # A function keeps what was compiled for as long as it lives, as in `jax.jit`. Any other
+    # callable may be a pytree with arrays of its own, so it counts as an argument.
+    owner, tree = (fn, None) if isinstance(fn, FunctionType) else (accelerate, fn)
+    if isinstance(fn, MethodType):  # Its object may have changed since it was last wrapped.
+        owner, tree = lambda *args, **kwargs: fn(*args, **kwargs), None
+        owner.__name__ = fn.__name__
+    compile = functools.lru_cache(_KEPT)(functools.partial(_compile, weakref.ref(owner)))
+    _compiled.setdefault(owner, compile)
+
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> T:
         if jax.config.jax_disable_jit:
             return fn(*args, **kwargs)
-        arrays, skeleton = _split_arrays((fn, args, kwargs))
-        outs, result = _compiled(skeleton)(arrays)
+        arrays, skeleton = _split_arrays((tree, args, kwargs))
+        outs, result = _compiled[owner](skeleton)(arrays)
         return result.skeleton.fill(outs)
 
     return accelerated
@@ -81,8 +95,29 @@ def while_loop(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init_va
         >>> float(jax.grad(lambda x: jp.while_loop(lambda y: y < 9, lambda y: y * x, x))(2.0))
         32.0
     """
-    start = jax.tree.map(lambda x: jnp.asarray(x) if is_number(x) else x, init_val)
-    return accelerate(lax.while_loop)(cond_fun, body_fun, start)
+    if jax.config.jax_disable_jit:
+        return lax.while_loop(cond_fun, body_fun, init_val)
+    trace = jax.make_jaxpr(lambda init: lax.while_loop(cond_fun, body_fun, init), return_shape=True)
+    closed, types = trace(init_val)
+    jaxpr = closed.jaxpr
+    inputs = (*jaxpr.constvars, *jaxpr.invars)
+    values = dict(zip(inputs, (*closed.consts, *jax.tree.leaves(init_val)), strict=True))
+    for eqn in jaxpr.eqns:
+        operands = read(values, eqn.invars)
+        is_loop = eqn.primitive is while_p
+        outs = _while(**eqn.params)(*operands) if is_loop else bind(eqn, operands)
+        values.update(zip(eqn.outvars, outs, strict=True))
+    return jax.tree.structure(types).unflatten(map(jnp.asarray, read(values, jaxpr.outvars)))
+
+
+@functools.lru_cache(_KEPT)
+def _while(**params: Any) -> Callable[..., Arrays]:
+    """JAX has made operands of all that the loop captures, and reuses its functions' jaxprs."""
+
+    def while_loop(*operands: Any) -> Arrays:
+        return rewritten(lambda: while_p.bind(*operands, **params), "jp.while_loop")
+
+    return jax.jit(while_loop)
 
 
 def _split_arrays(tree: Any) -> tuple[Arrays, Skeleton]:
@@ -95,16 +130,16 @@ class _Static:
     skeleton: Skeleton
 
 
-@functools.lru_cache(_KEPT)
-def _compiled(skeleton: Skeleton) -> Callable[[Arrays], tuple[Arrays, _Static]]:
-    """The function of a call's arrays, given the rest of the call."""
-    fn, args, kwargs = skeleton.fill([0] * sum(leaf is None for leaf in skeleton.statics))
+def _compile(owner: Callable[[], Any], skeleton: Skeleton) -> Callable[[Arrays], Any]:
+    """The function of a call's arrays, given the rest of the call and a weak reference."""
+    tree, args, kwargs = skeleton.fill([0] * sum(leaf is None for leaf in skeleton.statics))
     _check_hashable(args, "args")
     _check_hashable(kwargs, "kwargs")
-    name = getattr(fn, "__name__", type(fn).__name__)
+    name = getattr(owner() if tree is None else tree, "__name__", type(tree).__name__)
 
     def run(arrays: Arrays) -> tuple[Arrays, _Static]:
-        fn, args, kwargs = skeleton.fill(arrays)
+        tree, args, kwargs = skeleton.fill(arrays)
+        fn = owner() if tree is None else tree
         outs, result = _split_arrays(rewritten(lambda: fn(*args, **kwargs), name))
         return outs, _Static(result)
 

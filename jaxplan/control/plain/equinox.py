@@ -5,7 +5,9 @@ step, and mask those that have finished. For one lane they have plain meanings, 
 be given lanes of ours. Nothing of Equinox is imported: equations are known by their names.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from jax.extend import core
 
 from jaxplan.control.tracing.staging import equations
 
+_LIBRARIES = {"equinox", "diffrax", "optimistix", "lineax"}
 ACROSS_LANES: dict[str, Callable[..., Any]] = {
     "unvmap_any": jnp.any,
     "unvmap_all": jnp.all,
@@ -86,10 +89,23 @@ def _inside(eqn: Any, enters: Callable[[Any], bool]) -> Iterator[Any]:
             yield from _inside(inner, enters) if enters(inner) else ()
 
 
-def reads_across_lanes(eqn: Any) -> bool:
-    """Whether a body does. Equinox's loops and checks do so only to save work, and do not count."""
-    inside = _inside(eqn, lambda inner: not (is_loop(inner) or is_error_check(inner)))
-    return any(_is_named(inner, *ACROSS_LANES) for inner in inside)
+def reads_across_lanes(eqn: Any, is_in_library: bool = False) -> bool:
+    """Whether a result may depend on other lanes, through an `unvmap` function.
+
+    The libraries call those only to save work, and give each lane its own result regardless.
+    """
+    if _is_named(eqn, *ACROSS_LANES):
+        caller = _caller(eqn)
+        return _LIBRARIES.isdisjoint(caller.parts[-4:-1]) if caller else not is_in_library
+    is_in_library = is_in_library or is_loop(eqn) or is_error_check(eqn)
+    return any(reads_across_lanes(x, is_in_library) for x in _inside(eqn, lambda _: False))
+
+
+def _caller(eqn: Any) -> Path | None:
+    """The file that called a primitive's function. JAX does not note it within derivative rules."""
+    pairs = itertools.pairwise(getattr(eqn.source_info.traceback, "frames", ()))
+    callers = [after for frame, after in pairs if frame.function_name == eqn.primitive.name]
+    return Path(callers[-1].file_name) if callers else None
 
 
 def reports_on_batch(eqn: Any) -> bool:

@@ -48,8 +48,11 @@ def obstacle(eqn: Any, lanes_are_apart: bool) -> Obstacle | None:
     is_equinoxs, is_scan = equinox.is_loop(eqn), eqn.primitive.name == "scan"
     if is_equinoxs and equinox.reports_on_batch(eqn):
         return Obstacle("it reports on the whole batch, as a progress meter does")
-    if not (is_equinoxs or lanes_are_apart) and equinox.reads_across_lanes(eqn):
-        return Obstacle("it reads across lanes, with one of Equinox's unvmap functions", False)
+    if not lanes_are_apart and equinox.reads_across_lanes(eqn):
+        return Obstacle("it reads across lanes, with an unvmap function", is_equinoxs)
+    fetches = any(inner.primitive.name == "io_callback" and inner.outvars for inner in inside)
+    if eqn.primitive.name == "cond" and fetches and not lanes_are_apart:
+        return Obstacle("an arm takes values from io_callback, and must not run again", False)
     if is_scan and eqn.params["length"] == 0:
         return Obstacle("it has no passes", False)
     # These have a reverse mode already, so it is only as kernels that they gain.

@@ -44,6 +44,8 @@ class Target(NamedTuple):
     """The results of this primitive that anything reads, if that is known."""
     is_foreign: bool = False
     """Whether this process cannot run the result, which then cannot call back into it."""
+    is_checked: bool = False
+    """Whether it is for `checkify`, which would object to the masks and indices of lanes in step."""
 
 
 _target: ContextVar[Target | None] = ContextVar("target", default=None)
@@ -132,7 +134,7 @@ def _checkified(expand: Callable[..., Arrays], *given: Any, **params: Any) -> tu
 
     def run() -> Arrays:
         checkify.check_error(error)
-        with expanding_for(None):
+        with expanding_for(Target("other", is_checked=True)):
             return list(expand(*args, **params))
 
     return checkify.checkify(run, enabled | checkify.user_checks)()

@@ -1,7 +1,5 @@
 """The two loop primitives, as `lax.while_loop`s."""
 
-import jax
-
 from jaxplan.control import lanes
 from jaxplan.control.calls import LoopCall, PullCall
 from jaxplan.control.iteration import Iteration
@@ -20,7 +18,7 @@ def run(call: LoopCall, args: Arrays) -> Arrays:
     if laned is None:
         return one_loop(it, args)
     if not it.stop_together(laned):
-        if jax.export.is_symbolic_dim(lanes.lane_count(args, laned)):  # No width fits any count.
+        if policy.runs_one_by_one(lanes.lane_count(args, laned)):
             return lanes.one_by_one(lambda own: one_loop(it, own), args, laned)
         return run_lanes(it, args, laned)
     outs, batched = lanes.run_in_lockstep(one_loop, it, args, laned)

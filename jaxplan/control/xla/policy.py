@@ -41,6 +41,11 @@ def _destination() -> str:
     return where.platform if where else jax.default_backend()
 
 
+def runs_one_by_one(size: Any) -> bool:
+    """Whether lanes must not run in step. No width fits a symbolic number of them."""
+    return jax.export.is_symbolic_dim(size) or bool((where := target()) and where.is_checked)
+
+
 def on_cpu() -> bool:
     return (_platform.value or _destination()) in ("cpu", "kernel")
 
@@ -135,7 +140,7 @@ def stages(step: Staged, laned: Mask, size: int, is_rare: bool) -> Sequence[Stag
 
 def block_width(step: Staged, laned: Mask, size: int) -> int:
     """The lanes in a block of reverse mode. Narrow blocks are the more alike in their passes."""
-    if jax.export.is_symbolic_dim(size) or size == 0:
+    if runs_one_by_one(size) or size == 0:
         return 1
     width = _best_width(cost_of(step, laned))
     return _even(min(width, max(_NARROWEST, size // 8)) if on_cpu() else width, size)
@@ -148,7 +153,7 @@ def group_width(arms: Sequence[Staged], laned: Mask, size: int) -> int | None:
     is_cheap = sum(cost.per_lane for cost in costs) < (100 if on_cpu() else 10_000)
     if size == 0 or (is_cheap and shared <= 1024 and not any(map(_must_not_speculate, arms))):
         return None
-    if _destination() == "kernel" or jax.export.is_symbolic_dim(size):
+    if _destination() == "kernel" or runs_one_by_one(size):
         return 1
     width = min(max(map(_best_width, costs)), size // (4 * len(arms)))
     if not on_cpu():

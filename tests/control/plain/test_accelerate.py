@@ -1,6 +1,8 @@
 """`accelerate` and `while_loop` keep the meaning of `lax`, and take what `filter_jit` takes."""
 
 import dataclasses
+import gc
+import weakref
 from unittest import mock
 
 import equinox as eqx
@@ -16,6 +18,7 @@ import jaxplan as jp
 from jaxplan.control.iteration import Iteration
 from tests.support import compiled, difference
 from tests.support.backends import WAYS, running_as
+from tests.support.compiles import counting_compiles
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -201,6 +204,7 @@ def test_values_from_a_callback_are_not_fetched_again_for_a_derivative():
     assert jax.vmap(fast)(np.array([0.5, 8.0])).tolist() == [0.5, 0.5]
     with pytest.raises(jp.GraphError, match="takes values from io_callback"):
         jax.grad(fast)(8.0)
+    assert jax.grad(jp.accelerate(lambda x: lax.cond(x > 0, fetch, jnp.abs, x)))(8.0) == 0.5
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -234,6 +238,8 @@ def test_debug_nans_and_checkify_see_into_loops():
         with jax.disable_jit(), pytest.raises(FloatingPointError, match="in log"):
             fast(two)
     assert "primitive: log" in checkify.checkify(fast, checkify.nan_checks)(two)[0].get()
+    batch = checkify.checkify(jax.vmap(jp.accelerate(halve)), checkify.all_checks)
+    assert batch(np.array([1.0, 9.0, 3.0]))[0].get() is None
     plain = jp.accelerate(lambda x: lax.while_loop(lambda x: x < 99, checked, x))
     graph = compiled(lambda g, x: g.loop(lambda x: g.call(checked, x), x, 5).carry, "x")
     for fn in plain, graph:
@@ -266,3 +272,54 @@ def test_it_exports_for_any_batch_size_and_runs_under_strict_promotion():
     assert jax.export.export(fast)(any_size).call(xs).tolist() == slopes
     with jax.numpy_dtype_promotion("strict"), jp.backend("xla"):
         assert fast(xs).tolist() == slopes
+
+
+def test_what_a_function_captures_is_read_as_lax_and_jit_read_it_and_is_not_kept_alive():
+    class Growth:
+        def step(self, x):
+            return x * self.rate
+
+    growth, found = Growth(), []
+    for growth.rate in 2.0, 3.0:
+        found += [jp.while_loop(lambda x: x < 10, growth.step, 1.0)]
+        found += [jp.accelerate(growth.step)(jnp.ones(()))]
+    assert found == [16, 2, 27, 3]
+
+    def closing_over(data):
+        return jp.accelerate(lambda x: jp.while_loop(lambda y: y > 1, lambda y: y / data[0], x))
+
+    with jax.checking_leaks():
+        assert (
+            jax.jit(jax.grad(lambda k: closing_over(k)(jnp.array(3.0))))(jnp.full(1, 2.0)) == -0.75
+        )
+    fast = closing_over(np.full(1, 2.0))
+    assert fast(jnp.array(3.0)) == 0.75
+    function = weakref.ref(fast.__wrapped__)
+    del fast
+    gc.collect()
+    assert function() is None
+
+
+def test_calling_again_compiles_nothing():
+    def is_large(x):
+        return x > 1
+
+    def half(x):
+        return x / 2
+
+    def both(x):
+        return jp.while_loop(is_large, half, x), jp.accelerate(halve)(x)
+
+    first, second = jnp.array(3.0), jnp.array(5.0)
+    both(first)
+    with counting_compiles() as compiles:
+        both(second)
+    assert not compiles
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jp.accelerate])
+def test_a_kernel_that_jax_has_traced_before_sees_what_it_captures_now(wrap):
+    settings = {}
+    kernel = wrap(lambda x: x * settings["rate"])
+    for settings["rate"] in 3.0, 5.0:
+        assert compiled(lambda g, x: g.call(kernel, x), "x")(2.0) == 2 * settings["rate"]

@@ -158,6 +158,9 @@ def test_what_is_not_recognised_keeps_its_meaning_and_explain_says_why():
     def together(x):
         return lax.while_loop(lambda x: eqxi.unvmap_any(x > 1), lambda x: x / 2, x)
 
+    def together_in_equinoxs(x):
+        return eqxi.while_loop(lambda x: eqxi.unvmap_any(x > 1), lambda x: x / 2, x, kind="lax")
+
     def metered(x):
         def report(x):
             jax.debug.callback(seen.append, eqxi.unvmap_max(x.astype(int)))
@@ -169,10 +172,11 @@ def test_what_is_not_recognised_keeps_its_meaning_and_explain_says_why():
         return halve(x, then=lambda x: jnp.full(20_000, x).max() * jnp.ones(20_000).cumsum()[0])
 
     xs, seen = np.array([1.0, 4.0]), []
-    for fn, reason in (together, "across lanes"), (metered, "whole batch"), (large, "XLA does"):
+    reasons = {together: "across lanes", metered: "whole batch", large: "XLA does"}
+    for fn, reason in (reasons | {together_in_equinoxs: "across lanes"}).items():
         fast = jax.vmap(jp.accelerate(fn))
         (loop,) = jp.explain(fast, xs)
         assert loop.backend == "xla"
         assert reason in loop.reason
-        assert fast(xs).tolist() == ([0.25, 1] if fn is together else [1, 1])
+        assert fast(xs).tolist() == ([0.25, 1] if reason == "across lanes" else [1, 1])
     assert seen == [4, 2]
