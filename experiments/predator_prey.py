@@ -56,6 +56,17 @@ def random_start(key: Array, years: Array, counts: Array, spread: Array | float)
     return jnp.log(guess) + spread * jax.random.normal(key, guess.shape)
 
 
+def unaliased(log_theta: Array, years: Array) -> Array:
+    """The parameters, or NaN if their cycle is too fast for the table to show.
+
+    Rates that add a whole cycle between one count and the next fit it exactly as well.
+    """
+    frequency = jnp.exp((log_theta[0] + log_theta[2]) / 2)  # Of small cycles: the root of αγ.
+    gaps = jnp.diff(years)
+    is_visible = frequency * gaps.min(where=gaps > 0, initial=jnp.inf) < jnp.pi
+    return jnp.where(is_visible, log_theta, jnp.nan)
+
+
 def build() -> jp.Graph:
     g = jp.Graph("predator_prey")
     data = g.input("data", shape=("rows", 3), dtype=float)  # year, hare, lynx
@@ -64,7 +75,7 @@ def build() -> jp.Graph:
     observed = g.call(jnp.log, counts)
 
     def residuals(log_theta: jp.Ref) -> jp.Ref:
-        return simulate(g, log_theta, years) - observed
+        return simulate(g, g.call(unaliased, log_theta, years), years) - observed
 
     start = g.call(random_start, g.key(), years, counts, spread)
     fit = levenberg_marquardt(g, residuals, start, rtol=1e-7, max_iterations=100)

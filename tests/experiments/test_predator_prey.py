@@ -45,6 +45,12 @@ def test_the_default_table_is_what_the_experiment_generates(configs):
     assert_allclose(table, predator_prey.synthetic_table(), atol=0.006)
 
 
+def test_rates_that_add_a_cycle_between_counts_are_rejected():
+    slow, years = np.log(predator_prey.SYNTHETIC_THETA), np.array([0.0, 0, 1, 4])
+    assert_allclose(predator_prey.unaliased(slow, years), slow, rtol=1e-6)
+    assert np.isnan(predator_prey.unaliased(slow + np.log([11] * 4 + [1, 1]), years)).all()
+
+
 def test_another_table_is_fitted_while_wild_starts_end_with_a_status(full, x64):
     theta = (1.1, 0.004, 0.4, 0.0002, 900.0, 120.0)
     years = np.delete(np.arange(1845, 1890), [3, 20, 21])
