@@ -18,7 +18,7 @@ from jaxplan.control.plain.rewrite import rewritten
 from jaxplan.control.tracing.staging import Arrays, equations
 from jaxplan.core.errors import GraphError
 from jaxplan.core.jaxprs import bind, read
-from jaxplan.core.values import Skeleton, is_array, leaf_names, split
+from jaxplan.core.values import Skeleton, flatten, is_array, leaf_names, split
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -107,7 +107,7 @@ def while_loop(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init_va
         is_loop = eqn.primitive is while_p
         outs = _while(**eqn.params)(*operands) if is_loop else bind(eqn, operands)
         values.update(zip(eqn.outvars, outs, strict=True))
-    return jax.tree.structure(types).unflatten(map(jnp.asarray, read(values, jaxpr.outvars)))
+    return flatten(types)[1].unflatten(map(jnp.asarray, read(values, jaxpr.outvars)))
 
 
 @functools.lru_cache(_KEPT)

@@ -45,7 +45,7 @@ class Target(NamedTuple):
     is_foreign: bool = False
     """Whether this process cannot run the result, which then cannot call back into it."""
     is_checked: bool = False
-    """Whether it is for `checkify`, which would object to the masks and indices of lanes in step."""
+    """Whether it is for `checkify`, which would object to the indices of lanes in step."""
 
 
 _target: ContextVar[Target | None] = ContextVar("target", default=None)
