@@ -61,10 +61,10 @@ class Iteration:
     limit: int | None
     stops: bool
     """Whether it may take fewer than `limit` passes."""
-    has_gate: bool = False
-    """Whether the first const is a flag, without which it is done before any pass."""
     watch: Watch | None = None
     record_every: int = 1
+    has_gate: bool = False
+    """Whether the first const is a flag, without which it is done before any pass."""
     tangents: frozenset[int] = frozenset()
     """The places of the operands that are tangents of others."""
     backend: str = field(default_factory=current_backend)

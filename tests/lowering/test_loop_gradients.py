@@ -59,12 +59,9 @@ def test_a_pullback_can_be_transposed_and_taken_from_a_batch():
     assert jax.tree.map(lambda x: x[1], pullbacks)(1.0) == (1024,)
 
 
-def test_with_no_cap_forward_mode_works_and_reverse_mode_names_the_loop():
+def test_with_no_cap_both_modes_work():
     f = squaring(None)
-    assert forward(f)(2.0) == 1024
-    with pytest.raises(jp.GraphError, match="max_iterations") as caught:
-        jax.grad(f)(2.0)
-    assert caught.value.node == "square"
+    assert forward(f)(2.0) == jax.grad(f)(2.0) == 1024
 
 
 def test_a_finished_lane_puts_no_nan_in_any_gradient():
@@ -108,9 +105,10 @@ def wide(g, x, rate, n, cap):
 def test_passes_recomputed_from_checkpoints_give_the_gradient_at_every_segment_boundary():
     f = compiled(lambda g, *args: wide(g, *args, cap=1000), "x", "rate", "n")
     x, counts = np.linspace(0, 1, 40_000), np.array([1, 15, 16, 17, 31, 32, 33, 64, 65, 200])
-    expected = by_lane(lambda n: forward(lambda rate: f(x, rate, n))(1.5), counts)
-    assert_close(by_lane(lambda n: jax.grad(f, 1)(x, 1.5, n), counts), expected)
-    assert_close(jax.vmap(jax.grad(f, 1), (None, None, 0))(x, 1.5, counts), expected)
+    expected = by_lane(jax.jit(lambda n: forward(lambda rate: f(x, rate, n))(1.5)), counts)
+    slope = jax.jit(jax.grad(f, 1))
+    assert_close(by_lane(lambda n: slope(x, 1.5, n), counts), expected)
+    assert_close(jax.vmap(slope, (None, None, 0))(x, 1.5, counts), expected)
 
 
 def test_passes_recomputed_from_anchors_give_the_gradient_at_every_span_boundary(monkeypatch):

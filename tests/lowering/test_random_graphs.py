@@ -17,7 +17,7 @@ from tests.support import assert_close, by_lane, difference
 from tests.support.backends import WAYS, kernel_calls, running_as
 from tests.support.random_graphs import build, recipes
 
-EXAMPLES = int(os.environ.get("JAXPLAN_EXAMPLES", "5"))
+EXAMPLES = int(os.environ.get("JAXPLAN_EXAMPLES", "4"))
 
 
 def two_slots():

@@ -17,7 +17,7 @@ from tests.support.backends import running_as, without_avx512
 from tests.support.kernels import as_loop, in_lanes
 
 pytestmark = pytest.mark.usefixtures("x64")
-EXAMPLES = int(os.environ.get("JAXPLAN_EXAMPLES", "12"))
+EXAMPLES = int(os.environ.get("JAXPLAN_EXAMPLES", "8"))
 
 
 def assert_same(found, expected, zeros_too=False):

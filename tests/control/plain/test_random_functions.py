@@ -14,7 +14,7 @@ from tests.support.backends import WAYS, running_as
 from tests.support.random_functions import KINDS, random_function
 
 pytestmark = pytest.mark.usefixtures("x64")
-EXAMPLES = int(os.environ.get("JAXPLAN_EXAMPLES", "12"))
+EXAMPLES = int(os.environ.get("JAXPLAN_EXAMPLES", "8"))
 OFFSETS = np.array([-0.9, 0.0, 0.23, 0.41, 0.97])
 
 

@@ -28,6 +28,7 @@ _INTRINSICS = {
     **{op: op for op in ("fma", "sqrt", "floor", "ceil", "trunc", "rint", "copysign", "ctpop")},
     **{"abs": "fabs", "max": "maximum", "min": "minimum", "ctlz": "ctlz", "cttz": "cttz"},
 }
+_MOST_TERMS = 4
 _STORED_BOOL = np.dtype(np.uint8)
 
 
@@ -126,6 +127,7 @@ class _Function:
         self.wide = analysis.varying(scope, live, wide) if module.width > 1 else set()
         self.names: dict[Any, str] = {}
         self.defined_at: dict[Value, int] = {}
+        self.terms: dict[Value, int] = {}
         self.allocas = ["%nowhere = alloca i64"]
         self.text: list[str] = []
         self.count = 0
@@ -213,6 +215,8 @@ class _Function:
             instruction = _INSTRUCTIONS[op]["fi".find(args[0].dtype.kind)]
             operands = [self.typed(args[0], is_wide), *(self.name(x, is_wide) for x in args[1:])]
             name = self.emit(f"{instruction} {', '.join(operands)}")
+            if type == "i32" and op in ("add", "sub"):
+                return self.term(value, name)
             is_partial = op in ("shl", "shr") and args[1].op != "constant"
             return self.emit(f"freeze {type} {name}") if is_partial else name
         if op in _INTRINSICS:
@@ -241,6 +245,18 @@ class _Function:
                     f"atomicrmw add ptr %queue, {self.typed(args[0], False)} monotonic"
                 )
         return self.across_slots(value, is_wide)
+
+    def term(self, value: Value, name: str) -> str:
+        """A scalar sum, which is hidden from LLVM once it is long.
+
+        If one term is a loop's counter, as in a hash of it, LLVM's loop strength reduction tries
+        every grouping of the terms. On Threefry that takes half a minute.
+        """
+        count = sum(self.terms.get(x, 1) for x in value.args)
+        if count > _MOST_TERMS:
+            return self.emit(f'call i32 asm "", "=r,0"(i32 {name}) nounwind memory(none)')
+        self.terms[value] = count
+        return name
 
     def across_slots(self, value: Value, is_wide: bool) -> str:
         (x,), width = value.args, self.module.width
