@@ -105,7 +105,12 @@ def _scan(
 
 def _cond(site: Site, which: Array, *operands: Array, branches: Sequence[Any], **_: Any) -> Any:
     evaluator, index = site.evaluator, ir.clamp(which.at(()), 0, len(branches) - 1)
-    spares = {i: x for i, x in enumerate(operands) if site.is_spare_among_operands(i + 1)}
+    # An array that several arms capture is an operand once for each.
+    spares = {
+        i: x
+        for i, x in enumerate(operands)
+        if site.is_spare(x, *(other for other in site.operands if other is not x))
+    }
     spare = frozenset().union(*(x.reads for x in spares.values()))
     if index.known is not None:
         return evaluator.run(branches[index.known], operands, spare)
@@ -127,7 +132,10 @@ def _result(
     for body in map(evaluator.body, arms):
         for i in spares:
             if body.outputs[place] is body.inputs[i]:
-                return Cell(spares.pop(i), spare=True)
+                taken = spares[i]
+                for same in [k for k, x in spares.items() if x is taken]:
+                    del spares[same]
+                return Cell(taken, spare=True)
     return Cell(arrays.blank(like), spare=True)
 
 
