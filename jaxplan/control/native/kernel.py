@@ -102,7 +102,7 @@ def build(job: Job, style: Style) -> Kernel:
             break
     factor = _PULLBACK if isinstance(call, PullCall) else 1
     _refuse_if_large(kernel, style, factor)
-    if style.has_lanes and (vectors := _interleaved(kernel.work // factor)) > 1:
+    if style.has_lanes and (vectors := _interleaved(kernel.work // factor, style)) > 1:
         return _written(job, style, min(slots * vectors, 64), unrolled, bodies)
     return kernel
 
@@ -117,9 +117,10 @@ def _refuse_if_large(kernel: Kernel, style: Style, factor: int) -> None:
         raise Unfusable(f"it has over {style.most_buffers} operands and results")
 
 
-def _interleaved(work: int) -> int:
+def _interleaved(work: int, style: Style) -> int:
     """Vectors that run side by side. They hide each other's latency, until registers run out."""
-    return 4 if work < 100 else 2 if work < 3000 else 1
+    has_many_registers = style.vector_bytes != 32  # AVX2 has 16, and the others 32.
+    return 4 if work < 100 and has_many_registers else 2 if work < 3000 else 1
 
 
 def _widest(call: LoopCall | PullCall) -> int:
