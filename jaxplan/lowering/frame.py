@@ -98,7 +98,11 @@ class Frame:
 
     def fail_if(self, condition: Any, node: Node, detail: Any, cause: Any = 0) -> None:
         fields = (self._site(node), self.index + 1, self.row + 1, detail, cause, 1)
-        fault = jnp.stack([jnp.asarray(x).astype(np.int32) for x in fields])
+        # Unlike `jnp.stack`, this fuses into what reads it, and so takes no memory for each lane.
+        fault: Any = NO_FAULT
+        places = np.arange(len(fields), dtype=np.int32)
+        for place, x in enumerate(fields):
+            fault = jnp.where(places == place, jnp.asarray(x).astype(np.int32), fault)
         self.add(Report(jnp.where(condition, fault, NO_FAULT), {}))
 
     def report_if(self, is_unfinished: Any, node: Node) -> None:

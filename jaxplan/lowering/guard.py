@@ -1,5 +1,6 @@
 """Raising a region's fault and giving its warnings, under any transformation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 from jax.interpreters import partial_eval as pe
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from jaxplan.control.tracing.primitive import define, target
 from jaxplan.control.tracing.staging import Arrays, Mask, spread
@@ -64,17 +66,46 @@ def _from_device(*leaves: Any, structure: Any, react: React) -> Arrays:
     is_sound = jnp.asarray(_is_sound(report))
     if where and where.is_foreign:  # As under `jax.export`. A fault then shows as NaN.
         return [is_sound]
+    first = None if report.fault is None else _first_fault(report.fault, is_sound)
+
+    def check(first: Any, capped: dict[int, Any]) -> np.ndarray:
+        fault = None if first is None else np.where(np.asarray(first[1])[..., None], first[0], 0)
+        return _on_host(*flatten(Report(fault, capped))[0], structure=structure, react=react)
 
     def call_back() -> Any:
-        def check(*leaves: Any) -> np.ndarray:
-            return _on_host(*leaves, structure=structure, react=react)
-
         # XLA would drop a pure callback whose result is unused, as in the Hessian of a line.
-        return io_callback(check, jax.ShapeDtypeStruct(is_sound.shape, bool), *leaves)
+        call = functools.partial(io_callback, check, jax.ShapeDtypeStruct(is_sound.shape, bool))
+        return _on_each_device(call, where.devices if where else 1)(first, report.capped)
 
     # A callback costs hundreds of microseconds, so it is reached only when there is news.
     is_quiet = jnp.stack([is_sound.all(), *((x == 0).all() for x in report.capped.values())]).all()
     return [lax.cond(is_quiet, lambda: is_sound, call_back)]
+
+
+def _on_each_device(fn: Callable[..., Any], devices: int) -> Callable[..., Any]:
+    """If one device alone raised, the others would wait for it, until XLA ended the process."""
+    if devices == 1:
+        return fn
+    mesh, whole = jax.sharding.get_abstract_mesh(), PartitionSpec()
+    if mesh.empty:
+        mesh = AbstractMesh((devices,), ("devices",), (AxisType.Auto,))
+    return jax.shard_map(fn, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+
+
+def _first_fault(faults: Any, is_sound: Any) -> tuple[Any, Any]:
+    """The fault of the first lane that has one, and which lanes have one at the same node.
+
+    That is all that an error tells, so XLA need not store a whole fault for each lane.
+    """
+    if is_sound.size <= 1:
+        return faults, ~is_sound
+    place = lax.cond(is_sound.all(), lambda: np.int32(0), lambda: _first(~is_sound))
+    fault = faults[jnp.unravel_index(place, is_sound.shape)]
+    return fault, faults[..., 0] == fault[0]
+
+
+def _first(flags: Any) -> Any:
+    return jnp.argmax(flags).astype(np.int32)
 
 
 def _result_types(*types: Any, structure: Any, **_: Any) -> Arrays:

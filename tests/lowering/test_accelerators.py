@@ -70,9 +70,12 @@ def round_trips(module):
 def test_on_a_gpu_only_a_fault_reaches_the_host_and_in_an_export_nothing_does(name):
     transform, shape = TRANSFORMS[name]
     fn, x = jax.jit(transform(compiled(everything, "x"))), jnp.ones(shape)
-    # With no GPU, no callback can be lowered for one. So the fault's has a stand-in.
+
+    def stand_in(_, result_type, *args):  # With no GPU, no callback can be lowered for one.
+        return jax.ffi.ffi_call("callback", result_type)(*jax.tree.leaves(args))
+
     with (
-        mock.patch.object(guard, "io_callback", lambda _, t, x: jax.ffi.ffi_call("callback", t)(x)),
+        mock.patch.object(guard, "io_callback", stand_in),
         mock.patch.object(guard, "target", return_value=None),
     ):
         lowered = fn.trace(x).lower(lowering_platforms=("cuda",))
@@ -105,8 +108,8 @@ def test_the_accelerator_layout_is_wide_and_gives_the_same_values_and_gradients(
 
 
 SHARDED = """
-import jax, numpy as np, jaxplan as jp
-from jax.sharding import Mesh, PartitionSpec as P
+import contextlib, jax, numpy as np, pytest, jaxplan as jp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 from jaxplan.sweep.executable import Batch
 
 g = jp.Graph()
@@ -129,10 +132,21 @@ rests = jax.shard_map(
 )
 slope = jax.jit(jax.grad(lambda step: rests(np.arange(1.0, 16, 2), step).sum()))(2.0)
 assert slope == -sum(range(1, 9)), slope
+
+# Every device has to raise, or the others wait for the sum until XLA aborts.
+mesh = Mesh(jax.devices(), ("lanes",))
+total = jax.jit(lambda ns: jax.vmap(lambda n: program(n=n, step=2.0)["passes"])(ns).sum())
+spread = NamedSharding(mesh, P("lanes"))
+good, bad = (jax.device_put(np.float32([2, 4, n, 8]), spread) for n in (6, 99))
+for context in (contextlib.nullcontext, jax.set_mesh):
+    with context(mesh):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"in lane 2\\), in 1 of 4 lanes"):
+            total(bad).block_until_ready()
+        assert total(good) == 10
 """
 
 
-def test_lanes_shard_over_four_devices_even_if_they_do_not_divide_evenly():
+def test_lanes_shard_over_four_devices_and_their_faults_are_raised():
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run([sys.executable, "-c", SHARDED], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -69,6 +69,15 @@ def test_it_raises_under_each_transformation_and_counts_lanes_and_rows():
     assert np.isnan(jax.export.export(jax.jit(run))(1.0).call(1e10))
 
 
+def test_under_jit_it_names_the_first_lane_and_keeps_no_fault_for_each():
+    run = jax.vmap(compiled(lambda g, a: root(g, a).carry, "a"))
+    values = np.array([[4.0, 9.0, 1.0], [2.0, 1e10, 1e12]])
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"10 passes.*\(1, 1\)\), in 2 of 6 lanes"):
+        jax.jit(jax.vmap(run))(values).block_until_ready()
+    many = jax.jit(run).lower(jax.ShapeDtypeStruct((1_000_000,), float)).compile()
+    assert many.memory_analysis().temp_size_in_bytes < 12_000_000
+
+
 def test_a_derivative_that_is_always_zero_still_raises():
     run = compiled(lambda g, x: g.loop(lambda x: jp.Next(x + 1, until=x > 99), x, 5).carry, "x")
     assert jax.jit(jax.hessian(run))(98.0) == 0

@@ -46,6 +46,8 @@ class Target(NamedTuple):
     """Whether this process cannot run the result, which then cannot call back into it."""
     is_checked: bool = False
     """Whether it is for `checkify`, which would object to the indices of lanes in step."""
+    devices: int = 1
+    """Those that XLA splits the computation over. Inside a `shard_map` there is one."""
 
 
 _target: ContextVar[Target | None] = ContextVar("target", default=None)
@@ -174,7 +176,9 @@ def expansion(primitive: Primitive, types: Arrays, params: dict[str, Any], targe
 def _lower(primitive: Primitive, platform: str, ctx: Any, *args: Any, **params: Any) -> Any:
     module = ctx.module_context
     is_export = module.lowering_parameters.for_export
-    where = Target(platform, is_export, is_foreign=is_export or not module.get_backend(True))
+    is_foreign = is_export or not module.get_backend(True)
+    devices = getattr(module.axis_context, "num_devices", 1)
+    where = Target(platform, is_export, is_foreign=is_foreign, devices=devices)
     used = params.get("used") or (True,) * len(ctx.avals_out)
 
     def run(*args: Any) -> Arrays:
