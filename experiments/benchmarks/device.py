@@ -143,6 +143,12 @@ def small_calls() -> Iterator[Race]:
         calls = {"jaxplan": lambda y=y: program(x=x, y=y), "jax.jit": lambda y=y: jitted(x, y)}
         yield called(name, calls, repeats=1000)
 
+    # Races call what `compile()` gives, which JAX dispatches slowly if it might call back.
+    it = w.predator_prey()
+    solvers = {"jaxplan": jax.jit(c.ours(it)), "jax.jit": jax.jit(c.by_hand(it))}
+    calls = {name: lambda solve=solve: solve(it.params) for name, solve in solvers.items()}
+    yield called("predator_prey, inside jax.jit", calls, repeats=100)
+
 
 def weak_spots() -> Iterator[Race]:
     """Where hand-written JAX is known to win."""
