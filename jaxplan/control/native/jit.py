@@ -122,7 +122,10 @@ def _compile(text: str, machine: Machine) -> bytes:
 
 @functools.cache
 def _linker() -> Any:
-    return _llvm().create_lljit_compiler(_target(host()))
+    # Code reaches its constants by 32-bit offsets, so JITLink keeps an object in one block. LLVM's
+    # older linker maps each section apart, and aborts the process if two land over 2 GB apart:
+    # https://github.com/llvm/llvm-project/issues/71963
+    return _llvm().create_lljit_compiler(_target(host()), use_jit_link=True)
 
 
 def load(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> list[int]:
