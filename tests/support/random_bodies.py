@@ -185,6 +185,11 @@ def _retype(b):
     )
 
 
+def _pad(x, fill, config):
+    # JAX 0.10 cannot transpose a pad in its fill alone, so the operand depends on the fill too.
+    return lax.pad(jnp.where(True, x, fill), fill, config)
+
+
 def _move(b):
     x = b.any(rank=1)
     axis = b.axis(x)
@@ -200,7 +205,7 @@ def _move(b):
             lambda: jnp.stack([x, b.like(x)], axis),
             lambda: jnp.split(x, [starts[axis]], axis),
             lambda: jnp.unstack(x, axis=axis)[:2],
-            lambda: lax.pad(x, b.like(x, ()), b.pick([padding, cropping])),
+            lambda: _pad(x, b.like(x, ()), b.pick([padding, cropping])),
             lambda: jnp.broadcast_to(
                 jnp.expand_dims(x, axis), (2, *x.shape[:axis], 2, *x.shape[axis:])
             ),
