@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "control.explain": ("explain",),
     "control.plain.accelerate": ("accelerate", "while_loop"),
-    "control.setting": ("backend",),
+    "core.settings": ("backend",),
     "core.errors": (
         "BindingToNonInputNode",
         "BranchError",
@@ -35,7 +35,7 @@ _EXPORTS = {
     "core.requests": ("Child", "Effect", "Goto", "Reduction", "Spawn", "Suspend"),
     "gradcheck": ("check_gradients",),
     "graph.stages": ("Barrier", "Evolving", "FixedState"),
-    "relative": ("GraphBindings", "relativize", "run_relative"),
+    "lowering.relative": ("GraphBindings", "relativize", "run_relative"),
     "shell": (
         "BatchedExecutor",
         "ChildBatch",
@@ -54,8 +54,8 @@ _EXPORTS = {
     "graph.results": ("Next",),
     "program": ("Program", "compile"),
     "reference": ("Executor",),
-    "sweep.results": ("load",),
-    "sweep.run": ("run_config",),
+    "sweep.results.load": ("load",),
+    "sweep.run.driver": ("run_config",),
 }
 _SUBMODULES = ("plan", "testing")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -67,7 +67,6 @@ if TYPE_CHECKING:
     from jaxplan.control.explain import explain as explain
     from jaxplan.control.plain.accelerate import accelerate as accelerate
     from jaxplan.control.plain.accelerate import while_loop as while_loop
-    from jaxplan.control.setting import backend as backend
     from jaxplan.core.errors import *  # noqa: F403
     from jaxplan.core.requests import Child as Child
     from jaxplan.core.requests import Effect as Effect
@@ -75,6 +74,7 @@ if TYPE_CHECKING:
     from jaxplan.core.requests import Reduction as Reduction
     from jaxplan.core.requests import Spawn as Spawn
     from jaxplan.core.requests import Suspend as Suspend
+    from jaxplan.core.settings import backend as backend
     from jaxplan.core.status import Status as Status
     from jaxplan.gradcheck import check_gradients as check_gradients
     from jaxplan.graph.builder import Graph as Graph
@@ -86,12 +86,12 @@ if TYPE_CHECKING:
     from jaxplan.graph.stages import Evolving as Evolving
     from jaxplan.graph.stages import FixedState as FixedState
     from jaxplan.lowering.cache import cache_info as cache_info
+    from jaxplan.lowering.relative import GraphBindings as GraphBindings
+    from jaxplan.lowering.relative import relativize as relativize
+    from jaxplan.lowering.relative import run_relative as run_relative
     from jaxplan.program import Program as Program
     from jaxplan.program import compile as compile
     from jaxplan.reference import Executor as Executor
-    from jaxplan.relative import GraphBindings as GraphBindings
-    from jaxplan.relative import relativize as relativize
-    from jaxplan.relative import run_relative as run_relative
     from jaxplan.shell import BatchedExecutor as BatchedExecutor
     from jaxplan.shell import ChildBatch as ChildBatch
     from jaxplan.shell import ChildCompletion as ChildCompletion
@@ -100,8 +100,8 @@ if TYPE_CHECKING:
     from jaxplan.shell import Run as Run
     from jaxplan.shell import ThreadExecutor as ThreadExecutor
     from jaxplan.shell import effect_id as effect_id
-    from jaxplan.sweep.results import load as load
-    from jaxplan.sweep.run import run_config as run_config
+    from jaxplan.sweep.results.load import load as load
+    from jaxplan.sweep.run.driver import run_config as run_config
 else:
 
     def __getattr__(name: str) -> Any:

@@ -11,17 +11,17 @@ import numpy as np
 from jaxplan.compiler import Diagnostic
 from jaxplan.core.errors import InvalidBindingNode
 from jaxplan.graph import nodes
-from jaxplan.graph.bindings import Bindings, Bound
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.kernels import KernelRegistry
+from jaxplan.graph.semantics.bindings import Bindings, Bound
 from jaxplan.lowering.region import Arguments, Prepared
 from jaxplan.lowering.shortcuts import MAX_SHORTCUTS, Shortcut
 from jaxplan.plan import ExecutionPlan
 from jaxplan.shell import ChildExecutor
 from jaxplan.shell import run as shell
-from jaxplan.shell.place import Event
-from jaxplan.shell.script import Script
-from jaxplan.shell.stream_output import stream
+from jaxplan.shell.context import Event
+from jaxplan.shell.script import CompiledGraph
+from jaxplan.shell.streams.output import stream
 from jaxplan.store import Store
 
 
@@ -34,13 +34,13 @@ class Program:
     """A compiled graph. If it is pure, it is an ordinary JAX function of its inputs."""
 
     def __init__(self, graph: Graph, registry: KernelRegistry | None = None) -> None:
-        self.__setstate__(Script(graph, registry))
+        self.__setstate__(CompiledGraph(graph, registry))
 
-    def __getstate__(self) -> Script:
+    def __getstate__(self) -> CompiledGraph:
         """A pickle or a copy has no executables."""
         return self._script
 
-    def __setstate__(self, script: Script) -> None:
+    def __setstate__(self, script: CompiledGraph) -> None:
         self._script, self._compiled = script, script.compiled
         self._names = [declared.name for declared in self.definition.inputs]
         self._shortcuts: tuple[Shortcut, ...] = ()

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.control.setting import BACKENDS, current_backend
-from jaxplan.sweep.executable import Batch
+from jaxplan.core.settings import BACKENDS, current_backend
+from jaxplan.sweep.run.executable import Batch
 
 VISITS = ("xla", "native", "auto", "xla")
 

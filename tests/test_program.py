@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxplan as jp
-from jaxplan.sweep.executable import Batch
+from jaxplan.sweep.run.executable import Batch
 from tests.support import assert_close, compiled, program_and_oracle
 
 

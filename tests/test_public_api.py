@@ -17,8 +17,8 @@ import jaxplan_kernels
 from jaxplan.cli.commands import app
 from jaxplan.compiler import Diagnostic
 from jaxplan.graph.results import LoopResult, StreamResult
-from jaxplan.plan.display import DisplayGraph
-from jaxplan.shell.place import Event
+from jaxplan.plan.diagram.display import DisplayGraph
+from jaxplan.shell.context import Event
 from jaxplan.store.questions import Question
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")

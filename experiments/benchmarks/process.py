@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from experiments.benchmarks import contenders
 from experiments.benchmarks.timing import EFFORT, Effort, compile_cold
 from experiments.benchmarks.workloads import Iteration
-from jaxplan.core.threads import cores
+from jaxplan.core.threads.cores import cores
 
 T = TypeVar("T")
 

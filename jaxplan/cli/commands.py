@@ -117,9 +117,9 @@ def run(
     """Run a config's trials, except those that are already stored, and show the best."""
     tune_process()
     from jaxplan.cli.display import ProgressBar, show_summary
-    from jaxplan.sweep.config import read_config
-    from jaxplan.sweep.results import has_no_best, ranking
-    from jaxplan.sweep.run import run_sweep
+    from jaxplan.sweep.config.read import read_config
+    from jaxplan.sweep.results.load import has_no_best, ranking
+    from jaxplan.sweep.run.driver import run_sweep
 
     with working(), interruptible(), ProgressBar(sys.stderr.isatty()) as bar:
         found = run_sweep(read_config(config, overrides or ()), out, bar, ray, rerun=rerun)
@@ -136,8 +136,8 @@ def results(
 ) -> None:
     """Write a row for each trial of the latest run."""
     from jaxplan.cli.display import show_questions
-    from jaxplan.sweep import export
-    from jaxplan.sweep.results import load, settings
+    from jaxplan.sweep.results import export
+    from jaxplan.sweep.results.load import load, settings
 
     is_terminal = sys.stdout.isatty()
     with working():
@@ -154,7 +154,7 @@ def results(
 @app.command()
 def report(folder: Folder) -> None:
     """Write DIR/report.html: plots, the best trials, failures, the plan and provenance."""
-    from jaxplan.sweep.report import write_report
+    from jaxplan.sweep.results.report import write_report
 
     with working():
         file = write_report(folder)
@@ -168,9 +168,9 @@ def plan(
     format: Annotated[PlanFormat, typer.Option(help="How to write it.")] = PlanFormat.TEXT,
 ) -> None:
     """Show the plan of a config's first trial, the backend of each loop, and diagnostics."""
-    from jaxplan.sweep.config import read_config
-    from jaxplan.sweep.examine import examples
-    from jaxplan.sweep.loops import describe_loops
+    from jaxplan.sweep.config.read import read_config
+    from jaxplan.sweep.run.examine import examples
+    from jaxplan.sweep.run.loops import describe_loops
 
     with working():
         read = read_config(config, overrides or ())
@@ -204,8 +204,8 @@ def gradcheck(
     """Compare derivatives with finite differences, at the first trial of each graph."""
     tune_process()
     from jaxplan.gradcheck import check_gradients
-    from jaxplan.sweep.config import read_config
-    from jaxplan.sweep.examine import examples
+    from jaxplan.sweep.config.read import read_config
+    from jaxplan.sweep.run.examine import examples
 
     stdout, verdicts = sys.stdout, set()
     with working(), examples(read_config(config, overrides or ())) as found:
@@ -227,10 +227,10 @@ def answer(
     """Reply to a suspended trial, and let it go on."""
     tune_process()
     from jaxplan.cli.display import ProgressBar, show_problems
-    from jaxplan.sweep.answers import keep_answer, read_answer
-    from jaxplan.sweep.config import read_config
-    from jaxplan.sweep.results import load
-    from jaxplan.sweep.run import run_sweep
+    from jaxplan.sweep.config.read import read_config
+    from jaxplan.sweep.results.load import load
+    from jaxplan.sweep.run.answers import keep_answer, read_answer
+    from jaxplan.sweep.run.driver import run_sweep
 
     folder, went_on = folder.absolute(), []
     with working():

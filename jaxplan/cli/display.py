@@ -8,15 +8,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from jaxplan.sweep.results import Results, TrialResult, has_no_best, objective, ranking
-from jaxplan.sweep.run import Progress
-from jaxplan.sweep.summary import best_table, label, varying
+from jaxplan.sweep.results.load import Results, TrialResult, has_no_best, objective, ranking
+from jaxplan.sweep.results.summary import best_table, label, varying
+from jaxplan.sweep.run.driver import SweepListener
 
 _TRIALS_SHOWN = 5
 _SECONDS_BETWEEN_LINES = 10
 
 
-class ProgressBar(Progress):
+class ProgressBar(SweepListener):
     """A bar on a terminal. In a log, such as a cluster job's, a line now and then."""
 
     def __init__(self, stream_is_terminal: bool) -> None:

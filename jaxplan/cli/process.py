@@ -4,18 +4,16 @@ import codecs
 import gc
 import io
 import os
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import IntEnum
-from typing import Any
 
 import typer
 
 from jaxplan.cli.compile_cache import use_compile_cache
 from jaxplan.core.errors import JaxplanError
+from jaxplan.core.threads.signals import Interrupts
 
 
 class Exit(IntEnum):
@@ -57,21 +55,11 @@ def working() -> Iterator[None]:
 @contextmanager
 def interruptible() -> Iterator[None]:
     """SIGTERM, which is how a cluster ends a job, is taken as Ctrl-C is."""
-    received = signal.SIGINT
-
-    def terminate(number: int, frame: Any) -> None:
-        nonlocal received
-        received = signal.SIGTERM
-        raise KeyboardInterrupt
-
-    is_main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, terminate) if is_main else None
+    interrupts = Interrupts()
     try:
-        yield
+        with interrupts.handled():
+            yield
     except KeyboardInterrupt:
         message = "Interrupted. Finished trials are stored; run the command again to resume."
         print(message, file=sys.stderr, flush=True)
-        os._exit(128 + received)  # A normal exit would wait for the batches inside XLA.
-    finally:
-        if before is not None:
-            signal.signal(signal.SIGTERM, before)
+        os._exit(128 + interrupts.received)  # A normal exit would wait for the batches inside XLA.

@@ -6,7 +6,7 @@ from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Branch, Call, Definition, Grad, Loop, Node, Stream
 from jaxplan.graph.template import Template
 from jaxplan.graph.walk import all_nodes, uses_of
-from jaxplan.plan.flow import Flow, Port, Wire
+from jaxplan.plan.diagram.flow import Flow, Port, Wire
 
 
 def find_flow(definition: Definition, effectful: frozenset[str]) -> Flow:

@@ -13,7 +13,7 @@ from jaxplan.compiler.statuses import settle_caps
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.nodes import Definition
 from jaxplan.plan import ExecutionPlan
-from jaxplan.plan.flow import with_flow
+from jaxplan.plan.diagram.flow import with_flow
 
 
 @dataclass(frozen=True, eq=False)

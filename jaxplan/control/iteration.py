@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.control.nans import Watch
-from jaxplan.control.setting import current_backend
 from jaxplan.control.tracing.effects import quiet
 from jaxplan.control.tracing.forward_mode import push_jointly
 from jaxplan.control.tracing.staging import (
@@ -27,6 +26,7 @@ from jaxplan.control.tracing.staging import (
     where_lanes,
     with_lanes,
 )
+from jaxplan.core.settings import current_backend
 
 COUNT = jax.ShapeDtypeStruct((), np.int32)
 FLAG = jax.ShapeDtypeStruct((), np.bool_)

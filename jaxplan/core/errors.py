@@ -2,14 +2,31 @@
 
 import difflib
 from collections.abc import Iterable
+from functools import cached_property
 
 
 class JaxplanError(Exception):
-    """The base of all jaxplan errors. `node` is the id of the node at fault, if there is one."""
+    """The base of every error that jaxplan raises.
+
+    It prints as its problem, and then its remedy on a line of its own.
+
+    Attributes:
+        problem: what went wrong, and where: the `message` that it was made with.
+        remedy: what to do about it (`fix`), or None.
+        node: the id of the node at fault, or None.
+    """
+
+    remedy: str | None = None
+    node: str | None = None
 
     def __init__(self, message: str, fix: str | None = None, node: str | None = None) -> None:
         super().__init__(message if fix is None else f"{message}\n  {fix}")
-        self.node = node
+        self.problem, self.remedy, self.node = message, fix, node
+
+    @cached_property
+    def problem(self) -> str:
+        # Reached only by an error that a journal kept as a message alone.
+        return str(self)
 
 
 class GraphError(JaxplanError):

@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxplan.core.fingerprint.libraries import is_library_file
+from jaxplan.core.identity.libraries import is_library_file
 
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
 """The parameter that holds each primitive's rule."""

@@ -4,6 +4,7 @@ Arrays and numbers are data. Everything else is static. Python numbers held by a
 are static too, as they are to Equinox: they are settings such as `Dropout.inference`.
 """
 
+import functools
 import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -163,3 +164,11 @@ def describe(leaf: Any) -> str:
         return f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
     text = repr(leaf)
     return text if len(text) <= 60 else f"a {type(leaf).__name__}"
+
+
+def function_name(fn: object) -> str:
+    """A function's name as users know it: for messages, and as the stem of a default node id."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__name__", None)
+    return (name if isinstance(name, str) else type(fn).__name__).strip("<>_") or "call"

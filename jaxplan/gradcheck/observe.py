@@ -18,7 +18,7 @@ from jaxplan.gradcheck.screen import Screen
 from jaxplan.gradcheck.vectors import float_leaves
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Body, Branch, Call, Definition, Loop, Map, Node, Stream
-from jaxplan.graph.operations import call_kernel
+from jaxplan.graph.semantics.operations import call_kernel
 from jaxplan.graph.template import Template
 from jaxplan.graph.walk import all_nodes, rewrite
 from jaxplan.reference import Executor

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxplan.core.errors import GraphError, suggest
-from jaxplan.graph.kernels import function_name
+from jaxplan.core.values import function_name
 from jaxplan.graph.nodes import MAX_COUNT, Loop
 
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxplan.core.errors import GraphError
 from jaxplan.core.narrowing import is_masked
-from jaxplan.core.values import data_mask, is_array, is_number
-from jaxplan.graph.kernels import Kernel, as_kernel, function_name
+from jaxplan.core.values import data_mask, function_name, is_array, is_number
+from jaxplan.graph.kernels import Kernel, as_kernel
 from jaxplan.graph.literals import Literals
 from jaxplan.graph.nodes import MAX_DEPTH, Body, Call, Index, Input, Marker, Node
 from jaxplan.graph.ref import Outputs, Ref

@@ -9,17 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxplan.core.errors import GraphError, KernelNotFound, suggest
-from jaxplan.core.fingerprint.libraries import release
+from jaxplan.core.identity.libraries import release
+from jaxplan.core.values import function_name
 from jaxplan.graph.names import ByName, import_name
 from jaxplan.graph.variables import Rebound, Snapshot, call_replacing, snapshot
-
-
-def function_name(fn: object) -> str:
-    """The stem of a default node id."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    name = getattr(fn, "__name__", None)
-    return (name if isinstance(name, str) else type(fn).__name__).strip("<>_") or "call"
 
 
 class Kernel:

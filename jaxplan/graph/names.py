@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from jaxplan.core.fingerprint.libraries import release
+from jaxplan.core.identity.libraries import release
 
 
 def import_name(obj: Any, unwrap: Callable[[Any], Any] = lambda found: found) -> str | None:

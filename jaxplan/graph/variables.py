@@ -16,9 +16,9 @@ from weakref import WeakValueDictionary
 import jax
 from jax.tree_util import Partial
 
-from jaxplan.core.fingerprint.bytecode import summarise
-from jaxplan.core.fingerprint.captures import assigned, is_kernel
-from jaxplan.core.fingerprint.libraries import is_from_index
+from jaxplan.core.identity.bytecode import summarise
+from jaxplan.core.identity.captures import assigned, is_kernel
+from jaxplan.core.identity.libraries import is_from_index
 
 Rebound = Sequence[tuple[FunctionType, str, Any]]
 """Variables that have changed: the function that names each, its name, and what it held."""

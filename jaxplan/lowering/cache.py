@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.identity import fingerprint
 from jaxplan.core.values import Skeleton
-from jaxplan.lowering.frame import Findings
-from jaxplan.lowering.slices import fit
 from jaxplan.lowering.structure import Code
-from jaxplan.lowering.unify import dtypes_in, gives_way
+from jaxplan.lowering.tracing.frame import Findings
+from jaxplan.lowering.tracing.slices import fit
+from jaxplan.lowering.tracing.unify import dtypes_in, gives_way
 
 MAX_EXECUTABLES = 256
 MAX_REASONS = 1000

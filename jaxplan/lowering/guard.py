@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 from jaxplan.control.tracing.primitive import define, target
 from jaxplan.control.tracing.staging import Arrays, Mask, spread
 from jaxplan.core.values import flatten, is_inexact
-from jaxplan.graph.rules import spoilt
+from jaxplan.graph.semantics.rules import spoilt
 from jaxplan.lowering.report import Report
 
 React = Callable[[Report], None]

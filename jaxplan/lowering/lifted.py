@@ -14,7 +14,7 @@ from jaxplan.core.values import is_number, weaken
 from jaxplan.graph import nodes
 from jaxplan.graph.template import Access, Leaf, Static, Traced, Use
 from jaxplan.graph.walk import all_nodes, rewrite, uses_of
-from jaxplan.lowering.slices import start_of
+from jaxplan.lowering.tracing.slices import start_of
 
 LITERALS = ""
 """The value that a lifted body reads its literals from, as a list. No node can have this id."""

@@ -8,24 +8,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxplan.control.setting import current_backend
 from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.errors import JaxplanError
-from jaxplan.core.fingerprint.reads import Reads, States, note_reads, watching
+from jaxplan.core.identity.reads import Reads, States, note_reads, watching
 from jaxplan.core.numerics import current_numerics
+from jaxplan.core.settings import current_backend
 from jaxplan.core.status import Unfinished
 from jaxplan.core.values import Skeleton, split
-from jaxplan.graph import nodes, rules
+from jaxplan.graph import nodes
+from jaxplan.graph.semantics import rules
 from jaxplan.lowering.cache import CACHE, Executable, Signature
-from jaxplan.lowering.evaluate import evaluate
 from jaxplan.lowering.flat_jit import FlatJit
-from jaxplan.lowering.frame import Context, Findings, Frame
 from jaxplan.lowering.guard import guard
 from jaxplan.lowering.lifted import LITERALS, Data, Lifted
-from jaxplan.lowering.pieces import unwrapped
 from jaxplan.lowering.report import Fault, Report
+from jaxplan.lowering.saved.pieces import unwrapped
 from jaxplan.lowering.structure import Structure
 from jaxplan.lowering.traces import trace_digest
+from jaxplan.lowering.tracing.frame import Context, Findings, Frame
+from jaxplan.lowering.tracing.walk import evaluate
 
 MAX_REMEMBERED = 32
 """Executables that one region keeps at hand, beside the shared cache."""

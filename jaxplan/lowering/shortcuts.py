@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxplan.control.setting import SETTING
 from jaxplan.core.narrowing import DoesNotFit, narrow
+from jaxplan.core.settings import BACKEND
 from jaxplan.core.values import flatten, is_array, is_number, split, static_key
 from jaxplan.lowering.cache import CACHE
 from jaxplan.lowering.region import Prepared
@@ -116,7 +116,7 @@ class Shortcut:
         outputs: Sequence[str],
     ) -> None:
         # Like `jit`, this does not look at JAXPLAN_BACKEND again, which would slow every call.
-        self._x64, self._backend, self._count = _x64.value, SETTING.value, len(given)
+        self._x64, self._backend, self._count = _x64.value, BACKEND.value, len(given)
         self._steps: list[tuple[str, Any, Any, Any]] = []
         for name, after in bound.items():
             before = given.get(name, _ABSENT)
@@ -139,7 +139,7 @@ class Shortcut:
         if (
             len(inputs) != self._count
             or _x64.value is not self._x64
-            or SETTING.value != self._backend
+            or BACKEND.value != self._backend
         ):
             return None
         args = [*self._data]

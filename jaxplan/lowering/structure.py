@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxplan.core.fingerprint import Hasher
+from jaxplan.core.identity import Hasher
 from jaxplan.graph import nodes
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.template import Leaf, Template, Use

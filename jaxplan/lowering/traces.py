@@ -7,7 +7,6 @@ count only by their types, so it goes beside a fingerprint of the code and does 
 
 import dataclasses
 import enum
-import hashlib
 from typing import Any
 
 import jax
@@ -15,14 +14,17 @@ import numpy as np
 from jax.extend import core
 
 from jaxplan.control.tracing.staging import Staged, pull_back, push_forward, scatter, select
-from jaxplan.core.fingerprint import fingerprint
-from jaxplan.core.fingerprint.arrays import digest_bytes
 from jaxplan.core.host import is_key
+from jaxplan.core.identity import fingerprint
+from jaxplan.core.identity.arrays import digest_bytes
+from jaxplan.core.identity.hashes import hash_text
 from jaxplan.core.jaxprs import has_users_rule
 from jaxplan.core.numerics import current_numerics
 from jaxplan.core.values import is_inexact
 
 _NOTES = frozenset({"name", "np_printoptions", "logging_record"})
+_STORED_AS = {"iteration": "it", "is_batched": "laned"}
+"""How some parameters of our primitives are spelt in digests, which stored trials' ids include."""
 
 
 def trace_digest(closed: core.ClosedJaxpr) -> str:
@@ -88,7 +90,7 @@ class _Reader:
                 continue
             params = [
                 f"{key}={self.value(param)}"
-                for key, param in sorted(eqn.params.items())
+                for key, param in sorted((_STORED_AS.get(k, k), v) for k, v in eqn.params.items())
                 if key not in _NOTES and key != "weak_type"
             ]
             # A library's rule counts by the library's version, and may be slow to trace.
@@ -134,5 +136,4 @@ def _array(value: Any) -> str:
 
 
 def _hash(lines: list[str]) -> str:
-    text = "\n".join(lines).encode(errors="surrogatepass")
-    return hashlib.blake2b(text, digest_size=16).hexdigest()
+    return hash_text("\n".join(lines))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from jaxplan.core.errors import PlanError
 
 if TYPE_CHECKING:
-    from jaxplan.plan.display import DisplayGraph
-    from jaxplan.plan.flow import Flow
+    from jaxplan.plan.diagram.display import DisplayGraph
+    from jaxplan.plan.diagram.flow import Flow
 
 MAX_DEPTH = 128
 """How deeply plans may nest. No deeper plan can be made, so code that walks one may recurse."""
@@ -88,7 +88,7 @@ class ExecutionPlan:
 
     def to_graph(self) -> "DisplayGraph":
         """The picture: of data flow for a program's own plan, and of order for any other."""
-        from jaxplan.plan.picture import draw
+        from jaxplan.plan.diagram.picture import draw
 
         return draw(self, self._find_flow() if self._find_flow else None)
 

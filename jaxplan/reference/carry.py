@@ -15,9 +15,9 @@ from jaxplan.core.values import (
     static_key,
     to_jax,
 )
-from jaxplan.graph.bindings import kind_of
 from jaxplan.graph.nodes import Loop
-from jaxplan.graph.rules import carry_mismatch
+from jaxplan.graph.semantics.bindings import kind_of
+from jaxplan.graph.semantics.rules import carry_mismatch
 
 
 def reconcile(node: Loop, before: Any, after: Any, may_reshape: bool) -> tuple[Any, Any, bool]:

@@ -19,10 +19,7 @@ from jaxplan.core.keys import derive_key, salt
 from jaxplan.core.requests import Child, Goto, check_depth, child_failed, handoff_number
 from jaxplan.core.status import NAN_CHECK_EVERY, Unfinished
 from jaxplan.core.values import narrow_wide, normalise, split, to_jax
-from jaxplan.graph import operations, rules
-from jaxplan.graph.bindings import Bindings, Bound, bind
 from jaxplan.graph.builder import Graph, definition
-from jaxplan.graph.derivatives import differentiate
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.nodes import (
     Bind,
@@ -42,7 +39,10 @@ from jaxplan.graph.nodes import (
     Stream,
 )
 from jaxplan.graph.results import LoopResult
-from jaxplan.graph.sources import is_host_stage, read_source
+from jaxplan.graph.semantics import operations, rules
+from jaxplan.graph.semantics.bindings import Bindings, Bound, bind
+from jaxplan.graph.semantics.derivatives import differentiate
+from jaxplan.graph.semantics.sources import is_host_stage, read_source
 from jaxplan.graph.template import Template
 from jaxplan.graph.walk import ancestors
 from jaxplan.reference import streams

@@ -1,23 +1,20 @@
 """Driving a step with no journal: each request in turn, on the calling thread."""
 
 import asyncio
-import contextvars
 import inspect
 import uuid
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any
-
-import jax
 
 from jaxplan.core import requests
 from jaxplan.core.errors import JaxplanError
 from jaxplan.core.host import to_host
 from jaxplan.core.reducers import check_reductions, reduce
 from jaxplan.core.requests import Child, Effect, Request, Spawn, Suspend
+from jaxplan.core.threads.waiting import start
 from jaxplan.graph.nodes import Step
-from jaxplan.graph.operations import blame
+from jaxplan.graph.semantics.operations import blame
 
 Admit = Callable[[Child, int, int, int], tuple[tuple[str, ...], Callable[[], dict[str, Any]]]]
 """From a child, its turn, index and ordinal: the names of its outputs, and what computes them."""
@@ -79,14 +76,11 @@ def completed(result: Any) -> Any:
     """`result`, awaited if need be. That takes a thread, in case this one has a running loop."""
     if not inspect.isawaitable(result):
         return result
-    x64 = jax.enable_x64.value
 
     async def wait() -> Any:
-        with jax.enable_x64(x64):
-            return await result
+        return await result
 
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(contextvars.copy_context().run, lambda: asyncio.run(wait())).result()
+    return start(lambda: asyncio.run(wait())).result()  # This thread may be running a loop.
 
 
 def _perform(effect: Effect) -> Any:

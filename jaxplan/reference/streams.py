@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from jaxplan.core.host import keep_wide
 from jaxplan.core.values import narrow_wide, normalise, split
-from jaxplan.graph import rules
 from jaxplan.graph.nodes import Body, Stream
 from jaxplan.graph.results import StreamResult
-from jaxplan.graph.sources import is_host_stage
+from jaxplan.graph.semantics import rules
+from jaxplan.graph.semantics.sources import is_host_stage
 from jaxplan.reference.carry import reconcile
 
 RunBody = Callable[[Body, Any, Any], list[Any]]

@@ -4,17 +4,17 @@ from typing import Any
 
 from jaxplan.core.errors import BranchError, LoopError
 from jaxplan.core.values import normalise
-from jaxplan.graph import rules
 from jaxplan.graph.nodes import Branch, Map
+from jaxplan.graph.semantics import rules
 from jaxplan.lowering.region import describe_place
-from jaxplan.shell.batch import ChildBatch, check_size
-from jaxplan.shell.effects import Failure
-from jaxplan.shell.place import Place
+from jaxplan.shell.children.batch import ChildBatch, check_size
+from jaxplan.shell.context import RunContext
 from jaxplan.shell.rows import rows_of, stack
+from jaxplan.shell.steps.effects import Failure
 from jaxplan.shell.wide import read_held
 
 
-def run_branch(node: Branch, place: Place) -> Any:
+def run_branch(node: Branch, place: RunContext) -> Any:
     selector, operand = normalise(place.read(node.args[0])), read_held(place, node.args[1])
     rules.check_selector(node, selector)
     label = selector = selector if isinstance(selector, str) else selector.item()
@@ -28,13 +28,13 @@ def run_branch(node: Branch, place: Place) -> Any:
     return place.run(arm, operand)[0]
 
 
-def run_map(node: Map, place: Place) -> Any:
+def run_map(node: Map, place: RunContext) -> Any:
     xs = read_held(place, node.args[0])
     count = rules.row_count(node.id, xs, "xs")
     check_size(node.id, count)
     row = rows_of(xs)
 
-    def run_row(place: Place, index: int) -> Any:
+    def run_row(place: RunContext, index: int) -> Any:
         return place.at_row(index).run(node.body, row(index))[0]
 
     try:

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 
 from jaxplan.compiler.effects import is_effect
-from jaxplan.control.setting import backend
-from jaxplan.core.fingerprint.reads import Reads, States, watching
-from jaxplan.core.fingerprint.survey import Survey
+from jaxplan.core.identity.reads import Reads, States, watching
+from jaxplan.core.identity.survey import Survey
+from jaxplan.core.settings import backend
 from jaxplan.graph import nodes
-from jaxplan.graph.bindings import Bound
+from jaxplan.graph.semantics.bindings import Bound
 from jaxplan.graph.template import Static
 from jaxplan.graph.walk import all_nodes, needs
-from jaxplan.shell.script import Script
+from jaxplan.shell.script import CompiledGraph
 from jaxplan.shell.stretch import Stretch
 from jaxplan.store import Store
 from jaxplan.store.origins import add_reads, load_reads, replace_reads
@@ -28,7 +28,7 @@ _current: ContextVar["Dependencies | None"] = ContextVar("dependencies", default
 class Dependencies:
     """The files and environment variables that one stored run has read, in any of its calls."""
 
-    def __init__(self, store: Store, run: str, script: Script, bound: Bound) -> None:
+    def __init__(self, store: Store, run: str, script: CompiledGraph, bound: Bound) -> None:
         self._store, self._run = store, run
         self._stored = load_reads(store, run)
         self._saving = threading.Lock()
@@ -103,13 +103,13 @@ def texts_in(value: Any) -> list[str]:
     return [str(leaf) for leaf in leaves if isinstance(leaf, str | PurePath)]
 
 
-def host_code(script: Script) -> dict[str, list[Any]]:
+def host_code(script: CompiledGraph) -> dict[str, list[Any]]:
     """For each step, host kernel and cached kernel: its function and its static arguments."""
     found = all_nodes(script.definition.body.nodes)
     return {node.id: code for node in found if is_effect(node) and (code := _code(node))}
 
 
-def all_code(script: Script) -> list[Any]:
+def all_code(script: CompiledGraph) -> list[Any]:
     return [part for node in all_nodes(script.definition.body.nodes) for part in _code(node)]
 
 
@@ -120,7 +120,7 @@ def _code(node: nodes.Node) -> list[Any]:
     return [node.fn if isinstance(node, nodes.Step) else node.kernel, *statics]
 
 
-def early_nodes(script: Script) -> list[nodes.Node]:
+def early_nodes(script: CompiledGraph) -> list[nodes.Node]:
     """The pure nodes that need no effect. Only their types are known before the run."""
     known = {declared.id for declared in script.definition.inputs if not declared.host}
     members = []
@@ -131,7 +131,7 @@ def early_nodes(script: Script) -> list[nodes.Node]:
     return members
 
 
-def early_trace(script: Script, bound: Bound) -> str:
+def early_trace(script: CompiledGraph, bound: Bound) -> str:
     """A hash of what the early nodes trace to."""
     members = early_nodes(script)
     if not members:

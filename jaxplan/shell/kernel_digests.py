@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.identity import fingerprint
 from jaxplan.graph.kernels import Kernel
 
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from jaxplan.core.errors import JaxplanError
 from jaxplan.core.host import is_key
+from jaxplan.core.threads.cancelling import CancelScope
 from jaxplan.core.values import split
 from jaxplan.graph.nodes import Definition
-from jaxplan.lowering.pieces import Pieces
 from jaxplan.lowering.region import Region
-from jaxplan.lowering.segment import SavedLoop
-from jaxplan.shell.place import escaped
-from jaxplan.shell.script import Script
+from jaxplan.lowering.saved.loop import SavedLoop
+from jaxplan.lowering.saved.pieces import Pieces
+from jaxplan.shell.context import escaped
+from jaxplan.shell.script import CompiledGraph
 from jaxplan.shell.segments import Segments, saved_loops_in
-from jaxplan.shell.threads import Scope
 from jaxplan.store import Store
 from jaxplan.store.checkpoints import Checkpoints, Records
 
@@ -53,7 +53,7 @@ class SavedBatch:
 
     def __init__(
         self,
-        script: Script,
+        script: CompiledGraph,
         shared: Mapping[str, Any],
         lanes: Mapping[str, Any],
         stoppable: bool = False,
@@ -87,7 +87,7 @@ class SavedBatch:
         cancel: threading.Event | None = None,
     ) -> SavedResult:
         """Run each lane on from its run's checkpoints. Padding comes last, with None as its id."""
-        prepared, scope = self._prepared, Scope(trigger=cancel)
+        prepared, scope = self._prepared, CancelScope(trigger=cancel)
         stopped: dict[int, int] = {}
 
         def drive(loop: SavedLoop, operands: Any, carry: Any) -> Any:

@@ -9,19 +9,19 @@ from jaxplan.core.host import to_host
 from jaxplan.core.narrowing import is_wide
 from jaxplan.core.status import NAN_CHECK_EVERY, Status, Unfinished
 from jaxplan.core.values import describe, flatten, is_array, leaf_names, split, stand_in
-from jaxplan.graph import rules
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.results import LoopResult
-from jaxplan.lowering import unify
+from jaxplan.graph.semantics import rules
 from jaxplan.lowering.region import describe_place
-from jaxplan.shell.place import Place
+from jaxplan.lowering.tracing import unify
+from jaxplan.shell.context import RunContext
 from jaxplan.shell.rows import rows_of, stack
 from jaxplan.shell.segments import column_names, misfit
 from jaxplan.shell.wide import hold, read_held
 from jaxplan.store.checkpoints import Records, joined
 
 
-def run_loop(node: Loop, place: Place) -> LoopResult:
+def run_loop(node: Loop, place: RunContext) -> LoopResult:
     init, over = (read_held(place, arg) for arg in node.args)
     limit, row = rules.pass_limit(node, over), rows_of(over)
     progress = _Progress(node, place, limit)
@@ -110,7 +110,7 @@ class _Progress:
     the structure of the records, so that nothing but arrays has to be stored.
     """
 
-    def __init__(self, node: Loop, place: Place, limit: int | None) -> None:
+    def __init__(self, node: Loop, place: RunContext, limit: int | None) -> None:
         self._node, self._place, self._limit = node, place, limit
         self._saved = place.checkpoints(node) if node.save_every else None
         self._restored: list[Records] = []

@@ -10,15 +10,15 @@ from jaxplan.core.status import Unfinished
 from jaxplan.core.values import normalise, split, weaken
 from jaxplan.graph.nodes import Remote
 from jaxplan.graph.walk import all_nodes, free_uses
-from jaxplan.shell.place import Place
-from jaxplan.store.codec import Unstorable
+from jaxplan.shell.context import RunContext
+from jaxplan.store.values.codec import Unstorable
 
 _LOCAL = "remote nodes run locally: no Ray cluster is connected. Call ray.init(address) first."
 _told: WeakSet[Any] = WeakSet()
 """The programs that have logged it."""
 
 
-def run_remote(node: Remote, place: Place) -> Any:
+def run_remote(node: Remote, place: RunContext) -> Any:
     operand = normalise(place.read(node.args[0]))
     scope = node.body.params[0].match(operand)
     scope |= {use.node: place.values[use.node] for use in free_uses(node.body)}
@@ -51,7 +51,7 @@ def _is_connected() -> bool:
     return is_initialized is not None and is_initialized()
 
 
-def _on_cluster(node: Remote, place: Place, scope: dict[str, Any]) -> Any:
+def _on_cluster(node: Remote, place: RunContext, scope: dict[str, Any]) -> Any:
     from jaxplan.shell.remote_call import call_worker
 
     for inner in all_nodes(node.body.nodes) if place.session.journal else ():
@@ -62,7 +62,7 @@ def _on_cluster(node: Remote, place: Place, scope: dict[str, Any]) -> Any:
     return call_worker(node, place, scope)
 
 
-def _say_local(node: Remote, place: Place) -> None:
+def _say_local(node: Remote, place: RunContext) -> None:
     """Each run has the event, but a program that is called in a loop logs it once."""
     if place.script not in _told:
         _told.add(place.script)
@@ -72,7 +72,7 @@ def _say_local(node: Remote, place: Place) -> None:
         place.emit("warning", node.id, _LOCAL)
 
 
-def _replay(place: Place, value: Any, weak: list[bool], capped: list[Any]) -> Any:
+def _replay(place: RunContext, value: Any, weak: list[bool], capped: list[Any]) -> Any:
     """The store does not keep weak types, and they decide the precision of what comes next."""
     for loop in capped:
         place.report_cap(Unfinished(loop) if isinstance(loop, str) else Unfinished(*loop))

@@ -10,24 +10,22 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import jax
 import ray
 from ray.exceptions import RayError
 
-from jaxplan.control.setting import current_backend
+from jaxplan.cluster.machines import Machine, gist, is_lost, machines, spawn
+from jaxplan.cluster.pickling import pack, unpack
+from jaxplan.cluster.setup import Setup
 from jaxplan.core.errors import ExecutionError, JaxplanError
-from jaxplan.core.numerics import current_numerics
+from jaxplan.core.settings import JaxSettings
 from jaxplan.core.status import Unfinished
+from jaxplan.core.threads.cancelling import Cancelled
 from jaxplan.core.values import split
 from jaxplan.graph.nodes import Body, Remote
 from jaxplan.graph.walk import all_nodes
-from jaxplan.relative import relativize_body
-from jaxplan.shell.place import Place
-from jaxplan.shell.remote_nodes import Machine, gist, is_lost, machines, spawn
-from jaxplan.shell.remote_pickle import pack, unpack
-from jaxplan.shell.remote_setup import Setup
-from jaxplan.shell.remote_worker import GRAPHS_KEPT, Call, Effectful, Pure, Reply, Settings, Worker
-from jaxplan.shell.threads import Cancelled
+from jaxplan.lowering.relative import relativize_body
+from jaxplan.shell.context import RunContext
+from jaxplan.shell.remote_worker import GRAPHS_KEPT, Call, Effectful, Pure, Reply, Worker
 
 ATTEMPTS = 3
 """How many workers may die under one call."""
@@ -62,7 +60,7 @@ _linking = threading.Lock()
 _numbers = itertools.count()
 
 
-def call_worker(node: Remote, place: Place, scope: dict[str, Any]) -> Any:
+def call_worker(node: Remote, place: RunContext, scope: dict[str, Any]) -> Any:
     """The value of the node's body, which takes `scope`."""
     call = _RemoteCall(node, place, scope)
     for attempt in range(1, ATTEMPTS + 1):
@@ -139,7 +137,7 @@ def _drop(link: _Link) -> None:
 
 
 class _RemoteCall:
-    def __init__(self, node: Remote, place: Place, scope: dict[str, Any]) -> None:
+    def __init__(self, node: Remote, place: RunContext, scope: dict[str, Any]) -> None:
         self._node, self._place = node, place
         body = Body((), node.body.nodes, node.body.results)
         self._ids = [inner.id for inner in all_nodes(body.nodes)]
@@ -158,7 +156,7 @@ class _RemoteCall:
         self._call = self._pack(Call(bindings, data, place.seed, *where))[0]
 
     def run(self, link: _Link) -> Any:
-        settings = Settings(jax.enable_x64.value, current_numerics(), current_backend())
+        settings = JaxSettings.portable()
         if not link.is_ready:
             self._await_gpu(link)
         while True:

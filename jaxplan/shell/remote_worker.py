@@ -11,26 +11,25 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxplan.control.setting import backend
+from jaxplan.cluster.pickling import pack, unpack
+from jaxplan.cluster.setup import Setup
 from jaxplan.core.errors import ExecutionError
-from jaxplan.core.numerics import Numerics, using_numerics
-from jaxplan.core.threads import limit_cores
+from jaxplan.core.settings import JaxSettings
+from jaxplan.core.threads.cancelling import DRAIN_SECONDS
+from jaxplan.core.threads.cores import limit_cores
+from jaxplan.core.threads.waiting import start
 from jaxplan.core.values import Skeleton
-from jaxplan.graph.bindings import Bound
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.nodes import Body
+from jaxplan.graph.semantics.bindings import Bound
+from jaxplan.lowering.relative import GraphBindings, RelativeGraph, prepare
 from jaxplan.lowering.report import Fault
-from jaxplan.relative import GraphBindings, RelativeGraph, prepare
-from jaxplan.shell.place import Event
-from jaxplan.shell.remote_pickle import pack, unpack
-from jaxplan.shell.remote_setup import Setup
+from jaxplan.shell.context import Event
 from jaxplan.shell.run import entered
-from jaxplan.shell.script import Script
-from jaxplan.shell.threads import DRAIN_SECONDS, start
+from jaxplan.shell.script import CompiledGraph
 
 GRAPHS_KEPT = 64
 
@@ -46,14 +45,6 @@ class Call(NamedTuple):
     row: int
     ancestry: tuple[str, ...]
     session: str
-
-
-class Settings(NamedTuple):
-    """The caller's, which a worker takes on for the call whatever its own are."""
-
-    x64: bool
-    numerics: Numerics
-    backend: str
 
 
 class Reply(NamedTuple):
@@ -91,8 +82,8 @@ class Effectful:
     registry: KernelRegistry
 
     @cached_property
-    def script(self) -> Script:
-        script = Script(Graph("remote"), self.registry)
+    def script(self) -> CompiledGraph:
+        script = CompiledGraph(Graph("remote"), self.registry)
         script.compiled = replace(script.compiled, effectful=self.effectful)
         return script
 
@@ -140,7 +131,9 @@ class Worker:
         if len(self._graphs) > GRAPHS_KEPT:
             del self._graphs[next(iter(self._graphs))]
 
-    async def run(self, number: int, call: bytes, settings: Settings, after: None) -> bytes | None:
+    async def run(
+        self, number: int, call: bytes, settings: JaxSettings, after: None
+    ) -> bytes | None:
         """A pickled `Reply` or exception, or None if the graph is not here."""
         if (kept := self._graphs.pop(number, None)) is None:
             return None
@@ -166,11 +159,10 @@ class Worker:
             asyncio.get_running_loop().call_later(0.1, self._exit_unless_done, abandoned)
 
 
-def _answer(kept: _Kept, call: bytes, settings: Settings, cancel: threading.Event) -> bytes:
+def _answer(kept: _Kept, call: bytes, settings: JaxSettings, cancel: threading.Event) -> bytes:
     code: list[Any] = []
     try:
-        x64, numerics, loops = settings
-        with jax.enable_x64(x64), using_numerics(numerics), backend(loops):
+        with settings.entered():
             graph, code = kept.load()
             return pack(graph.run(unpack(call, code)[0], cancel), code)[0]
     except BaseException as error:

@@ -12,24 +12,25 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jaxplan.core.errors import GraphError, ReplayError, StoreError
+from jaxplan.core.identity.data import by_content, digest
+from jaxplan.core.identity.hashes import short_name
 from jaxplan.core.numerics import current_numerics
+from jaxplan.core.threads.cancelling import Cancelled, CancelScope, Suspended
+from jaxplan.core.threads.signals import Interrupts
 from jaxplan.core.values import describe
-from jaxplan.graph.bindings import Bound
-from jaxplan.graph.host import is_chunks
-from jaxplan.shell.batch import ChildExecutor
+from jaxplan.graph.semantics.bindings import Bound
+from jaxplan.graph.semantics.host import is_chunks
+from jaxplan.shell.children.batch import ChildExecutor
+from jaxplan.shell.children.executors import InlineExecutor
+from jaxplan.shell.context import Event, RunContext, Session
 from jaxplan.shell.dependencies import Dependencies, early_trace
-from jaxplan.shell.digest import by_content, digest
-from jaxplan.shell.effects import enclosing_scope
-from jaxplan.shell.executors import InlineExecutor
-from jaxplan.shell.place import Event, Place, Session
-from jaxplan.shell.script import Script
-from jaxplan.shell.signals import Interrupts
-from jaxplan.shell.threads import Cancelled, Scope, Suspended
+from jaxplan.shell.script import CompiledGraph
+from jaxplan.shell.steps.effects import enclosing_scope
 from jaxplan.shell.unnamed import UnnamedRun
 from jaxplan.shell.walk import walk
 from jaxplan.shell.wide import KEEPS_WIDE
 from jaxplan.store import Store, questions
-from jaxplan.store.journal import Journal, open_journal, short_name
+from jaxplan.store.journal import Journal, open_journal
 from jaxplan.store.questions import Question
 
 
@@ -74,7 +75,7 @@ class Options(NamedTuple):
             raise StoreError("program.run got answers, but no store.", "Pass the run's store= too.")
 
 
-def not_transformable(script: Script) -> GraphError:
+def not_transformable(script: CompiledGraph) -> GraphError:
     effect = script.first_effect()
     return GraphError(
         f"program {script.definition.name!r} has the effect {effect!r}, so JAX cannot transform "
@@ -85,7 +86,7 @@ def not_transformable(script: Script) -> GraphError:
     )
 
 
-def _check_untransformed(script: Script, bound: Bound) -> None:
+def _check_untransformed(script: CompiledGraph, bound: Bound) -> None:
     probe = jax.device_put(0)  # A tracer under `jit`, even if no input is one.
     if any(isinstance(x, jax.core.Tracer) for x in (probe, *jax.tree.leaves(list(bound)))):
         if not script.compiled.is_pure:
@@ -94,31 +95,37 @@ def _check_untransformed(script: Script, bound: Bound) -> None:
 
 
 @contextmanager
-def entered(script: Script, bound: Bound, cancel: threading.Event | None = None) -> Iterator[Place]:
+def entered(
+    script: CompiledGraph, bound: Bound, cancel: threading.Event | None = None
+) -> Iterator[RunContext]:
     """The top of a run that has no store yet."""
     _check_untransformed(script, bound)
     script.check_kernels()
-    scope = Scope(enclosing_scope.get(), cancel)
+    scope = CancelScope(enclosing_scope.get(), cancel)
     session = Session(walk, scope, Interrupts(scope), InlineExecutor(), uuid.uuid4().hex)
     try:
-        yield Place(session, script, scope, ChainMap(script.on_device(bound.values)), bound.seed)
+        yield RunContext(
+            session, script, scope, ChainMap(script.on_device(bound.values)), bound.seed
+        )
     finally:
         session.is_over = True
         scope.cancel()
         session.event_loop.close()
 
 
-def call(script: Script, bound: Bound) -> dict[str, Any]:
+def call(script: CompiledGraph, bound: Bound) -> dict[str, Any]:
     with entered(script, bound) as place:
         return _outputs(place)
 
 
-def _outputs(place: Place) -> dict[str, Any]:
+def _outputs(place: RunContext) -> dict[str, Any]:
     definition = place.script.definition
     return dict(zip(definition.outputs, place.run(definition.body), strict=True))
 
 
-def run(script: Script, bound: Bound, options: Options, cancel: threading.Event | None) -> Run:
+def run(
+    script: CompiledGraph, bound: Bound, options: Options, cancel: threading.Event | None
+) -> Run:
     options.check()
     is_nested = enclosing_scope.get() is not None
     outputs, pending = None, []
@@ -158,14 +165,16 @@ def run(script: Script, bound: Bound, options: Options, cancel: threading.Event 
     return Run(status, outputs, session.events, pending, tuple(session.capped), run_id)
 
 
-def inputs_digest(script: Script, bound: Bound) -> str:
+def inputs_digest(script: CompiledGraph, bound: Bound) -> str:
     # A series of chunks may be readable only once, so its stream checks it.
     hosts = (declared.id for declared in script.definition.inputs if declared.host)
     series = {id: digest(bound.values[id]) for id in hosts if is_chunks(bound.values[id])}
     return digest((bound.values | series, bound.seed, jax.enable_x64.value), by_content)
 
 
-def _open(place: Place, bound: Bound, options: Options, stack: ExitStack) -> Callable[[], None]:
+def _open(
+    place: RunContext, bound: Bound, options: Options, stack: ExitStack
+) -> Callable[[], None]:
     """Give the run its journal, and the journal its answers. Call the result if it completes."""
     session, script = place.session, place.script
     # A checkpoint stands for pure nodes, which would otherwise be computed again.

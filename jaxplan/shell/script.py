@@ -8,22 +8,22 @@ from typing import Any, TypeGuard
 
 from jaxplan.compiler import compile_graph
 from jaxplan.compiler.effects import is_effect
-from jaxplan.core.fingerprint import Hasher, fingerprint
+from jaxplan.core.identity import Hasher, fingerprint
+from jaxplan.core.identity.data import by_code, by_content, digest
 from jaxplan.core.values import normalise
 from jaxplan.graph import nodes
-from jaxplan.graph.bindings import Bindings, Bound, bind
 from jaxplan.graph.builder import Graph, definition
 from jaxplan.graph.kernels import KernelRegistry
+from jaxplan.graph.semantics.bindings import Bindings, Bound, bind
 from jaxplan.graph.template import Leaf, Static
 from jaxplan.graph.walk import all_nodes, ancestors, rewrite
 from jaxplan.lowering.region import MAX_REMEMBERED, Region
-from jaxplan.shell.digest import by_code, by_content, digest
 from jaxplan.shell.kernel_digests import KernelDigests
 from jaxplan.shell.schedule import Schedule, Scheduler
 from jaxplan.shell.stretch import Stretch
 
 
-class Script:
+class CompiledGraph:
     def __init__(
         self,
         graph: Graph,
@@ -40,22 +40,22 @@ class Script:
         self._schedules: dict[tuple[nodes.Body, bool], Schedule | Stretch] = {}
         self.kernel_digests = KernelDigests()
         self._regions: dict[bool, Region] = {}
-        self._children: dict[Graph, Script] = {}
+        self._children: dict[Graph, CompiledGraph] = {}
         self._alone: dict[str, Stretch] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Script, (self.graph, self._given_registry, self.source)
+        return CompiledGraph, (self.graph, self._given_registry, self.source)
 
     def bind(self, bindings: Bindings) -> Bound:
         return bind(self.graph, self.source, bindings)
 
-    def child(self, graph: Graph) -> "Script":
+    def child(self, graph: Graph) -> "CompiledGraph":
         """`graph` as it is now, compiled with this one's registry."""
         known, now = self._children.get(graph), definition(graph)
         if known is None or _size(known.source) != _size(now):
             if len(self._children) >= MAX_REMEMBERED:
                 self._children.clear()
-            known = self._children[graph] = Script(graph, self.registry)
+            known = self._children[graph] = CompiledGraph(graph, self.registry)
         return known
 
     def on_device(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +131,7 @@ class Script:
             for script in self._family():
                 script.kernel_digests.end_run()
 
-    def _family(self) -> list["Script"]:
+    def _family(self) -> list["CompiledGraph"]:
         return [self, *(s for child in list(self._children.values()) for s in child._family())]
 
     def alone(self, node: nodes.Call) -> Stretch:

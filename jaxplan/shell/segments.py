@@ -10,7 +10,7 @@ from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.errors import ReplayError
 from jaxplan.core.values import Skeleton, describe
 from jaxplan.graph import nodes
-from jaxplan.lowering.segment import SavedLoop
+from jaxplan.lowering.saved.loop import SavedLoop
 from jaxplan.store.checkpoints import Checkpoints, Records, Saved, joined, save_all
 
 

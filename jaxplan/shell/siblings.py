@@ -11,14 +11,14 @@ from jaxplan.core.host import is_key
 from jaxplan.core.keys import root_key
 from jaxplan.core.values import is_array, is_number, split
 from jaxplan.lowering.batch import Lanes
-from jaxplan.shell.place import Place
-from jaxplan.shell.script import Script
+from jaxplan.shell.context import RunContext
+from jaxplan.shell.script import CompiledGraph
 
 Inputs = Sequence[Mapping[str, Any]]
 
 
 def run_as_lanes(
-    place: Place, script: Script, inputs: Inputs, seeds: list[int] | None
+    place: RunContext, script: CompiledGraph, inputs: Inputs, seeds: list[int] | None
 ) -> list[dict[str, Any] | None]:
     """Each child's outputs, or None if it has a fault. `seeds` are for those not given one."""
     first, seed = script.bind(inputs[0])
@@ -40,7 +40,7 @@ def run_as_lanes(
     return [None if lane in errors else outputs(lane) for lane in range(len(inputs))]
 
 
-def _keys(script: Script, inputs: Inputs, seeds: list[int] | None) -> Any:
+def _keys(script: CompiledGraph, inputs: Inputs, seeds: list[int] | None) -> Any:
     """The children's seeds as keys, unless they have one between them."""
     if seeds is not None:
         words = jnp.asarray(np.array([divmod(seed, 2**32) for seed in seeds], np.uint32))
@@ -53,7 +53,7 @@ def _keys(script: Script, inputs: Inputs, seeds: list[int] | None) -> Any:
     return jnp.stack([root_key(script.bind(child).seed) for child in inputs])
 
 
-def _columns(script: Script, inputs: Inputs, first: Mapping[str, Any]) -> Iterator[Any]:
+def _columns(script: CompiledGraph, inputs: Inputs, first: Mapping[str, Any]) -> Iterator[Any]:
     """For each data leaf of the inputs, the children's values stacked; None if they share one."""
     for declared in script.definition.inputs:
         values = [child.get(declared.name) for child in inputs]

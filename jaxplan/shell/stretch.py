@@ -14,10 +14,10 @@ from jaxplan.graph import nodes
 from jaxplan.graph.template import Leaf, Template, Use
 from jaxplan.graph.walk import free_uses, rewrite
 from jaxplan.lowering.cache import Executable
-from jaxplan.lowering.pieces import Pieces
 from jaxplan.lowering.region import Arguments, Prepared, Region
 from jaxplan.lowering.report import Fault, Report
-from jaxplan.shell.place import Place
+from jaxplan.lowering.saved.pieces import Pieces
+from jaxplan.shell.context import RunContext
 from jaxplan.shell.segments import Segments, saved_loops_in
 
 _pieces: WeakKeyDictionary[Executable, Pieces] = WeakKeyDictionary()
@@ -67,7 +67,7 @@ class Stretch:
         body = rewrite(self._body, on_leaf=lambda leaf: renamed.get(leaf, leaf))
         return Region(body, list(inputs), True, self._saved), list(inputs.values())
 
-    def run(self, place: Place) -> list[Any]:
+    def run(self, place: RunContext) -> list[Any]:
         prepared, arguments = self.prepare(place.values, place.seed, place.position)
         for node, message in self._unsaved.items():
             place.warn(node, message)
@@ -84,7 +84,7 @@ class Stretch:
                 place.report_cap(prepared.unfinished(site, count))
         return prepared.executable.results.fill(outs)
 
-    def is_blind(self, place: Place) -> bool:
+    def is_blind(self, place: RunContext) -> bool:
         """Whether its one result is a flag that was made by comparing a NaN."""
         prepared, arguments = self.prepare(place.values, place.seed, place.position)
         function, args = prepared.executable.function, (prepared.data, *arguments)
@@ -95,7 +95,7 @@ class Stretch:
         return bool(_blindness[prepared.executable](*args))
 
     def _run_in_segments(
-        self, place: Place, prepared: Prepared, arguments: Arguments
+        self, place: RunContext, prepared: Prepared, arguments: Arguments
     ) -> tuple[Any, Report]:
         executable, args = prepared.executable, (prepared.data, *arguments)
         if executable not in _pieces:

@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jaxplan.core.fingerprint import Hasher
-from jaxplan.core.fingerprint.reads import changed
-from jaxplan.core.fingerprint.survey import Survey
+from jaxplan.core.identity import Hasher
+from jaxplan.core.identity.hashes import short_name
+from jaxplan.core.identity.reads import changed
+from jaxplan.core.identity.survey import Survey
 from jaxplan.graph import nodes
+from jaxplan.shell.context import escaped
 from jaxplan.shell.dependencies import host_code
-from jaxplan.shell.place import escaped
-from jaxplan.shell.script import Script
+from jaxplan.shell.script import CompiledGraph
 from jaxplan.store import Store
-from jaxplan.store.journal import open_journal, short_name
+from jaxplan.store.journal import open_journal
 from jaxplan.store.origins import load_reads, load_unnamed, save_unnamed
 
 Settings = dict[str, dict[str, str]]
@@ -32,7 +33,7 @@ class UnnamedRun:
     """Its record has, for each captured value, the hashes that it had at the start and, if the
     run changed it, at the end of each call."""
 
-    def __init__(self, store: Store, script: Script, base: str) -> None:
+    def __init__(self, store: Store, script: CompiledGraph, base: str) -> None:
         self._store, self._script, self._base = store, script, base
         self._start, self.is_finished = _settings(script), False
         records = load_unnamed(store, base)
@@ -92,7 +93,7 @@ class UnnamedRun:
             self._record = record
 
 
-def _settings(script: Script) -> Settings:
+def _settings(script: CompiledGraph) -> Settings:
     hasher = Hasher("read", opaque_by_type=True)
     surveyed: dict[tuple[int, ...], dict[str, str]] = {}
     found = {}

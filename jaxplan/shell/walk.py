@@ -3,22 +3,23 @@
 from functools import partial
 from typing import Any
 
+from jaxplan.core.threads.cancelling import CancelScope, Suspended
+from jaxplan.core.threads.waiting import gather
 from jaxplan.core.values import normalise
 from jaxplan.graph import nodes
+from jaxplan.shell.context import RunContext
 from jaxplan.shell.control import run_branch, run_map
-from jaxplan.shell.effects import run_kernel
 from jaxplan.shell.loop import run_loop
-from jaxplan.shell.place import Place
 from jaxplan.shell.remote import run_remote
 from jaxplan.shell.schedule import Schedule, Together
-from jaxplan.shell.steps import run_step
-from jaxplan.shell.stream import run_stream
+from jaxplan.shell.steps.effects import run_kernel
+from jaxplan.shell.steps.generator import run_step
+from jaxplan.shell.streams.run import run_stream
 from jaxplan.shell.stretch import Stretch
-from jaxplan.shell.threads import Scope, Suspended, gather
 from jaxplan.shell.wide import read_held
 
 
-def walk(place: Place, body: nodes.Body) -> list[Any]:
+def walk(place: RunContext, body: nodes.Body) -> list[Any]:
     """The results of `body`, whose parameters `place` has."""
     place.check()
     schedule = place.script.schedule(body, place.session.journal is not None)
@@ -31,19 +32,19 @@ def walk(place: Place, body: nodes.Body) -> list[Any]:
     return [read_held(place, result) for result in body.results]
 
 
-def _follow(place: Place, schedule: Schedule) -> None:
+def _follow(place: RunContext, schedule: Schedule) -> None:
     for item in schedule:
         place.check()
         if isinstance(item, Stretch):
             place.values.update(zip(item.gives, item.run(place), strict=True))
         elif isinstance(item, Together):
-            inner = place._replace(scope=Scope(place.scope))
+            inner = place._replace(scope=CancelScope(place.scope))
             gather(inner.scope, [partial(_branch, inner, branch) for branch in item.branches])
         else:
             place.values[item.id] = _evaluate(item, place)
 
 
-def _branch(place: Place, schedule: Schedule) -> None:
+def _branch(place: RunContext, schedule: Schedule) -> None:
     """A failure stops the other branches. A question does not."""
     try:
         _follow(place, schedule)
@@ -53,7 +54,7 @@ def _branch(place: Place, schedule: Schedule) -> None:
         raise
 
 
-def _evaluate(node: nodes.Node, place: Place) -> Any:
+def _evaluate(node: nodes.Node, place: RunContext) -> Any:
     match node:
         case nodes.Call():
             return run_kernel(node, place)

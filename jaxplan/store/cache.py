@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from jaxplan.core.errors import StoreError
-from jaxplan.store.codec import Codec
 from jaxplan.store.database import Store
+from jaxplan.store.values.codec import Codec
 
 
 def cached(store: Store, codec: Codec, key: str, compute: Callable[[], Any]) -> Any:

@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxplan.core.errors import StoreError
 from jaxplan.core.host import is_key
-from jaxplan.store.codec import Codec
+from jaxplan.core.identity.hashes import short_name
 from jaxplan.store.database import Store
-from jaxplan.store.failures import damaged, reporting
-from jaxplan.store.journal import short_name
+from jaxplan.store.files.failures import damaged, reporting
+from jaxplan.store.values.codec import Codec
 
 _TABLES = (
     "checkpoints (run TEXT, key TEXT, count INTEGER, value BLOB NOT NULL,"

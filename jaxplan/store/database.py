@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxplan.core.errors import StoreError
-from jaxplan.store.codec import Codec
-from jaxplan.store.disk import make_folder
-from jaxplan.store.failures import reporting
-from jaxplan.store.lock import WriterLock, is_written_elsewhere, writer_lock
+from jaxplan.store.files.disk import make_folder
+from jaxplan.store.files.failures import reporting
+from jaxplan.store.files.lock import WriterLock, is_written_elsewhere, writer_lock
+from jaxplan.store.values.codec import Codec
 
 FORMAT = 1
 """Adding a table keeps the format; changing the meaning of what is stored does not."""

@@ -1,6 +1,5 @@
 """What the effects of one run gave, by their place in the plan."""
 
-import hashlib
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
@@ -9,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxplan.core.errors import StoreError
+from jaxplan.core.identity.hashes import short_name
 from jaxplan.store.database import Store
-from jaxplan.store.failures import damaged
-from jaxplan.store.log import Count, Log
+from jaxplan.store.files.failures import damaged
+from jaxplan.store.files.log import Count, Log
 
 LOG_BYTES = 1 << 20
 """New entries go to a log, and from there to the table when it is this large or the run ends."""
@@ -32,11 +32,6 @@ class Entry(NamedTuple):
 
     def line(self) -> bytes:
         return b"%b\t%b\t%b" % (self.key.encode(), self.request.encode(), self.value)
-
-
-def short_name(*parts: str, size: int = 16) -> str:
-    """Hex digits that stand for `parts`, where they could not be a file's name or be typed."""
-    return hashlib.blake2b(ascii(parts).encode(), digest_size=size).hexdigest()
 
 
 class Journal:

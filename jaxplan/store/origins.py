@@ -6,10 +6,10 @@ Only hashes are kept: of files, of environment variables, and of what host code 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jaxplan.core.identity.hashes import short_name
 from jaxplan.store import checkpoints
 from jaxplan.store.database import Store
-from jaxplan.store.failures import damaged, reporting
-from jaxplan.store.journal import short_name
+from jaxplan.store.files.failures import damaged, reporting
 
 _READS = "reads (owner TEXT, number INTEGER, value BLOB NOT NULL, PRIMARY KEY (owner, number))"
 _UNNAMED = "unnamed (base TEXT, number INTEGER, value BLOB NOT NULL, PRIMARY KEY (base, number))"

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from jaxplan.core.errors import StoreError, suggest
 from jaxplan.store.database import Store
-from jaxplan.store.exact import ExactCodec
-from jaxplan.store.failures import damaged
+from jaxplan.store.files.failures import damaged
+from jaxplan.store.values.exact import ExactCodec
 
 _TABLE = "questions (id TEXT PRIMARY KEY, run TEXT NOT NULL, prompt BLOB NOT NULL, answer BLOB)"
 

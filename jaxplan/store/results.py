@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from jaxplan.store.database import Store
-from jaxplan.store.failures import damaged
+from jaxplan.store.files.failures import damaged
 
 _TABLES = (
     "sweeps (number INTEGER PRIMARY KEY, started TEXT NOT NULL, settings BLOB NOT NULL)",

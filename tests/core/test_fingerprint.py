@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxplan as jp
-from jaxplan.core.fingerprint import Hasher, arrays, fingerprint
+from jaxplan.core.identity import Hasher, arrays, fingerprint
 from jaxplan.graph.builder import definition
 
 PRELUDE = """

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxplan as jp
-from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.identity import fingerprint
 from jaxplan.graph.builder import definition
 from jaxplan.graph.nodes import Node
 from jaxplan.graph.walk import all_nodes

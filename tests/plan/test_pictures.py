@@ -24,10 +24,10 @@ from jaxplan.plan import (
     Step,
     Stream,
     Tag,
-    layout,
 )
 from jaxplan.plan.base import MAX_DEPTH
-from jaxplan.plan.display import Box
+from jaxplan.plan.diagram import layout
+from jaxplan.plan.diagram.display import Box
 from tests.support.random_graphs import build, recipes
 
 SVG = "{http://www.w3.org/2000/svg}"

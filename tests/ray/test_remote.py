@@ -19,7 +19,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxplan as jp
-from jaxplan.control.setting import BACKENDS, current_backend
+from jaxplan.core.settings import BACKENDS, current_backend
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -270,7 +270,7 @@ def test_the_callers_random_number_settings_reach_the_worker(cluster):
 
 
 def test_a_worker_with_another_version_of_a_library_fails_the_call(cluster):
-    from jaxplan.shell import remote_setup
+    from jaxplan.cluster import setup as remote_setup
 
     real = remote_setup.release
     with pytest.MonkeyPatch.context() as patch:
@@ -290,7 +290,7 @@ def scale(x):
 
 
 def test_only_the_globals_of_a_module_that_are_needed_are_sent(cluster):
-    from jaxplan.shell.remote_pickle import pack, unpack
+    from jaxplan.cluster.pickling import pack, unpack
 
     helpers, name = types.ModuleType("own_helpers"), "OFFSET"
     helpers.this = helpers
@@ -308,7 +308,7 @@ def test_only_the_globals_of_a_module_that_are_needed_are_sent(cluster):
 def test_a_worker_killed_for_memory_or_with_its_node_is_lost(cluster):
     from ray import exceptions
 
-    from jaxplan.shell.remote_nodes import is_lost
+    from jaxplan.cluster.machines import is_lost
 
     assert is_lost(exceptions.OutOfMemoryError("killed"))
     assert is_lost(exceptions.NodeDiedError("gone"))

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.control.setting import BACKENDS
-from jaxplan.core.threads import cores
-from jaxplan.sweep.config import read_config
-from jaxplan.sweep.run import Progress, run_sweep
+from jaxplan.core.settings import BACKENDS
+from jaxplan.core.threads.cores import cores
+from jaxplan.sweep.config.read import read_config
+from jaxplan.sweep.run.driver import Progress, run_sweep
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -64,8 +64,8 @@ def build(doomed, folder):
 WATCHING = """
 import jax, numpy as np
 import jaxplan as jp
-from jaxplan.control.setting import BACKENDS, current_backend
-from jaxplan.core import threads
+from jaxplan.core.settings import BACKENDS, current_backend
+from jaxplan.core.threads import cores as threads
 
 def observe(x):
     counts = lambda x: np.float32([threads.BUDGET.cores, threads.BUDGET.held])

@@ -10,7 +10,7 @@ import pytest
 import jaxplan as jp
 from jaxplan.graph.builder import definition
 from jaxplan.lowering import cache
-from jaxplan.relative import RelativeGraph, prepare, relativize_body
+from jaxplan.lowering.relative import RelativeGraph, prepare, relativize_body
 from tests.support import assert_close
 from tests.support.compiles import counting_compiles
 

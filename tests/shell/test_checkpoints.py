@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
+from jaxplan.core.threads.cancelling import Cancelled
 from jaxplan.shell.lanes import SavedBatch, saved_loops
-from jaxplan.shell.threads import Cancelled
 from jaxplan.store import Store, checkpoints
 from tests.support.shell import Crash, crash_at, graph_of, progress, through_host
 

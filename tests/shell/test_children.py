@@ -8,8 +8,8 @@ import pytest
 
 import jaxplan as jp
 from jaxplan.core.reducers import reduce
-from jaxplan.shell import batch as batches
-from jaxplan.shell import threads
+from jaxplan.core.threads import cancelling
+from jaxplan.shell.children import batch as batches
 from tests.support.shell import Crash, graph_of, run_step, step_graph
 
 COUNTER = graph_of(lambda g, count: count + 1, count=0)
@@ -195,7 +195,7 @@ def test_an_executor_sees_the_size_and_mode_of_spawns_and_maps():
 
 
 def test_a_failed_child_stops_its_siblings_descendants_before_the_parent_ends(monkeypatch):
-    monkeypatch.setattr(threads, "DRAIN_SECONDS", 20)
+    monkeypatch.setattr(cancelling, "DRAIN_SECONDS", 20)
     started, log = threading.Event(), []
 
     async def sleep():

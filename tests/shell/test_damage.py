@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.store import Store, log
+from jaxplan.store import Store
+from jaxplan.store.files import log
 from tests.support.shell import Crash, graph_of, run_step
 
 

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.shell import threads
+from jaxplan.core.threads import cancelling
 from jaxplan.store import Store, journal
 from tests.support.shell import Crash, graph_of, run_step
 
@@ -194,7 +194,7 @@ def test_one_run_cannot_be_running_twice_but_many_share_a_store(tmp_path):
 def test_a_signal_cancels_a_run_and_keeps_what_ends_in_time(
     tmp_path, number, is_stuck, monkeypatch
 ):
-    monkeypatch.setattr(threads, "DRAIN_SECONDS", 0.1 if is_stuck else 30)
+    monkeypatch.setattr(cancelling, "DRAIN_SECONDS", 0.1 if is_stuck else 30)
     log, handler = [], signal.getsignal(number)
 
     def work(i):

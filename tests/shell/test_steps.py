@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.shell import threads
+from jaxplan.core.threads import cancelling
 from jaxplan.store import Store, questions
 from tests.support.shell import graph_of, run_step, step_graph, through_host
 
@@ -199,7 +199,7 @@ def test_precision_reaches_every_thread(x64):
 
 
 def test_a_failure_cancels_its_parallel_siblings_and_waits_only_so_long(monkeypatch):
-    monkeypatch.setattr(threads, "DRAIN_SECONDS", 0.3)
+    monkeypatch.setattr(cancelling, "DRAIN_SECONDS", 0.3)
     started, release, log = threading.Barrier(3, timeout=30), threading.Event(), []
 
     async def sleep():

@@ -35,7 +35,10 @@ def graph(stages, size=4, output=True, host=True, save_every=None, **declared):
 
 
 def readers():
-    return [thread for thread in threading.enumerate() if thread.name == "jaxplan-read"]
+    found = [thread for thread in threading.enumerate() if thread.name == "jaxplan-read"]
+    for thread in found:
+        thread.join(0.05)  # One that has finished its work may take a moment to end.
+    return [thread for thread in found if thread.is_alive()]
 
 
 SUMS = jp.compile(graph([jp.Evolving(running, 0.0)]))

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.store import Store, arrays
+from jaxplan.store import Store
+from jaxplan.store.values import arrays
 
 WRITER = """
 import sys

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.store import Store, lock
-from jaxplan.store.log import Log
+from jaxplan.store import Store
+from jaxplan.store.files import lock
+from jaxplan.store.files.log import Log
 
 fcntl = pytest.importorskip("fcntl")
 

@@ -5,12 +5,12 @@ import threading
 import pytest
 
 import jaxplan as jp
-from jaxplan.control.setting import BACKENDS
-from jaxplan.core.threads import BUDGET
+from jaxplan.core.settings import BACKENDS
+from jaxplan.core.threads.cores import BUDGET
 
 EXPERIMENT = """
 import jaxplan as jp
-from jaxplan.control.setting import BACKENDS, current_backend
+from jaxplan.core.settings import BACKENDS, current_backend
 
 def seen(x):
     return x * 0 + BACKENDS.index(current_backend())
@@ -39,7 +39,7 @@ def test_trials_run_under_the_callers_backend_which_is_no_part_of_their_ids(proj
 COUNTING = """
 import jax, numpy as np
 import jaxplan as jp
-from jaxplan.core import threads
+from jaxplan.core.threads import cores as threads
 
 def build(kind):
     def held(x):

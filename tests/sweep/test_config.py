@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxplan as jp
-from jaxplan.sweep.config import read_config
-from jaxplan.sweep.trials import Design
+from jaxplan.sweep.config.read import read_config
+from jaxplan.sweep.trials.space import TrialSpace
 
 
 @pytest.fixture
 def trials(tmp_path):
     def trials(text, *overrides):
         (tmp_path / "c.yaml").write_text("experiment: e.py:build\n" + text)
-        found = Design(read_config(tmp_path / "c.yaml", overrides)).all_trials()
+        found = TrialSpace(read_config(tmp_path / "c.yaml", overrides)).all_trials()
         return [({k: p.value for k, p in t.params.items()}, t.seed) for t in found]
 
     return trials

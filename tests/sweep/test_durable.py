@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.core.threads import BUDGET
-from jaxplan.sweep.answers import keep_answer
-from jaxplan.sweep.config import read_config
-from jaxplan.sweep.run import Progress, run_sweep
+from jaxplan.core.threads.cores import BUDGET
+from jaxplan.sweep.config.read import read_config
+from jaxplan.sweep.run.answers import keep_answer
+from jaxplan.sweep.run.driver import Progress, run_sweep
 
 DECAY = """
 import jaxplan as jp
@@ -100,7 +100,7 @@ def test_a_mistake_in_prune_is_reported_before_any_work(project, override, messa
 
 KILLER = """
 import os, signal, threading
-from jaxplan.core.threads import BUDGET
+from jaxplan.core.threads.cores import BUDGET
 from jaxplan.sweep.config import read_config
 from jaxplan.sweep.run import Progress, run_sweep
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.sweep.document import parse
-from jaxplan.sweep.params import Loader
-from jaxplan.sweep.place import Place
+from jaxplan.sweep.config.document import parse
+from jaxplan.sweep.config.origin import Origin
+from jaxplan.sweep.trials.params import Loader
 
 AS_INPUT = """
 import jaxplan as jp
@@ -20,7 +20,7 @@ AS_ARGUMENT = AS_INPUT.replace("build()", "build(data)").replace('g.input("data"
 
 
 def load(folder, text):
-    place = Place("here", folder)
+    place = Origin("here", folder)
     return Loader().param(parse(text, lambda line: place)[0], place).value
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import jaxplan as jp
-from jaxplan.sweep.answers import read_answer
+from jaxplan.sweep.run.answers import read_answer
 
 EXPERIMENT = """
 import jaxplan as jp

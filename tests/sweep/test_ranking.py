@@ -13,9 +13,9 @@ from jaxplan.cli.display import show_summary
 from jaxplan.core.status import Unfinished
 from jaxplan.store import Store
 from jaxplan.store.results import Outcome, find_outcomes, save_outcomes, start_sweep
-from jaxplan.sweep import export
-from jaxplan.sweep.ranking import score, unfinished_notes
-from jaxplan.sweep.results import has_no_best, ranking
+from jaxplan.sweep.results import export
+from jaxplan.sweep.results.load import has_no_best, ranking
+from jaxplan.sweep.results.ranking import score, unfinished_notes
 
 
 def stored(folder, losses, direction="minimize", over_seeds="mean", code=None, prefix=""):

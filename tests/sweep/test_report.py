@@ -49,7 +49,7 @@ class Page(HTMLParser):
 @pytest.fixture
 def report(project):
     """Importing matplotlib writes files, so it waits until `project` has said where."""
-    return import_module("jaxplan.sweep.report")
+    return import_module("jaxplan.sweep.results.report")
 
 
 def test_a_report_is_self_contained_and_users_text_stays_text(project, report):

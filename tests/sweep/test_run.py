@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.core.threads import BUDGET
-from jaxplan.sweep import lanes, machine
-from jaxplan.sweep.experiment import imported
-from jaxplan.sweep.groups import build_graph
+from jaxplan.core.threads.cores import BUDGET
+from jaxplan.sweep.run import lanes, machine
+from jaxplan.sweep.trials.experiment import imported
+from jaxplan.sweep.trials.groups import build_graph
 
 EXPERIMENT = """
 import equinox as eqx, jax, jax.numpy as jnp
@@ -199,13 +199,13 @@ def test_jobs_that_run_side_by_side_cost_alike_and_survive_pickling(run, monkeyp
             worker = None
             for job in map(pickle.loads, map(pickle.dumps, jobs)):
                 costs.append(job.lanes["x"].sum())
-                with imported(job.recipe.source) as build:
-                    graph = build_graph(build, job.recipe.arguments)
-                    worker = worker or lanes.Worker(job.recipe, jp.compile(graph))
+                with imported(job.spec.source) as build:
+                    graph = build_graph(build, job.spec.arguments)
+                    worker = worker or lanes.Worker(job.spec, jp.compile(graph))
                     yield worker.run(job)
 
     costs = []
-    monkeypatch.setattr("jaxplan.sweep.run._cluster", lambda address: nullcontext(Cluster()))
+    monkeypatch.setattr("jaxplan.sweep.run.driver._cluster", lambda address: nullcontext(Cluster()))
     assert values(run("x=range(20.0,1220)", "power=1")) == list(range(40, 2440, 2))
     for abreast in np.reshape(costs, (-1, Cluster.slots)):
         assert abreast.max() < 1.2 * abreast.min()

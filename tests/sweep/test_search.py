@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.sweep import lanes
+from jaxplan.sweep.run import lanes
 
 EXPERIMENT = """
 import jax.numpy as jnp

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.sweep.answers import keep_answer
-from jaxplan.sweep.config import read_config
-from jaxplan.sweep.examine import examples
-from jaxplan.sweep.run import Progress, run_sweep
+from jaxplan.sweep.config.read import read_config
+from jaxplan.sweep.run.answers import keep_answer
+from jaxplan.sweep.run.driver import Progress, run_sweep
+from jaxplan.sweep.run.examine import examples
 
 HEAD = "import importlib, os, pathlib\nimport jax, jax.numpy as jnp, numpy as np, jaxplan as jp\n"
 CALLED = """

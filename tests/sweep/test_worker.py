@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from jaxplan.core.threads import BUDGET
-from jaxplan.shell.remote_pickle import unpack
-from jaxplan.shell.remote_setup import Setup
-from jaxplan.sweep.batches import Batcher
-from jaxplan.sweep.cluster_worker import Bench
-from jaxplan.sweep.config import read_config
-from jaxplan.sweep.examine import examples
-from jaxplan.sweep.experiment import locate
-from jaxplan.sweep.groups import Work
+from jaxplan.cluster.pickling import unpack
+from jaxplan.cluster.setup import Setup
+from jaxplan.core.threads.cores import BUDGET
+from jaxplan.sweep.config.read import read_config
+from jaxplan.sweep.run.batches import Batcher
+from jaxplan.sweep.run.cluster_worker import SweepActor
+from jaxplan.sweep.run.examine import examples
+from jaxplan.sweep.trials.experiment import locate
+from jaxplan.sweep.trials.groups import Work
 
 EXPERIMENT = """
 import os, pathlib
@@ -49,13 +49,13 @@ def job(project, monkeypatch):
 def on_worker(job, source=EXPERIMENT):
     async def serve(bench):
         await bench.write(Path("e.py").resolve(), 0, source.encode())
-        await bench.keep(pickle.dumps(job.recipe), [])
+        await bench.keep(pickle.dumps(job.spec), [])
         try:
-            return await bench.run(job.recipe.key, job.trials, pickle.dumps(job.lanes), None)
+            return await bench.run(job.spec.key, job.trials, pickle.dumps(job.lanes), None)
         finally:
             await bench.close()
 
-    [lane] = unpack(asyncio.run(serve(Bench(1, BUDGET.cores))))[0]
+    [lane] = unpack(asyncio.run(serve(SweepActor(1, BUDGET.cores))))[0]
     return lane
 
 
@@ -72,6 +72,6 @@ def test_a_worker_that_builds_another_graph_fails_its_trials(job, monkeypatch, v
 def test_a_worker_with_other_code_or_libraries_fails_its_trials(job):
     other = EXPERIMENT.replace("here.exists()", "here.is_file()")
     assert "other code or libraries" in on_worker(job, other).notes["error"]
-    likeness = job.recipe.likeness._replace(setup=Setup({"jax": "jax 0.1"}))
-    lane = on_worker(job._replace(recipe=replace(job.recipe, likeness=likeness)))
+    likeness = job.spec.likeness._replace(setup=Setup({"jax": "jax 0.1"}))
+    lane = on_worker(job._replace(spec=replace(job.spec, likeness=likeness)))
     assert (lane.status, "jax 0.1" in lane.notes["error"]) == ("failed", True)

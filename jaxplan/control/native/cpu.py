@@ -11,7 +11,7 @@ from jaxplan.control.native.ir import analysis, llvm
 from jaxplan.control.native.ir.values import Unfusable
 from jaxplan.control.native.kernel import Kernel, Style
 from jaxplan.control.tracing.staging import Arrays, memoised
-from jaxplan.core.threads import cores
+from jaxplan.core.threads.cores import cores
 
 _TASKS = 64
 """Enough to balance the cores. It is fixed, so that sums over lanes do not depend on those."""

@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from jaxplan.control.native.ir.values import Unfusable
 from jaxplan.control.native.kernel import Job, build
 from jaxplan.control.native.launch import Device
 from jaxplan.control.tracing.staging import Staged
+from jaxplan.core.threads.waiting import start
 
 _lock = threading.Lock()
 
@@ -42,8 +42,7 @@ def _working(platform: str) -> Device | str:
     problems = []
     for candidate in _candidates(platform, hardware):
         # This thread is in the middle of tracing. A new one has JAX's plain settings.
-        with ThreadPoolExecutor(1) as pool:
-            error = pool.submit(_check, candidate, hardware).exception()
+        error = start(functools.partial(_check, candidate, hardware), inherits=False).exception()
         if error is None:
             return candidate
         if isinstance(error, Unfusable):

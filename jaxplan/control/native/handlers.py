@@ -8,7 +8,7 @@ from importlib import resources
 import jax
 
 from jaxplan.control.native import jit
-from jaxplan.core.threads import BUDGET
+from jaxplan.core.threads.cores import BUDGET
 
 _RUNTIME = ("jaxplan_run", "jaxplan_launch")
 _lock = threading.Lock()

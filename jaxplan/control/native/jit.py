@@ -18,6 +18,7 @@ import jax
 
 from jaxplan.control.native.ir.values import Unfusable
 from jaxplan.core.folders import is_private
+from jaxplan.core.identity.hashes import hash_text
 
 _lock = threading.RLock()
 """LLVM's target machines and its linker serve one thread at a time."""
@@ -70,7 +71,7 @@ def _is_gpu(machine: Machine) -> bool:
 def digest(text: str, machine: Machine) -> str:
     """A name for what `text` compiles to."""
     content = "\n".join([text, *machine, str(_llvm().llvm_version_info)])
-    return hashlib.blake2b(content.encode(), digest_size=16).hexdigest()
+    return hash_text(content)
 
 
 def compiled(text: str, machine: Machine) -> bytes:

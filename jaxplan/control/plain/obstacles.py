@@ -8,9 +8,9 @@ from jax.extend import core
 from jax.sharding import AxisType
 
 from jaxplan.control.plain import equinox
-from jaxplan.control.setting import current_backend
 from jaxplan.control.tracing.cost import operations_in
 from jaxplan.control.tracing.staging import equations
+from jaxplan.core.settings import current_backend
 
 _MARK = "left to JAX: "
 _LARGE = 10_000

@@ -1,5 +1,0 @@
-"""Content hashes of code and data, equal across processes for objects that behave alike."""
-
-from jaxplan.core.fingerprint.hasher import Hasher, fingerprint
-
-__all__ = ["Hasher", "fingerprint"]

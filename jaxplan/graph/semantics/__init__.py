@@ -1,0 +1,1 @@
+"""What each kind of node computes and requires, stated once for every executor."""

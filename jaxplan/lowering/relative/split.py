@@ -1,0 +1,93 @@
+"""Splitting a graph, or a body, into a relative graph and its bindings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxplan.compiler.effects import find_effects, is_effect, resolve_kernels
+from jaxplan.compiler.prune import drop_dead_nodes
+from jaxplan.compiler.statuses import settle_caps
+from jaxplan.core.errors import GraphError
+from jaxplan.core.values import split
+from jaxplan.graph.builder import Graph, definition
+from jaxplan.graph.kernels import KernelRegistry
+from jaxplan.graph.nodes import Body, Call, Input
+from jaxplan.graph.ref import Ref
+from jaxplan.graph.semantics.bindings import Bindings, bind, pairs_of
+from jaxplan.graph.walk import all_nodes, free_uses
+from jaxplan.lowering.cache import relative_dims
+from jaxplan.lowering.lifted import Lifted, is_scalar, scalar_dtype
+from jaxplan.lowering.relative.bindings import GraphBindings
+from jaxplan.lowering.relative.form import RelativeGraph, Tensor, filled, key_of
+
+
+def relativize(
+    graph: Graph, inputs: Bindings = (), registry: KernelRegistry | None = None
+) -> tuple[RelativeGraph, GraphBindings]:
+    """Split a pure graph, for inputs of these types, into its form and its names and numbers."""
+    registry = KernelRegistry.default() if registry is None else registry
+    source, pairs = resolve_kernels(definition(graph), registry), pairs_of(inputs)
+    values = bind(graph, source, pairs).values
+    effectful = find_effects(source)
+    live = settle_caps(drop_dead_nodes(source, effectful), effectful)
+    for node in all_nodes(live.body.nodes):
+        if is_effect(node):
+            raise GraphError(
+                f"only a pure graph has a relative form, but node {node.id!r} is an effect.",
+                "Run it with jp.compile(graph), whose pure stretches share the same cache.",
+                node.id,
+            )
+        if isinstance(node, Call):
+            registry.resolve(node.kernel, node.id)
+    relative, bindings = _split(live.body, live.inputs, list(values.values()), live.outputs)
+    names = {key for key, _ in pairs if isinstance(key, str)}
+    ids = {key._use.node for key, _ in pairs if isinstance(key, Ref)}
+    left = (d for d in live.inputs if d.name not in names and d.id not in ids)
+    return relative, replace(bindings, defaults={d.name: values[d.id] for d in left})
+
+
+def relativize_body(
+    body: Body, operands: Sequence[Any], scope: Mapping[str, Any]
+) -> tuple[RelativeGraph, GraphBindings, list[Any]]:
+    """A compiled graph's pure body on `operands`, split; and the values that `prepare` takes.
+
+    `scope` holds, by id, the values of the scopes around the body.
+    """
+    values: dict[str, Any] = {}
+    for pattern, operand in zip(body.params, operands, strict=True):
+        values |= pattern.match(operand)
+    values |= {use.node: scope[use.node] for use in free_uses(body)}
+    inputs = [Input(id, id) for id in values]
+    outputs = [str(number) for number in range(len(body.results))]
+    given = list(values.values())
+    return *_split(Body((), body.nodes, body.results), inputs, given, outputs), given
+
+
+def _split(
+    body: Body, inputs: Sequence[Input], values: list[Any], outputs: Sequence[str]
+) -> tuple[RelativeGraph, GraphBindings]:
+    lifted = Lifted(body, [declared.id for declared in inputs])
+    arrays = [value for value in lifted.literals if not is_scalar(value)]
+    leaves, skeleton = split(values)
+    types = [jax.typeof(x) for x in (*arrays, *leaves)]
+    dims, sizes = relative_dims([t.shape for t in types])
+    tensors = tuple(Tensor(str(t.dtype), t.weak_type, d) for t, d in zip(types, dims, strict=True))
+    relative = RelativeGraph(
+        key=key_of(lifted, skeleton, tensors),
+        precision=jax.enable_x64.value,
+        body=filled(lifted.body, None),
+        inputs=tuple(Input(d.id, d.id, dtype=d.dtype) for d in inputs),
+        skeleton=skeleton,
+        tensors=tensors,
+        literals=tuple(scalar_dtype(x) if is_scalar(x) else None for x in lifted.literals),
+    )
+    return relative, GraphBindings(
+        tensors=list(enumerate([*(declared.name for declared in inputs), *outputs])),
+        shapes=sizes,
+        scalars=list(filter(is_scalar, lifted.literals)),
+        ranges=[(r.start, r.stop, r.step) for r in lifted.ranges],
+        arrays=arrays,
+        keys=list(lifted.keys),
+    )

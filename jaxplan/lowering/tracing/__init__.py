@@ -1,0 +1,1 @@
+"""Walking a pure plan under a JAX trace: each construct becomes JAX operations."""

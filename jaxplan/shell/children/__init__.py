@@ -1,0 +1,1 @@
+"""Child runs and the rows of effectful maps, and the executors that schedule them."""

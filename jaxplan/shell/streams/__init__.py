@@ -1,0 +1,1 @@
+"""Streams that the shell drives, a chunk at a time."""

@@ -1,0 +1,1 @@
+"""Python values and arrays as the bytes that a store keeps."""

@@ -1,0 +1,268 @@
+"""Values as checksummed JSON, exactly and without pickle.
+
+None, booleans, strings and ordinary numbers are themselves. Any other value is a list that starts
+with a tag. Reading imports nothing and runs no stored code.
+"""
+
+import collections
+import enum
+import json
+import math
+import struct
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxplan.core.errors import StoreError
+from jaxplan.core.values import describe
+from jaxplan.core.words import Word
+from jaxplan.store.files.failures import damaged
+from jaxplan.store.values import arrays
+from jaxplan.store.values.statics import description, difference, static_parts
+
+MAX_DEPTH = 100
+_COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS = {"dict": dict, "OrderedDict": collections.OrderedDict}
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Unstorable(StoreError):
+    """A value has no stored form. The store itself is sound."""
+
+
+class Codec:
+    """Encodes values for the store in `folder`. It has no state, so threads may share it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def encode(self, value: Any, statics: bool = False) -> bytes:
+        """`value` as a blob for a table. Its large arrays are on disk when this returns.
+
+        A leaf that is not data, such as a function, is stored by name alone if it is inside an
+        Equinox module or `statics` is set. Otherwise it is an error.
+        """
+        text = _dumps(self._form(value, statics, 0)).encode()
+        return b"%08x%b" % (zlib.crc32(text), text)
+
+    def decode(self, blob: bytes, like: Any = None) -> Any:
+        """The value again. A module is a dict of its fields, unless `like` gives its skeleton."""
+        return self._value(self._parse(blob), like)
+
+    def decode_item(self, blob: bytes, key: str, like: Any = None) -> Any:
+        """One item of an encoded dict, without reading the arrays of the others."""
+        return self._value(dict(self._parse(blob)[1:])[key], like)
+
+    def outline(self, blob: bytes) -> Any:
+        """The value in dicts, lists and scalars, with each large array as its file's path."""
+        return self._outline(self._parse(blob))
+
+    def is_intact(self, blob: bytes) -> bool:
+        """Whether the blob, and every file that it cites, matches its checksum."""
+        try:
+            form = self._parse(blob)
+            if b",null," in blob:  # Only then can it cite a file.
+                self._value(form, None)
+        except StoreError:
+            return False
+        return True
+
+    def _parse(self, blob: bytes) -> Any:
+        if not isinstance(blob, bytes) or blob[:8] != b"%08x" % zlib.crc32(blob[8:]):
+            raise damaged(self.folder, "a value does not match its checksum")
+        return json.loads(blob[8:].decode())
+
+    def _form(self, value: Any, statics: bool, depth: int) -> Any:
+        kind = type(value)
+        if value is None or kind is str or kind is bool:
+            return value
+        if kind is Word:
+            return str(value)
+        if kind is int:
+            return value if value.bit_length() <= 64 else ["int", hex(value)]
+        if kind is float:
+            return value if math.isfinite(value) else ["float", struct.pack(">d", value).hex()]
+        if _is_array(value):
+            return ["array", *arrays.save(self.folder, value)]
+        if depth > MAX_DEPTH:
+            raise Unstorable(
+                f"cannot store a value that nests more than {MAX_DEPTH} deep, or holds itself.",
+                "Flatten it.",
+            )
+
+        def form(item: Any, statics: bool = statics) -> Any:
+            return self._form(item, statics, depth + 1)
+
+        name = kind.__name__
+        if _MAPPINGS.get(name) is kind:
+            return [name, *([form(key), form(item)] for key, item in value.items())]
+        if _COLLECTIONS.get(name) is kind:
+            return [name, *map(form, value)]
+        if kind is complex:
+            return ["complex", form(value.real), form(value.imag)]
+        if kind is bytes:
+            return ["bytes", value.hex()]
+        if isinstance(value, PurePath):
+            return ["path", str(value)]
+        return self._object_form(value, statics, form)
+
+    def _object_form(self, value: Any, statics: bool, form: Callable[..., Any]) -> Any:
+        kind = type(value)
+        origin = f"{kind.__module__}:{kind.__qualname__}"
+        if isinstance(value, enum.Enum):
+            return ["enum", origin, form(value.value)]
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            return [
+                "namedtuple",
+                origin,
+                *map(list, zip(kind._fields, map(form, value), strict=True)),
+            ]
+        if not jax.tree_util.all_leaves([value]):
+            children, treedef = _fields(value)
+            node = ["node", origin, *([key, form(item, True)] for key, item in children)]
+            parts = static_parts(value, dict(children), treedef)
+            return ["with", node, parts] if parts else node
+        if statics:
+            return ["static", _static_name(value), *description(value)]
+        raise unstorable(value)
+
+    def _value(self, form: Any, like: Any) -> Any:
+        if type(form) is not list:
+            if callable(like):  # A function's place, which the stored value has left empty.
+                raise _unlike(repr(form), description(like)[0])
+            return form
+        tag, *rest = form
+        if tag == "array":
+            return self._array(arrays.Stored(*rest), like)
+        if tag in _MAPPINGS:
+            likes = like if isinstance(like, dict) else {}
+            keys = [self._value(key, None) for key, _ in rest]
+            pairs = zip(keys, rest, strict=True)
+            return _MAPPINGS[tag]((k, self._value(item, likes.get(k))) for k, (_, item) in pairs)
+        if tag in _COLLECTIONS:
+            if isinstance(like, list | tuple) and len(like) != len(rest):
+                raise _unlike(f"{len(rest)} items", f"{len(like)}")
+            shapes = like if isinstance(like, list | tuple) else [None] * len(rest)
+            return _COLLECTIONS[tag](map(self._value, rest, shapes))
+        match form:
+            case ["int", text]:
+                return int(text, 16)
+            case ["float", text]:
+                return struct.unpack(">d", bytes.fromhex(text))[0]
+            case ["complex", real, imaginary]:
+                return complex(self._value(real, None), self._value(imaginary, None))
+            case ["bytes", text]:
+                return bytes.fromhex(text)
+            case ["path", text]:
+                return Path(text)
+        return self._object(form, like)
+
+    def _object(self, form: list[Any], like: Any) -> Any:
+        match form:
+            case ["static", name, *stored]:
+                if like is None:
+                    return name
+                given = description(like) if stored else [_static_name(like)]
+                if found := difference(stored or [name], given):
+                    raise _unlike(*found)
+                return like
+            case ["with", node, parts]:
+                value = self._object(node, like)
+                if like is not None:
+                    children, treedef = _fields(like)
+                    own = static_parts(like, dict(children), treedef)
+                    for name in sorted(parts.keys() & own.keys()):
+                        if found := difference(parts[name], own[name]):
+                            raise _unlike(f"{name} = {found[0]}", found[1])
+                return value
+            case ["enum", origin, item]:
+                kind, value = loaded(origin), self._value(item, None)
+                return kind(value) if isinstance(kind, enum.EnumType) else value
+            case ["namedtuple" | "node" as tag, origin, *fields]:
+                return self._record(tag, origin, dict(fields), like)
+        raise StoreError(f"a stored value is of unknown kind {form[0]!r}.", "Upgrade jaxplan.")
+
+    def _array(self, stored: arrays.Stored, like: Any) -> Any:
+        array = arrays.load(self.folder, stored)
+        if getattr(like, "shape", array.shape) != array.shape:
+            raise _unlike(describe(array), describe(like))
+        on_device = isinstance(like, jax.Array | jax.ShapeDtypeStruct)
+        return arrays.to_device(array) if on_device else array
+
+    def _record(self, tag: str, origin: str, fields: dict[str, Any], like: Any) -> Any:
+        name = origin.replace(":", ".").rpartition(".")[2]
+        if like is not None:
+            likes, treedef = _fields(like)
+            is_other_class = tag == "node" and type(like).__name__ != name
+            if is_other_class or [key for key, _ in likes] != list(fields):
+                raise _unlike(f"a {name} with fields {list(fields)}", describe(like))
+            return treedef.unflatten([self._value(fields[key], item) for key, item in likes])
+        values = {key: self._value(item, None) for key, item in fields.items()}
+        if tag == "node":
+            return values
+        kind = loaded(origin)
+        is_tuple = isinstance(kind, type) and issubclass(kind, tuple)
+        if not is_tuple or getattr(kind, "_fields", None) != tuple(fields):
+            make: Any = collections.namedtuple
+            kind = make(name, fields, rename=True)
+        return kind._make(values.values())
+
+    def _outline(self, form: Any) -> Any:
+        match form:
+            case ["array", *rest]:
+                stored = arrays.Stored(*rest)
+                if stored.checksum is not None:
+                    return arrays.path(self.folder, stored.checksum)
+                return arrays.load_numpy(self.folder, stored).tolist()
+            case ["dict" | "OrderedDict", *pairs] | ["namedtuple" | "node", _, *pairs]:
+                return {str(self._value(key, None)): self._outline(item) for key, item in pairs}
+            case [tag, *items] if tag in _COLLECTIONS:
+                return [self._outline(item) for item in items]
+            case ["enum", _, item] | ["with", item, _]:
+                return self._outline(item)
+        return self._value(form, None)
+
+
+def unstorable(value: Any) -> Unstorable:
+    return Unstorable(
+        f"cannot store {describe(value)}, of type {type(value).__name__}.",
+        "Use arrays, numbers and strings, in lists, tuples, dicts or Equinox modules.",
+    )
+
+
+def _static_name(value: Any) -> str:
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        plain = not value.dtype.hasobject and value.dtype.names is None
+        return plain and not hasattr(value, "mask")
+    return isinstance(value, jax.Array)
+
+
+def _fields(node: Any) -> tuple[list[tuple[str, Any]], Any]:
+    """The children of one pytree node, by name, and the treedef that they fill."""
+    pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda item: item is not node)
+    return [(jax.tree_util.keystr(path, simple=True), item) for path, item in pairs], treedef
+
+
+def loaded(origin: str) -> Any:
+    """The object of this name, if its module has been imported."""
+    module, _, name = origin.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _unlike(stored: str, given: str) -> StoreError:
+    return StoreError(
+        f"the stored value has {stored} where like= has {given}.",
+        "Build the skeleton with the settings that the value was made with.",
+    )

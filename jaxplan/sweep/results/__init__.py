@@ -1,0 +1,1 @@
+"""Stored results, read back: ranking, tables, exports and the report."""

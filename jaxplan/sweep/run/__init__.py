@@ -1,0 +1,1 @@
+"""Running the trials that a store lacks: in batches, here or on a cluster."""

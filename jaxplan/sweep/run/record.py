@@ -1,0 +1,85 @@
+"""What the store keeps about a run, beside its trials."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxplan.core.identity.hashes import short_name
+from jaxplan.core.values import describe, is_array
+from jaxplan.graph.nodes import Loop
+from jaxplan.graph.template import Access
+from jaxplan.plan import Empty
+from jaxplan.program import Program
+from jaxplan.sweep.config.read import Config
+from jaxplan.sweep.run.provenance import provenance
+from jaxplan.sweep.trials.experiment import Source
+from jaxplan.sweep.trials.groups import Group
+
+MAX_DRAWN = 300
+"""A plan of more nodes is kept as text only."""
+
+
+def describe_run(
+    config: Config, source: Source, experiment: str, groups: list[Group], trials: int
+) -> dict[str, Any]:
+    """`experiment` is a hash of the function that built `groups`."""
+    program = next((group.built.program for group in groups if group.built.program), None)
+    settings, objective = config.settings, config.settings.sweep.objective
+    plan = program.plan if program else Empty()
+    return {
+        "name": program.__name__ if program and program.__name__ != "graph" else config.path.stem,
+        "config": str(config.path.absolute()),
+        "overrides": list(config.overrides),
+        "working_folder": str(Path.cwd()),
+        "experiment": str(settings.experiment),
+        "objective": objective and {k: str(v) for k, v in objective if v is not None},
+        "trials": trials,
+        "code": {
+            "experiment": experiment,
+            "graphs": _graphs(config, groups),
+            "files": _files(groups),
+        },
+        "provenance": provenance(str(settings.precision), source.folders[0]),
+        "plan": str(plan),
+        "picture": plan.to_graph().to_svg() if plan.node_count() <= MAX_DRAWN else None,
+        "histories": _histories(program) if program else {},
+    }
+
+
+def _graphs(config: Config, groups: list[Group]) -> dict[str, str]:
+    """The code of each graph, by a hash of how it was asked for."""
+    found = {}
+    for built, (first, *_) in groups:
+        params = first.trial.params
+        asked = {n: params[n].written if n in params else v for n, v in built.arguments.items()}
+        types = [describe(x) if is_array(x) else repr(x) for x in jax.tree.leaves(first.inputs)]
+        if built.program:
+            found[short_name(repr(asked), str(config.settings.precision), *types)] = (
+                first.trial.code
+            )
+    return found
+
+
+def _files(groups: list[Group]) -> dict[str, str]:
+    """The contents of each parameter that names a file, by a hash of how it was written."""
+    params = {
+        (name, id(param)): param
+        for group in groups
+        for member in group.members
+        for name, param in member.trial.params.items()
+        if param.paths or param.tables
+    }
+    return {short_name(name, repr(p.written)): p.digest for (name, _), p in params.items()}
+
+
+def _histories(program: Program) -> dict[str, int]:
+    """The outputs that hold a loop's history, each with the passes between its records."""
+    body = program.definition.body
+    loops = {node.id: node for node in body.nodes if isinstance(node, Loop)}
+    return {
+        name: loops[use.node].record_every
+        for name, template in zip(program.definition.outputs, body.results, strict=True)
+        for use in template.uses()
+        if use.node in loops and use.path[:1] == (Access("field", "history"),)
+    }

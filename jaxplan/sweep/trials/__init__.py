@@ -1,0 +1,1 @@
+"""From settings to trials: their parameters, graphs, groups and ids."""

@@ -1,0 +1,73 @@
+"""Going on with the unfinished trials of the first release, whose ids were hashed in another way.
+
+Such a trial has effects in its journal that must not happen again. It is recognised by its
+experiment, parameters, seed and inputs, and keeps its old id for as long as its new one holds.
+"""
+
+from itertools import count, takewhile
+from pathlib import Path
+
+from jaxplan.shell.run import inputs_digest
+from jaxplan.store import Store
+from jaxplan.store.database import FILE
+from jaxplan.store.journal import open_journal
+from jaxplan.store.origins import journaled_trials, load_adopted, save_adopted
+from jaxplan.store.results import find_outcomes, find_sweep
+from jaxplan.sweep.config.schema import Settings
+from jaxplan.sweep.trials.groups import Group
+from jaxplan.sweep.trials.space import Trial
+
+
+class Adoption:
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._old: dict[str, str] = {}
+        """The ids of the trials that are waiting or adopted, by their parameters and seed."""
+        if (folder / FILE).is_file():
+            with Store(folder) as store:
+                self._find(store, settings)
+
+    def _find(self, store: Store, settings: Settings) -> None:
+        sweeps = (find_sweep(store, number) for number in count(1))
+        for sweep in takewhile(lambda found: found and "code" not in found.settings, sweeps):
+            if sweep and sweep.settings.get("experiment") == settings.experiment:
+                for id, params, seed in journaled_trials(store, sweep.number):
+                    self._old[_key(params, seed)] = id
+        outcomes = find_outcomes(store, list(self._old.values()))
+        done = {outcome.trial for outcome in outcomes if outcome.status == "completed"}
+        done.difference_update(load_adopted(store).values())
+        self._old = {key: id for key, id in self._old.items() if id not in done}
+
+    def keep_seeds(self, trials: list[Trial]) -> None:
+        """In that release, random draws shared one seed."""
+        for trial in trials if self._old else ():
+            if self._old_id(trial):
+                trial.own_seed = None
+
+    def rename(self, store: Store, groups: list[Group]) -> bool:
+        """Give the adopted trials their old ids. False if there can be none."""
+        if not self._old:
+            return False
+        adopted = load_adopted(store)
+        taken = set(adopted.values())
+        for built, members in groups:
+            for member in members:
+                trial, program = member.trial, built.program
+                old = self._old_id(trial)
+                if old and old not in taken and program and not program.is_pure:
+                    inputs = inputs_digest(program._script, program.check(member.bindings))
+                    with open_journal(store, old) as journal:
+                        is_same = journal.identity and journal.identity["inputs"] == inputs
+                    if is_same:
+                        save_adopted(store, {trial.id: old})
+                        adopted[trial.id] = old
+                        taken.add(old)
+                trial.id = adopted.get(trial.id, trial.id)
+        return True
+
+    def _old_id(self, trial: Trial) -> str | None:
+        written = {name: param.written for name, param in trial.params.items()}
+        return self._old.get(_key(written, trial.seed))
+
+
+def _key(params: dict[str, object], seed: int) -> str:
+    return repr((sorted(params.items()), seed))
