@@ -8,7 +8,7 @@ import functools
 import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 
 from jaxplan.core.narrowing import is_wide, narrow
+
+PyTree: TypeAlias = Any
+"""Nested containers of arrays and other leaves. Python's types cannot say more than that."""
 
 
 def is_array(leaf: object) -> bool:
