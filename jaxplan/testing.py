@@ -17,7 +17,24 @@ def assert_gradients(
     *,
     allow_inconclusive: bool = False,
 ) -> GradientReport:
-    """Run `check_gradients`, and raise `AssertionError` with its report unless it passes."""
+    """Check a pure program's gradients against finite differences, and raise unless they pass.
+
+    Args:
+        program, inputs, wrt: as in `check_gradients`.
+        allow_inconclusive: raise only if the verdict is `"fail"`.
+
+    Returns:
+        The `GradientReport`.
+
+    Raises:
+        AssertionError: the check did not pass. The message is the report.
+
+    Example:
+        >>> g = jp.Graph()
+        >>> g.output(y=g.input("x") ** 2)
+        >>> jp.testing.assert_gradients(g, {"x": 1.0}).verdict
+        'pass'
+    """
     __tracebackhide__ = True
     report = check_gradients(program, inputs, wrt)
     if report.verdict == "fail" or (report.verdict == "inconclusive" and not allow_inconclusive):

@@ -5,17 +5,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jaxplan.core.errors import JaxplanError
 from jaxplan.gradcheck.differences import TIGHT, Judgement, State, judge
-from jaxplan.gradcheck.directions import Direction, directions, random_weights, scales
-from jaxplan.gradcheck.vectors import Function
+from jaxplan.gradcheck.vectors import Direction, Function, directions, random_weights, scales
 
 
 @dataclass
 class Comparison:
+    """How a function's claims, which are the slopes that JAX gives, fare against differences."""
+
     state: State = State.EXACT
-    """The worst of any claim."""
+    """The worst state of any claim."""
     worst: str = ""
-    """That claim, in words."""
+    """The worst claim, in words."""
     errors: dict[str, float] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     is_finite: bool = True
@@ -28,23 +30,30 @@ class Comparison:
 
 
 def compare(function: Function, zoom: bool = False) -> Comparison:
-    """With `zoom`, a slight mismatch is followed to the entry that it comes from."""
+    """Compare both modes of `function` with its finite differences.
+
+    With `zoom`, a slight mismatch is followed to the input entry that it comes from.
+    """
     with np.errstate(all="ignore"):
         return _Comparer(function).run(zoom)
 
 
-def everywhere(function: Function) -> np.ndarray:
+def proportional_direction(function: Function) -> np.ndarray:
     """A direction that moves every input in proportion to its size."""
     inputs = function.inputs
     return random_weights(np.random.default_rng(0), len(inputs.vector)) * scales(inputs)
 
 
 class _Comparer:
-    """Its claims are a slope for each output entry, by forward mode, then for each of `rows`."""
+    """One comparison, as it goes from direction to direction.
+
+    Along a direction there is a claim for each output entry, by forward mode, and then one for each
+    of `rows`, by reverse mode. A row is a weighted sum of output entries.
+    """
 
     def __init__(self, function: Function) -> None:
-        self.function, self.found = function, Comparison()
-        self.weights = everywhere(function)
+        self.function, self.result = function, Comparison()
+        self.weights = proportional_direction(function)
         outputs, size = function.outputs, len(function.outputs.vector)
         moves = [function.change(step * self.weights) for step in (1e-9, -1e-9)]
         self.has_differences = bool(np.isfinite(moves).all())
@@ -57,30 +66,34 @@ class _Comparer:
         if self.gradients is None:
             self.rows = []
         has_forward = self.attempt("forward", lambda: function.push(self.weights)) is not None
-        self.forward = size if has_forward else 0
+        self.forward_count = size if has_forward else 0
         sizes = np.nan_to_num(abs(outputs.vector), nan=0, posinf=0)
         summed = [np.linalg.norm(sizes[row.entries]) for row in self.rows]
-        self.sizes = np.concatenate([sizes[: self.forward], summed])
-        self.is_extra = np.array([False] * self.forward + [r.is_extra for r in self.rows], bool)
+        self.sizes = np.concatenate([sizes[: self.forward_count], summed])
+        self.is_extra = np.array(
+            [False] * self.forward_count + [r.is_extra for r in self.rows], bool
+        )
         firsts = [row.entries[0] for row in self.rows]
-        self.owners = np.concatenate([outputs.owners[: self.forward], outputs.owners[firsts]])
+        self.owners = np.concatenate([outputs.owners[: self.forward_count], outputs.owners[firsts]])
         self.gaps, self.steepest = np.zeros(len(self.sizes)), np.zeros(len(outputs.leaves))
         self.steepest_right = np.zeros(len(self.sizes))
         self.worst = (State.EXACT, 0.0)
 
     def attempt(self, mode: str, derivative: Callable[[], np.ndarray]) -> np.ndarray | None:
+        """The derivative, or None if the function lacks that mode. The reason is recorded."""
         try:
             return derivative()
         except Exception as error:  # JAX has no one class for a missing derivative.
-            self.found.skipped[mode] = str(error).strip().partition("\n")[0] or repr(error)
+            problem = error.problem if isinstance(error, JaxplanError) else str(error)
+            self.result.skipped[mode] = problem.strip().partition("\n")[0] or repr(error)
             return None
 
     def run(self, zoom: bool) -> Comparison:
         inputs = self.function.inputs
         if not (len(self.sizes) and np.isfinite(inputs.vector).any()):
-            self.found.state = State.UNCLEAR
-            self.found.worst = "there is no derivative to compare"
-            return self.found
+            self.result.state = State.UNCLEAR
+            self.result.worst = "there is no derivative to compare"
+            return self.result
         influence = abs(self.weights)
         if self.gradients is not None and self.rows:
             shares = abs(self.gradients * self.weights)
@@ -93,17 +106,17 @@ class _Comparer:
                 name = inputs.names[inputs.owners[direction.entries[0]]]
                 is_faint = bool(np.isin(states, (State.FAINT, State.ZERO)).all())
                 faint[name] = faint.get(name, True) and is_faint
-            if zoom and self.found.state < State.WRONG:
+            if zoom and self.result.state < State.WRONG:
                 self.zoom(direction, claims, judged)
         shares = self.gaps / self.steepest[self.owners]
-        self.found.overall_error = float(np.fmax.reduce(shares, initial=0))
+        self.result.overall_error = float(np.fmax.reduce(shares, initial=0))
         is_negligible = bool((self.gaps <= TIGHT * self.steepest_right).all())
-        self.found.only_zeros_are_off &= is_negligible and not any(faint.values())
-        if self.found.state < State.UNCLEAR and any(faint.values()):
-            self.found.state = State.UNCLEAR
+        self.result.only_zeros_are_off &= is_negligible and not any(faint.values())
+        if self.result.state < State.UNCLEAR and any(faint.values()):
+            self.result.state = State.UNCLEAR
             name = max(faint, key=faint.__getitem__)
-            self.found.worst = f"the effect of {name} is too small to measure beside the outputs"
-        return self.found
+            self.result.worst = f"the effect of {name} is too small to measure beside the outputs"
+        return self.result
 
     def zoom(self, direction: Direction, claims: np.ndarray, judged: Judgement) -> None:
         """Halve `direction` again and again, keeping the half with more of the mismatch."""
@@ -113,7 +126,7 @@ class _Comparer:
             return
         claim = np.argmax(np.where(is_slight, judged.errors, 0))
         gap = gaps[claim]
-        while (half := len(direction.entries) // 2) and self.found.state < State.WRONG:
+        while (half := len(direction.entries) // 2) and self.result.state < State.WRONG:
             claims, judged = self.along(direction.part(slice(half)))
             own = judged.slopes[claim] - claims[claim]
             if abs(own) >= abs(gap - own):
@@ -123,15 +136,16 @@ class _Comparer:
         self.along(direction)
 
     def along(self, direction: Direction) -> tuple[np.ndarray, Judgement]:
+        """Judge and record every claim along one direction of the inputs."""
         function = self.function
         tangent = direction.dense(len(self.weights))
 
         def change(step: float) -> np.ndarray:
             moved = function.change(step * tangent)
             summed = [row.weights @ moved[row.entries] for row in self.rows]
-            return np.concatenate([moved[: self.forward], summed])
+            return np.concatenate([moved[: self.forward_count], summed])
 
-        parts = [function.push(tangent)] if self.forward else []
+        parts = [function.push(tangent)] if self.forward_count else []
         if self.gradients is not None and self.rows:
             parts.append(self.gradients[:, direction.entries] @ direction.weights)
         claims = np.concatenate(parts)
@@ -143,22 +157,23 @@ class _Comparer:
             and (lost := ~np.isfinite(claims) & np.isfinite(judged.slopes)).any()
         ):
             judged.states[lost], judged.errors[lost] = State.WRONG, np.inf
-            self.found.is_finite = False
+            self.result.is_finite = False
         self.record(direction, claims, judged)
         return claims, judged
 
     def record(self, direction: Direction, claims: np.ndarray, judged: Judgement) -> None:
-        found = self.found
+        """Fold the judgement of one direction into the result."""
+        result = self.result
         is_void = (judged.states == State.UNCLEAR) & (self.is_extra | direction.is_extra)
         is_void |= np.isin(judged.states, (State.ZERO, State.FAINT))
         states = np.where(is_void, State.EXACT, judged.states)
         errors = np.where(is_void, 0, np.nan_to_num(judged.errors, nan=np.inf, posinf=np.inf))
         for mode, part in (
-            ("forward", slice(self.forward)),
-            ("reverse", slice(self.forward, None)),
+            ("forward", slice(self.forward_count)),
+            ("reverse", slice(self.forward_count, None)),
         ):
             if len(errors[part]):
-                found.errors[mode] = max(found.errors.get(mode, 0), float(errors[part].max()))
+                result.errors[mode] = max(result.errors.get(mode, 0), float(errors[part].max()))
 
         gaps = np.where(states == State.WRONG, abs(judged.slopes - claims), 0)
         self.gaps = np.fmax(self.gaps, gaps)
@@ -166,17 +181,17 @@ class _Comparer:
         right = np.where(judged.states == State.EXACT, abs(claims), 0)
         self.steepest_right = np.fmax(self.steepest_right, right)
         is_missed_zero = (states == State.WRONG) & (claims == 0)
-        found.only_zeros_are_off &= bool(((states < State.UNCLEAR) | is_missed_zero).all())
+        result.only_zeros_are_off &= bool(((states < State.UNCLEAR) | is_missed_zero).all())
 
         claim = int(np.argmax(np.where(states == states.max(), errors, -1)))
         if (rank := (State(states[claim]), float(errors[claim]))) > self.worst:
-            self.worst, found.state = rank, rank[0]
-            found.worst = self.describe(direction, claim, claims[claim], judged)
+            self.worst, result.state = rank, rank[0]
+            result.worst = self.describe(direction, claim, claims[claim], judged)
 
     def describe(self, direction: Direction, claim: int, claimed: float, judged: Judgement) -> str:
         mode, row = "forward", Direction(np.array([claim]), np.ones(1))
-        if claim >= self.forward:
-            mode, row = "reverse", self.rows[claim - self.forward]
+        if claim >= self.forward_count:
+            mode, row = "reverse", self.rows[claim - self.forward_count]
         unit = np.prod([d.weights[0] for d in (row, direction) if len(d.entries) == 1])
         mixed = ", in a random direction" * (len(row.entries) + len(direction.entries) > 2)
         output, input = self.function.outputs, self.function.inputs

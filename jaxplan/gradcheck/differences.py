@@ -16,17 +16,18 @@ import numpy as np
 TOLERANCE = 1e-4
 """A larger relative error is wrong."""
 TIGHT = 1e-8
-"""A larger one may be a wrong part, diluted by right ones."""
+"""A larger relative error may be a wrong part, diluted by right ones."""
 FIRST, SMALLEST = -3, -10
 """Exponents of the larger step of a pair."""
 ROUNDING = 4 * np.finfo(np.float64).eps
 NEGLIGIBLE = 1e-13
 """What cancellation leaves of terms of size 1."""
 SAFETY = 4
+"""A gap counts only if it is this many times the doubt in a slope."""
 
 
 class State(IntEnum):
-    """From best to worst."""
+    """How a claimed slope fares against differences, from best to worst."""
 
     EXACT = 0
     ZERO = 1
@@ -39,13 +40,13 @@ class State(IntEnum):
 
 
 class Judgement(NamedTuple):
-    """An entry for each claim."""
+    """What differences say of some claims. Each field has an entry for each claim."""
 
     states: np.ndarray
     slopes: np.ndarray
     doubts: np.ndarray
     errors: np.ndarray
-    """Relative."""
+    """The relative error of each claim."""
     secants: np.ndarray
     """The size of the slope over a step, which at a stationary point is not 0."""
 

@@ -13,8 +13,7 @@ import jax
 from jaxplan.core.errors import JaxplanError
 from jaxplan.core.values import is_array, is_float, split
 from jaxplan.gradcheck.promote import as_graph
-from jaxplan.gradcheck.samples import Compiled, Sample, Samples, Traits
-from jaxplan.gradcheck.screen import Screen
+from jaxplan.gradcheck.samples import Compiled, Sample, Samples, Screen, Traits
 from jaxplan.gradcheck.vectors import float_leaves
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Body, Branch, Call, Definition, Loop, Map, Node, Stream
@@ -29,21 +28,24 @@ FEW_CALLS = 100
 """If the whole program agrees with its differences, this many calls will do for a kernel with no
 rule of its own."""
 
-Bind = Callable[[list[Any]], Mapping[str, Any]]
+ToInputs = Callable[[list[Any]], Mapping[str, Any]]
+"""Gives all of a program's inputs, from the arrays that are being differentiated by."""
 
 
-class _Enough(BaseException):
-    """Not an `Exception`, which the executor would report as a kernel's failure."""
+class _SeenEnough(BaseException):
+    """Ends a watched run. The executor would report an `Exception` as a kernel's failure."""
 
 
 class Observer:
+    """A copy of a graph whose kernels record their calls, and whose bodies count their runs."""
+
     def __init__(self, definition: Definition) -> None:
         self.samples: dict[str, Samples] = {}
         self.unwatched: list[str] = []
         """The kernels that have a rule, or were never reached, if `sample` stopped at its limit."""
         self._screens: dict[tuple[Any, ...], Screen | None] = {}
         self._compiled: dict[tuple[int, bool], Compiled] = {}
-        self._turns: Counter[tuple[str, int]] = Counter()
+        self._body_counts: Counter[tuple[str, int]] = Counter()
         self._calls = 0
         self._met: set[str] = set()
         self._awaited: dict[str, float] = {}  # How many more times each node is to be seen.
@@ -55,7 +57,7 @@ class Observer:
         self._kernels = {node.id for node in nodes if isinstance(node, Call)}
         self._graph = as_graph(replace(definition, body=rewrite(definition.body, self._watched)))
 
-    def sample(self, bind: Bind, point: list[Any], only: Collection[str] | None = None) -> None:
+    def sample(self, bind: ToInputs, point: list[Any], only: Collection[str] | None = None) -> None:
         """Fill `samples`: from the whole run, or until enough is seen of the kernels in `only`.
 
         That is every call of one with a rule of its own, and a few calls of any other.
@@ -66,29 +68,31 @@ class Observer:
         jax.linearize(lambda point: self._watch(bind(point), ids, calls), point)
         self.samples = {id: seen for id, seen in self.samples.items() if id in ids}
         if self._calls > MAX_CALLS:
-            self.unwatched = sorted(self._awaited.keys() - (self._met - self.ruled))
+            self.unwatched = sorted(self._awaited.keys() - (self._met - self.with_rules))
 
     @property
-    def ruled(self) -> set[str]:
+    def with_rules(self) -> set[str]:
         """The kernels that were seen to have a rule which should agree with their differences."""
         return {key[0] for key, screen in self._screens.items() if screen}
 
-    def turns(self, inputs: Mapping[str, Any], ids: Collection[str]) -> Counter[tuple[str, int]]:
+    def body_counts(
+        self, inputs: Mapping[str, Any], ids: Collection[str]
+    ) -> Counter[tuple[str, int]]:
         """How often each body runs, in these branches and loops with an `until`."""
         self._watch(inputs, ids, math.inf)
-        return self._turns
+        return self._body_counts
 
     def _watch(self, inputs: Mapping[str, Any], ids: Collection[str], times: float) -> None:
         """Run until each of `ids` has been seen so many `times`, or once if it cannot repeat."""
-        self._turns, self._calls = Counter(), 0
+        self._body_counts, self._calls = Counter(), 0
         self._awaited = {id: times if id in self._repeated else 1 for id in ids}
-        with suppress(_Enough, JaxplanError):  # What was seen until then still counts.
+        with suppress(_SeenEnough, JaxplanError):  # What was seen until then still counts.
             Executor().execute(self._graph, inputs)
 
-    def _spend(self, id: str) -> None:
+    def _count_call(self, id: str) -> None:
         self._calls += 1
         if self._calls > MAX_CALLS or not self._awaited:
-            raise _Enough
+            raise _SeenEnough
         self._met.add(id)
         if remaining := self._awaited.pop(id, 1) - 1:
             self._awaited[id] = remaining
@@ -107,7 +111,7 @@ class Observer:
     def _watched(self, node: Node) -> Node:
         match node:
             case Call(kernel=Kernel() as kernel):
-                return replace(node, kernel=Kernel(self._spy(node.id, kernel), kernel.name))
+                return replace(node, kernel=Kernel(self._recording(node.id, kernel), kernel.name))
             case Loop(gradient="implicit"):
                 # Its derivative does not depend on its passes, and is not needed here.
                 return replace(node, gradient="passes")
@@ -118,23 +122,25 @@ class Observer:
 
     def _counted(self, owner: str, number: int, body: Body) -> Body:
         def count() -> None:
-            self._spend(owner)
-            self._turns[owner, number] += 1
+            self._count_call(owner)
+            self._body_counts[owner, number] += 1
 
         no_args = (Template.of(()), Template.of({}))
         counter = Call(id=f"{owner}\0{number}", kernel=Kernel(count), args=no_args)
         return replace(body, nodes=(counter, *body.nodes))
 
-    def _spy(self, node: str, kernel: Kernel) -> Callable[..., Any]:
+    def _recording(self, node: str, kernel: Kernel) -> Callable[..., Any]:
         fn = self._compiled.setdefault(
             (id(kernel.fn), kernel.differentiable),
             eqx.filter_jit(lambda data, skeleton: call_kernel(node, kernel, *skeleton.fill(data))),
         )
 
-        def spy(*args: Any, **kwargs: Any) -> Any:
-            self._spend(node)
-            given = (args, kwargs)
-            arrays, skeleton = split(given, [is_array(leaf) for leaf in jax.tree.leaves(given)])
+        def record(*args: Any, **kwargs: Any) -> Any:
+            self._count_call(node)
+            arguments = (args, kwargs)
+            arrays, skeleton = split(
+                arguments, [is_array(leaf) for leaf in jax.tree.leaves(arguments)]
+            )
             result = fn(arrays, skeleton)
             active = [_is_traced(x) and is_float(x) for x in arrays]
             values = [x.to_concrete_value() if _is_traced(x) else x for x in arrays]
@@ -144,7 +150,7 @@ class Observer:
                     self._keep(node, Sample(fn, values, skeleton, active, live))
             return result
 
-        return spy
+        return record
 
 
 def _is_traced(leaf: Any) -> bool:

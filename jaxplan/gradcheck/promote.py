@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxplan.core.values import is_array
+from jaxplan.core.values import PyTree, is_array
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Bind, Definition, Input, Node
 from jaxplan.graph.template import Leaf, Traced
@@ -14,12 +14,13 @@ from jaxplan.graph.walk import rewrite
 
 
 def wide(dtype: Any) -> Any:
+    """The 64-bit dtype of the same kind, for floats and complex numbers. Others are unchanged."""
     if jax.dtypes.issubdtype(dtype, np.complexfloating):
         return np.dtype(np.complex128)
     return np.dtype(np.float64) if jax.dtypes.issubdtype(dtype, np.floating) else dtype
 
 
-def widen(tree: Any) -> Any:
+def widen(tree: PyTree) -> PyTree:
     """`tree` with its floating-point arrays in 64 bits. Python's floats are that already."""
 
     def change(leaf: Any) -> Any:

@@ -1,18 +1,25 @@
-"""The calls of a kernel that are kept for checking, and what kind of kernel it is."""
+"""Choosing which calls of a kernel to check in full, and telling what kind of kernel it is."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxplan.core.values import Skeleton, is_inexact
 from jaxplan.gradcheck.differences import TIGHT
 from jaxplan.gradcheck.promote import wide
-from jaxplan.gradcheck.vectors import float_leaves
+from jaxplan.gradcheck.vectors import float_leaves, random_weights
 
 MAX_SAMPLES = 32
+"""The most evenly spaced calls that are kept of one node."""
+_SCREEN_STEPS = (1e-3, 1e-5, 1e-7)
+
+_Scalar = Callable[[jax.Array], jax.Array]
 
 Compiled = Callable[[list[Any], Skeleton], Any]
 """A kernel, as a function of its arrays and the skeleton of its `(args, kwargs)`."""
@@ -110,3 +117,65 @@ def _jaxprs(eqn: Any) -> Iterator[Any]:
         for value in param if isinstance(param, tuple) else (param,):
             if hasattr(value, "eqns"):
                 yield getattr(value, "jaxpr", value)
+
+
+class Screen:
+    """A check that is cheap enough for every call of a kernel with the active arrays of `first`.
+
+    It gives no verdict. It only finds the calls that deserve a full comparison.
+    """
+
+    def __init__(self, first: Sample) -> None:
+        self._modes = [mode for mode in (jax.grad, jax.jacfwd) if _works(first, mode)][:1]
+        if self._modes:
+            self._modes += [w for w in (jax.grad, jax.jacfwd) if _works(first, *self._modes, w)][:1]
+
+    def mismatches(self, call: Sample) -> list[float]:
+        """The relative errors of its first and second derivatives, of those that it has."""
+        return np.asarray(_mismatches(call, tuple(self._modes))).tolist()
+
+
+def _works(call: Sample, *modes: Any) -> bool:
+    try:
+        eqx.filter_eval_shape(_mismatches, call, modes)
+    except Exception:  # JAX has no one class for a missing derivative.
+        return False
+    return True
+
+
+@eqx.filter_jit
+def _mismatches(call: Sample, modes: tuple[Any, ...]) -> jax.Array:
+    fn, errors_by_order = _along_a_line(call), []
+    for mode in modes:
+        errors_by_order.append(_mismatch(fn, slope := mode(fn)))
+        fn = slope
+    return jnp.array(errors_by_order)
+
+
+def _along_a_line(call: Sample) -> _Scalar:
+    """A random sum of the results, as each argument moves in proportion to its size."""
+
+    def weights(x: Any, seed: int) -> np.ndarray:
+        return random_weights(np.random.default_rng(seed), x.size).reshape(x.shape)
+
+    def fn(distance: jax.Array) -> jax.Array:
+        moves = (weights(x, seed) * jnp.where(x == 0, 1, x) for seed, x in enumerate(call.point))
+        point = [
+            (x + distance * move).astype(x.dtype) for x, move in zip(call.point, moves, strict=True)
+        ]
+        results = compress(float_leaves(call.apply(point)), call.live)
+        terms = (weights(y, seed) * (y.real + y.imag) for seed, y in enumerate(results))
+        return sum((term.sum() for term in terms), jnp.zeros(()))
+
+    return fn
+
+
+def _mismatch(fn: _Scalar, slope: _Scalar) -> jax.Array:
+    """The relative error of `slope(0)`, beyond what a kink or rounding explains."""
+    steps, claim = jnp.array(_SCREEN_STEPS), slope(jnp.zeros(()))
+    values = jax.lax.map(fn, jnp.concatenate([jnp.zeros(1), steps, -steps]))
+    ahead, behind = jnp.split((values[1:] - values[0]) / jnp.concatenate([steps, -steps]), 2)
+    doubt = abs(ahead - behind) / 2 + 4 * jnp.finfo(steps.dtype).eps * abs(values[0]) / steps
+    gaps = abs((ahead + behind) / 2 - claim)
+    errors = (gaps - doubt) / jnp.maximum(abs(claim), abs(ahead + behind) / 2)
+    return errors[jnp.nanargmin(doubt)]

@@ -12,27 +12,31 @@ import numpy as np
 from jaxplan.core.values import is_float
 from jaxplan.gradcheck.compare import compare
 from jaxplan.gradcheck.differences import State
-from jaxplan.gradcheck.directions import random_weights
 from jaxplan.gradcheck.samples import Sample, Samples, Traits
-from jaxplan.gradcheck.vectors import Function, Space, float_leaves, float_names
+from jaxplan.gradcheck.vectors import Function, Space, float_leaves, float_names, random_weights
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Call, Definition, Grad
 from jaxplan.graph.walk import all_nodes
 
 
 class Kind(Enum):
+    """What is amiss with a kernel."""
+
     WRONG = auto()
     SUSPECT = auto()
     """Wrong in a way that later nodes may put right: by a `stop_gradient`, or not finite."""
-    PINNED = auto()
+    LOW_PRECISION = auto()
+    """It computes in fewer than 64 bits, whatever it is given."""
     UNDEFINED = auto()
     """Its value is not finite."""
     STOPPED = auto()
     """No result has a derivative, though one varies."""
     PARTLY_STOPPED = auto()
+    """Some results have a derivative, but one that varies has none."""
     BLOCKED = auto()
     """As `STOPPED`, but declared with `differentiable=False`."""
     KINK = auto()
+    """Its differences settle on no slope."""
 
 
 class Finding(NamedTuple):
@@ -42,6 +46,7 @@ class Finding(NamedTuple):
 
 
 def inside_grads(definition: Definition) -> set[str]:
+    """The ids of the derivative nodes, and of every node inside one."""
     grads = (node for node in all_nodes(definition.body.nodes) if isinstance(node, Grad))
     return {node.id for node in all_nodes(grads)}
 
@@ -60,7 +65,7 @@ def survey(
         calls = samples[node.id].spaced + samples[node.id].last
         traits = Traits.of(calls[-1])
         if traits.narrows and node.kernel.differentiable:
-            yield Finding(Kind.PINNED, node.id, traits.narrows)
+            yield Finding(Kind.LOW_PRECISION, node.id, traits.narrows)
             continue
         if not (thorough or traits.has_rule or traits.stops):
             calls = calls[:1] + calls[1:][-1:]
@@ -78,8 +83,8 @@ def survey(
 def _examine(
     call: Sample, traits: Traits, twice: bool, known: set[Kind]
 ) -> Iterator[tuple[Kind, str]]:
-    given = call.skeleton.fill(call.arrays)
-    names = float_names(given[0], "args") + float_names(given[1], "kwargs")
+    arguments = call.skeleton.fill(call.arrays)
+    names = float_names(arguments[0], "args") + float_names(arguments[1], "kwargs")
     is_active = [flag for flag, x in zip(call.active, call.arrays, strict=True) if is_float(x)]
     inputs = Space(list(compress(call.arrays, call.active)), list(compress(names, is_active)))
     result = call.fn(call.arrays, call.skeleton)

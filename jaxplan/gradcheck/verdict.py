@@ -1,10 +1,11 @@
 """From a comparison of the whole program to a verdict, its reason and its node."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from jaxplan.gradcheck.compare import Comparison, everywhere
+from jaxplan.gradcheck.compare import Comparison, proportional_direction
 from jaxplan.gradcheck.differences import TOLERANCE, State
-from jaxplan.gradcheck.observe import MAX_CALLS, Bind, Observer
+from jaxplan.gradcheck.observe import MAX_CALLS, Observer, ToInputs
 from jaxplan.gradcheck.report import Verdict
 from jaxplan.gradcheck.survey import Finding, Kind, inside_grads, survey
 from jaxplan.gradcheck.vectors import Function
@@ -13,25 +14,37 @@ from jaxplan.graph.walk import all_nodes
 
 NEARBY = 1e-9
 """A pass count or an arm changes at the point if it does within this relative distance."""
-PIN_ADVICE = "Let kernels take their dtype from their arguments, and pass arrays as arguments."
-
-Decision = tuple[Verdict, str, str | None]
-
-_PASS: Decision = ("pass", "The derivatives agree with finite differences.", None)
+FLOAT64_ADVICE = "Let kernels take their dtype from their arguments, and pass arrays as arguments."
 
 
-def decide(definition: Definition, function: Function, bind: Bind, whole: Comparison) -> Decision:
+class Decision(NamedTuple):
+    verdict: Verdict
+    reason: str
+    node: str | None = None
+
+
+_PASS = Decision("pass", "The derivatives agree with finite differences.")
+
+
+def decide(
+    definition: Definition, function: Function, bind: ToInputs, whole: Comparison
+) -> Decision:
+    """The verdict on a program, given `whole`, the comparison of all of it with its differences."""
     observer = Observer(definition)
     decision = _decide(definition, observer, function, bind, whole)
     unwatched = sorted(inside_grads(definition).intersection(observer.unwatched))
     if decision == _PASS and unwatched:
         reason = f"It is inside a derivative node, and only {MAX_CALLS:,} calls are watched."
-        return "inconclusive", f"{reason} Check with fewer passes.", unwatched[0]
+        return Decision("inconclusive", f"{reason} Check with fewer passes.", unwatched[0])
     return decision
 
 
 def _decide(
-    definition: Definition, observer: Observer, function: Function, bind: Bind, whole: Comparison
+    definition: Definition,
+    observer: Observer,
+    function: Function,
+    bind: ToInputs,
+    whole: Comparison,
 ) -> Decision:
     is_exact = whole.state == State.EXACT
     # A wrong rule inside a Grad node gives a wrong value, whose own derivative may well be right.
@@ -41,25 +54,29 @@ def _decide(
 
     first: dict[Kind, Finding] = {}
     doubted = None
-    for found in survey(definition, observer.samples, thorough=not whole.is_finite):
-        if found.kind == Kind.WRONG or (found.kind == Kind.SUSPECT and whole.state == State.WRONG):
-            return "fail", f"Its own derivative is wrong: {found.detail}.", found.node
-        first.setdefault(found.kind, found)
-        if found.kind == Kind.SUSPECT and found.node in nested & observer.ruled:
-            doubted = doubted or found
+    for finding in survey(definition, observer.samples, thorough=not whole.is_finite):
+        if finding.kind == Kind.WRONG or (
+            finding.kind == Kind.SUSPECT and whole.state == State.WRONG
+        ):
+            return Decision("fail", f"Its own derivative is wrong: {finding.detail}.", finding.node)
+        first.setdefault(finding.kind, finding)
+        if finding.kind == Kind.SUSPECT and finding.node in nested & observer.with_rules:
+            doubted = doubted or finding
 
     if not whole.is_finite:
         reason = f"A derivative is not finite: {whole.worst}."
         if undefined := first.get(Kind.UNDEFINED):
             advice = "This node's value is not finite; guard its argument, not only its result."
-            return "fail", f"{reason} {advice}", undefined.node
-        return "fail", reason, _implicit_loop(definition)
-    if not is_exact and (pinned := first.get(Kind.PINNED)):
-        reason = f"It computes in {pinned.detail}, which is too coarse for finite differences."
-        return "inconclusive", f"{reason} {PIN_ADVICE}", pinned.node
-    if node := _changing_node(_choosers(definition, is_exact), observer, function, bind):
+            return Decision("fail", f"{reason} {advice}", undefined.node)
+        return Decision("fail", reason, _implicit_loop(definition))
+    if not is_exact and (coarse := first.get(Kind.LOW_PRECISION)):
+        reason = f"It computes in {coarse.detail}, which is too coarse for finite differences."
+        return Decision("inconclusive", f"{reason} {FLOAT64_ADVICE}", coarse.node)
+    if node := _changing_node(_deciding_nodes(definition, is_exact), observer, function, bind):
         what = "arm" if isinstance(node, Branch) else "pass count"
-        return "inconclusive", f"Its {what} changes at this point. Check at another.", node.id
+        return Decision(
+            "inconclusive", f"Its {what} changes at this point. Check at another.", node.id
+        )
     if whole.state == State.WRONG:
         return _explain_mismatch(definition, whole, first)
     if whole.state == State.UNCLEAR:
@@ -69,7 +86,7 @@ def _decide(
             f"Its rule is wrong, or its stop_gradient changes its derivative: {doubted.detail}."
         )
         advice = "Check the function that is differentiated, as a graph of its own."
-        return "inconclusive", f"{reason} {advice}", doubted.node
+        return Decision("inconclusive", f"{reason} {advice}", doubted.node)
     return _PASS
 
 
@@ -78,35 +95,41 @@ def _explain_mismatch(
 ) -> Decision:
     """No kernel that gives a derivative gives a wrong one, yet the program's is not the slope."""
     seen = f"In the program, {whole.worst}."
-    if found := first.get(Kind.STOPPED):
-        return "fail", f"It stops the gradient of a result that varies. {seen}", found.node
+    if finding := first.get(Kind.STOPPED):
+        return Decision(
+            "fail", f"It stops the gradient of a result that varies. {seen}", finding.node
+        )
     partly = first.get(Kind.PARTLY_STOPPED)
     if partly and whole.overall_error <= TOLERANCE:
         return _PASS  # As an adaptive solver does, whose error is not relative to each entry.
-    if found := first.get(Kind.BLOCKED):
+    if finding := first.get(Kind.BLOCKED):
         reason = "It has differentiable=False, but its result varies, and differences include that."
-        return "inconclusive", f"{reason} No other kernel is wrong on its own. {seen}", found.node
+        return Decision(
+            "inconclusive", f"{reason} No other kernel is wrong on its own. {seen}", finding.node
+        )
     if loop := _implicit_loop(definition):
         if whole.only_zeros_are_off:
             return _PASS  # Finitely many passes leave a trace of the start in their result.
         reason = "Its gradient is the fixed point's, but differences follow the passes taken."
-        return "inconclusive", f"{reason} Make it converge further. {seen}", loop
+        return Decision("inconclusive", f"{reason} Make it converge further. {seen}", loop)
     if partly:
         reason = f"It stops the gradient of a result that varies: {partly.detail}. {seen}"
-        return "fail", f"{reason} If that is a step size, tighten the tolerance.", partly.node
+        return Decision(
+            "fail", f"{reason} If that is a step size, tighten the tolerance.", partly.node
+        )
     if Kind.KINK in first:
         return _explain_doubt(whole, first)
-    return "fail", f"{seen} No kernel is wrong on its own in the calls that were checked.", None
+    return Decision("fail", f"{seen} No kernel is wrong on its own in the calls that were checked.")
 
 
 def _explain_doubt(whole: Comparison, first: Mapping[Kind, Finding]) -> Decision:
     if not whole.errors and len(whole.skipped) == 2:
-        return "inconclusive", "The program has neither forward nor reverse mode.", None
-    if found := first.get(Kind.UNDEFINED):
-        return "inconclusive", "Its value is not finite at this point.", found.node
+        return Decision("inconclusive", "The program has neither forward nor reverse mode.")
+    if finding := first.get(Kind.UNDEFINED):
+        return Decision("inconclusive", "Its value is not finite at this point.", finding.node)
     reason = "There may be a kink, a jump or the edge of a domain here"
-    found = first.get(Kind.KINK)
-    return "inconclusive", f"{reason}: {whole.worst}. Check at another point.", found and found.node
+    node = first[Kind.KINK].node if Kind.KINK in first else None
+    return Decision("inconclusive", f"{reason}: {whole.worst}. Check at another point.", node)
 
 
 def _implicit_loop(definition: Definition) -> str | None:
@@ -114,7 +137,7 @@ def _implicit_loop(definition: Definition) -> str | None:
     return next((loop.id for loop in loops if loop.gradient == "implicit"), None)
 
 
-def _choosers(definition: Definition, is_exact: bool) -> list[Node]:
+def _deciding_nodes(definition: Definition, is_exact: bool) -> list[Node]:
     """The loops and branches in which a change would leave the check in doubt.
 
     Rounding decides the last passes of a converged loop, so an exact match overrules those.
@@ -126,13 +149,13 @@ def _choosers(definition: Definition, is_exact: bool) -> list[Node]:
 
 
 def _changing_node(
-    nodes: list[Node], observer: Observer, function: Function, bind: Bind
+    nodes: list[Node], observer: Observer, function: Function, bind: ToInputs
 ) -> Node | None:
     """The first of `nodes` that takes other turns just beside the point than at it."""
     if not nodes:
         return None
-    inputs, step = function.inputs, NEARBY * everywhere(function)
+    inputs, step = function.inputs, NEARBY * proportional_direction(function)
     points = (bind(inputs.unpack(inputs.vector + k * step)) for k in (-1, 0, 1))
-    a, b, c = (observer.turns(point, [node.id for node in nodes]) for point in points)
+    a, b, c = (observer.body_counts(point, [node.id for node in nodes]) for point in points)
     changed = {key[0] for key in a | b | c if not a[key] == b[key] == c[key]}
     return next((node for node in nodes if node.id in changed), None)

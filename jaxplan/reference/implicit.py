@@ -1,4 +1,4 @@
-"""The derivative of a fixed point, by a dense solve."""
+"""The derivative of a fixed point, by the implicit function theorem and a dense solve."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,20 +9,24 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxplan.core.status import is_near_a_fixed_point
-from jaxplan.core.values import Skeleton, is_float, is_inexact, split
+from jaxplan.core.values import PyTree, Skeleton, is_float, is_inexact, split
 
 ORDERS = 3
 """Derivatives are exact up to this order."""
 
 
-def with_nan_gradient(tree: Any) -> Any:
+def with_nan_gradient(tree: PyTree) -> PyTree:
+    """`tree`, with its values as they are and NaN for their derivatives."""
+
     def spoil(x: Any) -> Any:
         return _add_derivatives(lax.stop_gradient(x), x * jnp.nan) if is_float(x) else x
 
     return jax.tree.map(spoil, tree)
 
 
-def with_implicit_gradient(step: Callable[[Any], Any], carry: Any, start: Any = None) -> Any:
+def with_implicit_gradient(
+    step: Callable[[Any], Any], carry: PyTree, start: PyTree = None
+) -> PyTree:
     """`carry`, with the derivatives of the fixed point of `step` and not those of its passes.
 
     If the loop's `start` is given, they are NaN unless the fixed point is near.
@@ -49,8 +53,12 @@ def with_implicit_gradient(step: Callable[[Any], Any], carry: Any, start: Any = 
 
 
 def _solve(
-    step: Callable[[Any], Any], data: list[Any], skeleton: Skeleton, active: list[int], start: Any
-) -> Any:
+    step: Callable[[Any], Any],
+    data: list[Any],
+    skeleton: Skeleton,
+    active: list[int],
+    start: PyTree,
+) -> PyTree:
     """The carry, with the fixed point's derivatives in its `active` leaves.
 
     With A = I - d step / dx held constant, x + A⁻¹ (step(x) - x) has the fixed point's derivatives
@@ -81,15 +89,15 @@ def _solve(
     return to_carry(point)
 
 
-def _perturbed(step: Callable[[Any], Any], carry: Any) -> list[int]:
+def _perturbed(step: Callable[[Any], Any], carry: PyTree) -> list[int]:
     """The data leaves that depend on what is being differentiated, now or after more passes."""
-    found: set[int] = set()
+    perturbed: set[int] = set()
     while True:
         leaves = enumerate(split(carry)[0])
         traced = {i for i, x in leaves if isinstance(x, jax.core.Tracer) and is_inexact(x)}
-        if traced <= found:
-            return sorted(found)
-        found |= traced
+        if traced <= perturbed:
+            return sorted(perturbed)
+        perturbed |= traced
         carry = step(carry)
 
 

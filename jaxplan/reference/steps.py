@@ -5,7 +5,7 @@ import inspect
 import uuid
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxplan.core import requests
 from jaxplan.core.errors import JaxplanError
@@ -13,14 +13,23 @@ from jaxplan.core.host import to_host
 from jaxplan.core.reducers import check_reductions, reduce
 from jaxplan.core.requests import Child, Effect, Request, Spawn, Suspend
 from jaxplan.core.threads.waiting import start
+from jaxplan.core.values import PyTree
 from jaxplan.graph.nodes import Step
 from jaxplan.graph.semantics.operations import blame
 
-Admit = Callable[[Child, int, int, int], tuple[tuple[str, ...], Callable[[], dict[str, Any]]]]
-"""From a child, its turn, index and ordinal: the names of its outputs, and what computes them."""
+
+class Admitted(NamedTuple):
+    """A child whose inputs have been checked."""
+
+    outputs: tuple[str, ...]
+    run: Callable[[], dict[str, PyTree]]
 
 
-def run_step(node: Step, args: Any, admit: Admit) -> Any:
+Admit = Callable[[Child, int, int, int], Admitted]
+"""Checks a child, given the step's turn, the request's index in it, and the child's ordinal."""
+
+
+def run_step(node: Step, args: Any, admit: Admit) -> PyTree:
     """What the step returns. Timeouts do not apply, so that a breakpoint cannot set one off."""
     with blame(node.id, "its step"):
         started = node.fn(*to_host(args))
@@ -73,14 +82,14 @@ def as_effect() -> Iterator[None]:
 
 
 def completed(result: Any) -> Any:
-    """`result`, awaited if need be. That takes a thread, in case this one has a running loop."""
+    """`result`, awaited if need be. That takes a thread, in case this one runs an event loop."""
     if not inspect.isawaitable(result):
         return result
 
     async def wait() -> Any:
         return await result
 
-    return start(lambda: asyncio.run(wait())).result()  # This thread may be running a loop.
+    return start(lambda: asyncio.run(wait())).result()
 
 
 def _perform(effect: Effect) -> Any:
@@ -96,11 +105,11 @@ def _perform(effect: Effect) -> Any:
 
 def _spawn(node: str, spawn: Spawn, admit: Admit, turn: int, index: int) -> Any:
     admitted = [admit(child, turn, index, ordinal) for ordinal, child in enumerate(spawn.children)]
-    check_reductions(node, spawn, [names for names, _ in admitted])
+    check_reductions(node, spawn, [child.outputs for child in admitted])
     outputs = []
-    for ordinal, (_, run) in enumerate(admitted):
+    for ordinal, child in enumerate(admitted):
         try:
-            outputs.append(to_host(run()))
+            outputs.append(to_host(child.run()))
         except JaxplanError as error:
             raise requests.child_failed(node, ordinal, error) from error
     return reduce(node, spawn, outputs)

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxplan.core.host import keep_wide
-from jaxplan.core.values import narrow_wide, normalise, split
+from jaxplan.core.values import PyTree, narrow_wide, normalise, split
 from jaxplan.graph.nodes import Body, Stream
 from jaxplan.graph.results import StreamResult
 from jaxplan.graph.semantics import rules
 from jaxplan.graph.semantics.sources import is_host_stage
-from jaxplan.reference.carry import reconcile
+from jaxplan.reference.values import reconcile, zeros
 
 RunBody = Callable[[Body, Any, Any], list[Any]]
 
 
-def cut(node: Stream, rows: Any) -> list[Any]:
+def cut(node: Stream, rows: PyTree) -> list[Any]:
     """`rows` in chunks. No rows give one chunk that has none."""
     count = rules.row_count(node.id, rows, "source")
     data, skeleton = split(rows)
@@ -54,8 +54,8 @@ def stream(
         )
         for i in stages:
             call: Any = node.stage(i)
-            states[i] = reconcile(call, states[i], _zeros(typed[i], lambda s: s), False)[0]
-        return states, _zeros(out, lambda shape: (0, *shape[1:]))
+            states[i] = reconcile(call, states[i], zeros(typed[i]), False)[0]
+        return states, zeros(out, lambda shape: (0, *shape[1:]))
 
     rows: Any = None
     is_typed = is_pure and bool(chunks)
@@ -74,10 +74,3 @@ def stream(
                 outs.append(out)
             rows = rules.join(node, outs)
     return StreamResult(rows if node.kinds else rules.join(node, chunks), node.evolving(states))
-
-
-def _zeros(types: Any, reshape: Callable[[Any], Any]) -> Any:
-    def zeros(t: Any) -> Any:
-        return jnp.zeros(reshape(t.shape), t.dtype) if isinstance(t, jax.ShapeDtypeStruct) else t
-
-    return jax.tree.map(zeros, types)

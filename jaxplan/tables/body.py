@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from jaxplan.core.errors import ConfigError
 from jaxplan.tables.cells import (
-    is_fault,
+    is_failed_reading,
     is_missing,
     is_number,
-    is_numeric,
-    is_stamp,
+    is_timestamp,
     is_unit,
     is_value,
+    looks_numeric,
 )
 from jaxplan.tables.layout import Layout
 from jaxplan.tables.names import are_numbered_names, splittings
@@ -50,16 +50,16 @@ class Body:
     def data(self) -> list[Row]:
         """The rows that must be numbers. Text that cannot be told from a row is among them."""
         rows = [self._uncommented(row) for row in self._rows]
-        solid = [i for i, row in enumerate(rows) if self._is_solid(row)]
-        first, end = (solid[0], solid[-1] + 1) if solid else (len(rows), len(rows))
+        sure = [i for i, row in enumerate(rows) if self._is_surely_data(row)]
+        first, end = (sure[0], sure[-1] + 1) if sure else (len(rows), len(rows))
         head = list(self._head(rows[:first]))
         skipped = {tuple(row.cells) for row in rows[:first] if row not in head}
-        middle = self._middle(rows[first:end], {rows[i].line for i in solid}, skipped)
+        middle = self._middle(rows[first:end], {rows[i].line for i in sure}, skipped)
         data = [*head, *middle, *self._footer(rows[end:], skipped)]
         self._check_totals(data)
         return data
 
-    def _is_solid(self, row: Row) -> bool:
+    def _is_surely_data(self, row: Row) -> bool:
         """Whether the row is data beyond doubt."""
         if row.is_comment or not row.cells:
             return False
@@ -77,10 +77,10 @@ class Body:
             return row
         first, rest = row.cells[0], COMMENT.sub("", row.cells[0], count=1)
         others = [row.cell(i) for i in self.numeric if i]
-        if not all(is_value(cell) or is_fault(cell) for cell in others):
+        if not all(is_value(cell) or is_failed_reading(cell) for cell in others):
             return row
         is_quoted = row.text.lstrip().startswith(f'"{first}"') and any(map(is_number, others))
-        if is_quoted or (is_fault(first) and (any(others) or self._width == 1)):
+        if is_quoted or (is_failed_reading(first) and (any(others) or self._width == 1)):
             return row._replace(is_comment=False)
         if not row.may_be_label or not (any(others) or self._width == 1):
             return row
@@ -118,13 +118,13 @@ class Body:
     def _may_be_data(self, row: Row) -> bool:
         if row.is_setting and not row.looks_like_data(self._width, self._layout.separator):
             return False
-        if any(is_numeric(cell) or is_stamp(cell) for cell in row.cells):
+        if any(looks_numeric(cell) or is_timestamp(cell) for cell in row.cells):
             # `1` is the unit of a ratio.
             units = sum(map(is_unit, row.cells))
-            others = [cell for cell in row.cells if is_numeric(cell) or is_stamp(cell)]
+            others = [cell for cell in row.cells if looks_numeric(cell) or is_timestamp(cell)]
             return not units or any(cell not in ("1", "[1]", "(1)") for cell in others)
         cells = [row.cell(i) for i in self.numeric]
-        is_lost = all(is_missing(cell) or is_fault(cell) for cell in cells)
+        is_lost = all(is_missing(cell) or is_failed_reading(cell) for cell in cells)
         return is_lost and (row.size >= self._width or not self._has_labels)
 
     def _fills_a_row(self, row: Row) -> bool:
@@ -147,14 +147,14 @@ class Body:
         return self._width == 1 or (self._keeps_gaps and row.size >= self._width)
 
     def _middle(
-        self, rows: Sequence[Row], solid: set[int], skipped: set[tuple[str, ...]]
+        self, rows: Sequence[Row], sure: set[int], skipped: set[tuple[str, ...]]
     ) -> Iterator[Row]:
         """Among the data, all but comments, banners and the headers of joined files."""
         spaced = self._is_spaced()
         for index, row in enumerate(rows):
             if self._is_header(row):
                 continue
-            if row.line in solid:
+            if row.line in sure:
                 yield row
             elif row.is_comment:
                 self._check_order(row)
@@ -183,7 +183,7 @@ class Body:
         for row in rows:
             is_closed |= row.is_section
             if is_closed:
-                if len(row.cells) == self._width and is_numeric(row.cells[0]):
+                if len(row.cells) == self._width and looks_numeric(row.cells[0]):
                     yield row
             elif not row.cells:
                 is_apart = True
@@ -204,7 +204,7 @@ class Body:
                 yield row
             elif row.is_setting or is_apart:
                 continue
-            elif self._has_labels or any(map(is_fault, row.cells)):
+            elif self._has_labels or any(map(is_failed_reading, row.cells)):
                 yield row  # It may be a row that was cut short.
 
     def _check_totals(self, data: Sequence[Row]) -> None:

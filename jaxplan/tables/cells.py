@@ -29,7 +29,7 @@ _MISSING = re.compile(
     """,
     re.VERBOSE,
 )
-_FAULT = re.compile(
+_FAILED_READING = re.compile(
     r"""\W*( err(or)?\d* | (over|under)\ ?(flow|load|range)? | ovl?d? | ovf?l | o\.?l
     | fail(ed|ure)? | fault | invalid | missing | undefined | time\ ?out | offline | bad
     | saturated | no\ ?data | n\.?d | bdl | bl?o?q | l?lo[dq] | true | false )\W*
@@ -45,7 +45,7 @@ _NAME_WITH_DIGITS = re.compile(
     r"\(?(\d+[ _-]?[^\W\d_]{2} | \d+[A-Zθ]\b | 1/[^\W\d] | 10[\^⁻⁰¹²³⁴-⁹])", re.VERBOSE
 )
 """Such as `2theta`, `400 nm`, `13C`, `1/s` and `10^3 cells`."""
-_STAMP = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{2,4}(\b|T)|\d{1,2}:\d\d")
+_TIMESTAMP = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{2,4}(\b|T)|\d{1,2}:\d\d")
 _UNIT = re.compile(
     r"""\(.*\) | \[.*\] | <(dbl|int|chr|fct)> | .*[%‰°º℃^²³Ωµμ].* | \S+/\S+ | \w+-[123]
     | [fpnumcdhkMGT]?( [msgAKNJWCVFSTHLlMB] | mol | cd | Hz | Pa | eV | bar | rad | [Oo]hms? | Wh
@@ -80,22 +80,24 @@ def is_value(cell: str) -> bool:
     return is_number(cell) or is_missing(cell)
 
 
-def is_fault(cell: str) -> bool:
+def is_failed_reading(cell: str) -> bool:
     """Whether the cell is what an instrument writes in place of a reading, such as `OVERLOAD`."""
-    return _FAULT.fullmatch(cell) is not None
+    return _FAILED_READING.fullmatch(cell) is not None
 
 
-def is_stamp(cell: str) -> bool:
+def is_timestamp(cell: str) -> bool:
     """Whether the cell starts with a date or a time of day."""
-    return _STAMP.match(cell) is not None
+    return _TIMESTAMP.match(cell) is not None
 
 
-def is_numeric(cell: str) -> bool:
+def looks_numeric(cell: str) -> bool:
     """Whether the cell is a number, or was meant as one: `<0.5`, `12%` or `1.O`."""
     if not _STARTS_AS_NUMBER.match(cell):
         return is_number(cell)
-    return is_number(cell) or not (_NAME_WITH_DIGITS.match(cell) or is_stamp(cell))
+    return is_number(cell) or not (_NAME_WITH_DIGITS.match(cell) or is_timestamp(cell))
 
 
 def is_unit(cell: str) -> bool:
-    return _UNIT.fullmatch(cell) is not None and not is_missing(cell) and not is_fault(cell)
+    return (
+        _UNIT.fullmatch(cell) is not None and not is_missing(cell) and not is_failed_reading(cell)
+    )

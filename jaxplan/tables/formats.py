@@ -34,39 +34,41 @@ def read_table(path: Path, options: Options) -> Table:
     """
     match path.suffix.lower():
         case ".npy":
-            _takes(path, options, ("columns", "missing"))
+            _check_keys(path, options, ("columns", "missing"))
             return _npy(path, options)
         case ".npz":
-            _takes(path, options, ("columns", "missing"))
+            _check_keys(path, options, ("columns", "missing"))
             with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
                 if options.columns:
                     return _named(path, archive, archive.files, options)
                 return Table(path, dict(archive))
         case ".parquet" | ".pq":
-            _takes(path, options, ("columns", "missing"))
+            _check_keys(path, options, ("columns", "missing"))
             return _parquet(path, options)
         case ".xlsx":
-            _takes(path, options, ("columns", "decimal", "header", "skip_rows", "missing", "sheet"))
+            _check_keys(
+                path, options, ("columns", "decimal", "header", "skip_rows", "missing", "sheet")
+            )
             text, options = _sheet(path, options), options.model_copy(update={"separator": "\t"})
         case ".gz":
             from pandas.io.common import get_handle
 
-            _takes(path, options, _TEXT_KEYS)
+            _check_keys(path, options, _TEXT_KEYS)
             with get_handle(path, "rb", compression="gzip", is_text=False) as opened:
                 text = decode(opened.handle.read(), path)
         case _:
-            _takes(path, options, _TEXT_KEYS)
+            _check_keys(path, options, _TEXT_KEYS)
             text = read_text(path)
     return Table(path, *read_matrix(path, text, options))
 
 
-def _takes(path: Path, options: Options, keys: Sequence[str]) -> None:
+def _check_keys(path: Path, options: Options, keys: Sequence[str]) -> None:
     for key in options.model_dump(exclude_defaults=True):
         if key not in keys:
             raise ConfigError(f"{path}: {key} means nothing for this kind of file.", "Remove it.")
 
 
-def _needs(path: Path, module: str, extra: str) -> None:
+def _check_installed(path: Path, module: str, extra: str) -> None:
     if find_spec(module) is None:
         raise ConfigError(f"{path}: reading it needs {module}.", f"Install jaxplan[{extra}].")
 
@@ -86,7 +88,7 @@ def _npy(path: Path, options: Options) -> Table:
 
 
 def _parquet(path: Path, options: Options) -> Table:
-    _needs(path, "pyarrow", "parquet")
+    _check_installed(path, "pyarrow", "parquet")
     from pyarrow import parquet
 
     table = parquet.read_table(path)
@@ -114,7 +116,7 @@ def _named(path: Path, table: Any, names: Sequence[str], options: Options) -> Ta
 
 def _sheet(path: Path, options: Options) -> str:
     """A workbook's sheet as text between tabs, with a line for each of its rows."""
-    _needs(path, "openpyxl", "xlsx")
+    _check_installed(path, "openpyxl", "xlsx")
     import pandas as pd
 
     sheets = pd.read_excel(

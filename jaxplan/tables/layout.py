@@ -7,12 +7,27 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxplan.core.errors import ConfigError
-from jaxplan.tables.cells import is_fault, is_number, is_numeric, is_stamp, is_unit, is_value
+from jaxplan.tables.cells import (
+    is_failed_reading,
+    is_number,
+    is_timestamp,
+    is_unit,
+    is_value,
+    looks_numeric,
+)
 from jaxplan.tables.columns import fold, matches
 from jaxplan.tables.names import are_numbered_names, counts_rows, fitting_names, splittings
 from jaxplan.tables.options import Options
-from jaxplan.tables.rows import Row, Source, split, usual_width, with_numbers
-from jaxplan.tables.separators import clean_rows, ranked_separators
+from jaxplan.tables.rows import (
+    SEPARATORS,
+    Row,
+    Source,
+    clean_rows,
+    ranked_separators,
+    split,
+    usual_width,
+    with_numbers,
+)
 
 _TOP = 2000
 """Names are looked for in this many lines, and the usual row among as many that hold numbers."""
@@ -21,6 +36,8 @@ _MAX_HEADERS = 20
 
 
 class Layout(NamedTuple):
+    """Where a text table starts, and how its lines split into named columns."""
+
     separator: str
     names: list[str]
     """One for each column. It is empty where the column has none."""
@@ -32,11 +49,12 @@ class Layout(NamedTuple):
 
 
 def find_layout(source: Source, options: Options) -> Layout:
+    """The layout by the `header` option, or else the wanted names, or else the rows of numbers."""
     if options.header:
         if options.header > len(source.lines):
             problem = f"header is {options.header}, but the last line is {len(source.lines)}"
             raise ConfigError(f"{source.path}: {problem}.", "Count lines from 1.")
-        layout = _under(source, options.header, options)[0]
+        layout = _under_header(source, options.header, options)[0]
         if not layout.header or not layout.header.cells:
             fix = "Count lines from 1, with the blank ones, or write header: false."
             raise source.error(options.header, f"header names line {options.header}, a blank", fix)
@@ -46,11 +64,11 @@ def find_layout(source: Source, options: Options) -> Layout:
     return layout
 
 
-def _found(names: Sequence[str], wanted: Sequence[str]) -> int:
+def _count_matches(names: Sequence[str], wanted: Sequence[str]) -> int:
     return sum(bool(matches(names, name)) for name in wanted)
 
 
-def _under(source: Source, line: int, options: Options) -> tuple[Layout, bool]:
+def _under_header(source: Source, line: int, options: Options) -> tuple[Layout, bool]:
     """The layout whose header is `line`, and whether its names fit the rows below."""
     ranked = [options.separator] if options.separator else ranked_separators(source, line + 1)
     if not options.names:  # Only a comma is in doubt, since it may be a decimal mark.
@@ -72,12 +90,11 @@ def _under(source: Source, line: int, options: Options) -> tuple[Layout, bool]:
         ):
             ways.append(([header.text.strip().lstrip("#% ")], True))
         if separator == " " and data and not options.names:
-            ways.append(
-                ([""] * usual_width(data), False)
-            )  # Names with spaces cannot be told apart.
+            # Names with spaces cannot be told apart.
+            ways.append(([""] * usual_width(data), False))
         ways += [(names, False) for names in splittings(header, separator)]
         for names, fits in ways:
-            if (rank := (_found(names, options.names), fits)) > best_rank:
+            if (rank := (_count_matches(names, options.names), fits)) > best_rank:
                 best, best_rank = Layout(separator, names, start, header, True), rank
         if best_rank == (len(options.names), True):
             break
@@ -90,7 +107,7 @@ def _by_names(source: Source, options: Options) -> Layout | None:
     wanted = options.names
     if not wanted or options.header is False:
         return None
-    folded, separators = [fold(name) for name in wanted], options.separator or "\t;|, "
+    folded, separators = [fold(name) for name in wanted], options.separator or SEPARATORS
     counts: dict[int, int] = {}
     below_numbers = False
     for line, text in enumerate(source.lines[:_TOP], 1):
@@ -101,7 +118,7 @@ def _by_names(source: Source, options: Options) -> Layout | None:
         if not (is_numbers and below_numbers) and any(map(fold(text).__contains__, folded)):
             rows = ((source.row(mark, line), mark) for mark in separators)
             ways = [[text.strip()], *(names for pair in rows for names in splittings(*pair))]
-            counts[line] = max(_found(names, wanted) for names in ways)
+            counts[line] = max(_count_matches(names, wanted) for names in ways)
             if list(counts.values()).count(len(wanted)) == _MAX_HEADERS:
                 break
         below_numbers |= is_numbers
@@ -120,7 +137,7 @@ def _by_names(source: Source, options: Options) -> Layout | None:
         return fits, sum(shape) / len(shape), not layout.header.is_comment, -distance
 
     lines = [line for line, count in counts.items() if count == most][:_MAX_HEADERS]
-    layouts = [_under(source, line, options) for line in lines]
+    layouts = [_under_header(source, line, options) for line in lines]
     best = max(layouts, key=rank)[0]
     # Of the same header in joined files, the first.
     text = source.lines[best.start - 2]
@@ -143,10 +160,13 @@ def _by_numbers(source: Source, options: Options) -> Layout:
 
 
 def _above_numbers(source: Source, separator: str, options: Options) -> Layout:
+    """Find the first row of numbers with this separator, and the header above it, if any."""
     numbers = with_numbers(source.rows(separator), _TOP)
     if not numbers:
         fix = "Check the file, or name its separator, as in separator: ':'."
-        row = next((row for row in source.rows(separator) if any(map(is_numeric, row.cells))), None)
+        row = next(
+            (row for row in source.rows(separator) if any(map(looks_numeric, row.cells))), None
+        )
         if row and not row.is_comment:
             problem = f"there is no table of numbers: row {row.line} holds {row.text[:60]!r}"
             raise source.error(row.line, problem, fix)
@@ -176,7 +196,7 @@ def _above_numbers(source: Source, separator: str, options: Options) -> Layout:
     if header is None:
         _check_first_row(source, first, anchor, data)
         if texts and not (texts[-1].is_setting or texts[-1].is_marker or texts[-1].has_number):
-            return _under_misfit(source, texts[-1], headless, data)
+            return _under_misfit_header(source, texts[-1], headless, data)
         return headless
     names = next(fitting_names(header, separator, data))
     return Layout(separator, names, header.line + 1 + header.text.count("\n"), header)
@@ -185,20 +205,20 @@ def _above_numbers(source: Source, separator: str, options: Options) -> Layout:
 def _is_row(texts: Sequence[Row], shape: tuple[bool, ...], separator: str) -> bool:
     """Whether the last of `texts` belongs to the rows below it, which have this shape."""
     row = texts[-1]
-    if any(map(is_numeric, row.cells)):
+    if any(map(looks_numeric, row.cells)):
         return row.looks_like_data(len(shape), separator)
     if all(map(is_value, row.cells)):
         return True
     # `error` may name a column. Under another name, it stands for a reading.
     is_lost = row.looks_like_data(len(shape), separator) and (len(texts) > 1 or len(shape) > 1)
     is_label = not shape[0] and row.size == len(shape) and all(row.shape[1:])
-    return is_lost or (is_label and (len(texts) > 1 or is_stamp(row.cells[0])))
+    return is_lost or (is_label and (len(texts) > 1 or is_timestamp(row.cells[0])))
 
 
 def _is_title(source: Source, texts: Sequence[Row], first: Row, shape: tuple[bool, ...]) -> bool:
     """Whether the last of `texts` is such as `Run 7`, with a blank line between it and `first`."""
     row, word = texts[-1], texts[-1].cells[0]
-    if not shape[0] or not word[:1].isalpha() or is_value(word) or is_fault(word):
+    if not shape[0] or not word[:1].isalpha() or is_value(word) or is_failed_reading(word):
         return False
     is_apart = not source.lines[first.line - 2].strip(" \t,;")
     is_spaced = not "".join(source.lines[first.line : first.line + 1]).strip()
@@ -210,7 +230,7 @@ def _header_among(texts: Sequence[Row], separator: str, data: Sequence[Row]) -> 
     """The nearest line with a name for each column, or the one above it if it gives units."""
     found = None
     for row in reversed(texts):
-        if any(map(is_numeric, row.cells)):
+        if any(map(looks_numeric, row.cells)):
             break
         names = next(fitting_names(row, separator, data), [])
         is_title = len(row.cells) == 1 < len(names) and row.size > 1  # A spreadsheet pads it.
@@ -226,7 +246,7 @@ def _header_among(texts: Sequence[Row], separator: str, data: Sequence[Row]) -> 
     return found
 
 
-def _under_misfit(source: Source, row: Row, headless: Layout, data: Sequence[Row]) -> Layout:
+def _under_misfit_header(source: Source, row: Row, headless: Layout, data: Sequence[Row]) -> Layout:
     """The layout under a line of text that has too few or too many cells to be the header."""
     separator, width = headless.separator, usual_width(data)
     if separator == " ":

@@ -22,7 +22,7 @@ def check_precision(tables: Iterable[Table]) -> None:
         for key, array in arrays.items():
             if array.dtype.kind != "f" or array.itemsize <= 4 or not array.size:
                 continue
-            for index, low, high, error in _spoilt(np.atleast_1d(array)):
+            for index, low, high, error in _lossy_columns(np.atleast_1d(array)):
                 label = f"column {index + 1}" if array.ndim == 2 else "the array"
                 label = table.labels[index] if table.labels else label
                 label += f" under {key!r}" if key else ""
@@ -31,7 +31,9 @@ def check_precision(tables: Iterable[Table]) -> None:
 
 def check_listed(values: np.ndarray, what: str) -> None:
     """`check_precision` for numbers that a config lists. `what` is their place and name."""
-    for _, low, high, error in _spoilt(values) if values.dtype == float and values.size else ():
+    for _, low, high, error in (
+        _lossy_columns(values) if values.dtype == float and values.size else ()
+    ):
         raise _refusal(what, low, high, error)
 
 
@@ -43,8 +45,8 @@ def _refusal(what: str, low: float, high: float, error: float) -> ConfigError:
     )
 
 
-def _spoilt(array: np.ndarray) -> Iterator[tuple[int, float, float, float]]:
-    """The index, bounds and largest error of each such column. Only a matrix has more than one."""
+def _lossy_columns(array: np.ndarray) -> Iterator[tuple[int, float, float, float]]:
+    """The index, bounds and largest error of each column that float32 would spoil."""
     width = array.shape[1] if array.ndim == 2 else 1
     low, high, last = np.full((3, width), np.nan)
     error, steps = np.zeros((2, width))

@@ -136,6 +136,7 @@ def _numbers(
     numeric: Sequence[int],
     options: Options,
 ) -> np.ndarray:
+    """The chosen cells as a matrix, once the decimal mark is known. Other text is refused."""
     cells = [row.cell(i) for row in rows for i in positions]
 
     def refuse(index: int, problem: str, fix: str) -> ConfigError:
@@ -170,11 +171,11 @@ def _numbers(
         else:
             problem = f"holds {cell[:40]!r}, which is not a number" if cell else "is empty"
             row, column = divmod(index, len(positions))
-            raise refuse(index, problem, _way_out(rows[row], cell, positions[column] in numeric))
+            raise refuse(index, problem, _remedy(rows[row], cell, positions[column] in numeric))
     return np.array(values, np.float64).reshape(len(rows), len(positions))
 
 
-def _way_out(row: Row, cell: str, column_has_numbers: bool) -> str:
+def _remedy(row: Row, cell: str, column_has_numbers: bool) -> str:
     """The keys that would settle a cell that is not a number."""
     skip = f"skip_rows: [{row.line}] to skip the row"
     if is_missing(cell):

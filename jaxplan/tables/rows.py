@@ -1,4 +1,4 @@
-"""Lines as rows of cells, and what a row is by the look of it."""
+"""Lines as rows of cells: which separator splits them, and what a row is by the look of it."""
 
 import csv
 import itertools
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxplan.core.errors import ConfigError
-from jaxplan.tables.cells import is_fault, is_missing, is_number, is_numeric, is_value
+from jaxplan.tables.cells import is_failed_reading, is_missing, is_number, is_value, looks_numeric
 
 COMMENT = re.compile(r'\s*"?(#|//|%|```)+')
 _GLUED = re.compile(r'\s*"?(#|%|//)\w')
@@ -21,16 +21,23 @@ _SECTION = re.compile(
 _BANNER = re.compile(r"[-=*<>~_+]{2,}\s*[^\W\d].*")
 _SETTING = re.compile(r"""["\s]*([!@]|[^\W\d][^,;\t|"]*?(=|:(?!\d\d)))""")
 _MAX_LINES_IN_CELL = 100
+SEPARATORS = "\t;|, "
+"""Of two that split the rows equally well, the earlier is less likely to be inside a cell."""
+_SAMPLE = 150
+"""About this many lines of a long file are enough to rank the separators."""
+_NUMBERS_RUN_TOGETHER = re.compile(r"[-+\d.,eE]+([\s;|]+[-+\d.,eE]+)+")
 
 
 class Row(NamedTuple):
+    """One line of a file, split into cells. A quoted cell may bring in the lines after it."""
+
     line: int
-    """From 1."""
+    """The number of its first line, from 1."""
     text: str
     cells: list[str]
-    """Without the empty cells at the end."""
+    """Its cells, without the empty ones at the end."""
     size: int
-    """How many cells there are with those. A blank line has none."""
+    """The number of cells, with the empty ones at the end. A blank line has none."""
     is_comment: bool = False
     has_open_quote: bool = False
 
@@ -48,6 +55,7 @@ class Row(NamedTuple):
 
     @property
     def shape(self) -> tuple[bool, ...]:
+        """For each cell, whether it is a number or a gap, and not text."""
         return tuple(map(is_value, self.cells))
 
     @property
@@ -80,14 +88,18 @@ class Row(NamedTuple):
             pattern.fullmatch(text) is not None
             and (len(self.cells) == 1 or not re.search(r"[\t,;|]", text))
             and 2 * sum(map(is_number, self.cells)) < len(self.cells)
-            and not any(map(is_fault, re.findall(r"\w+", text)))
+            and not any(map(is_failed_reading, re.findall(r"\w+", text)))
         )
 
     def looks_like_data(self, width: int, separator: str) -> bool:
         """Whether this could be a row, perhaps a damaged one, of a table with `width` columns."""
         filled = [cell for cell in self.cells if cell]
-        numeric = sum(map(is_numeric, filled))
-        lost = sum(is_missing(cell) or is_fault(cell) for cell in filled if not is_numeric(cell))
+        numeric = sum(map(looks_numeric, filled))
+        lost = sum(
+            is_missing(cell) or is_failed_reading(cell)
+            for cell in filled
+            if not looks_numeric(cell)
+        )
         if numeric + lost == len(filled) or self._has_loose_sign(width):
             return True
         if not numeric or self.is_marker:
@@ -95,7 +107,7 @@ class Row(NamedTuple):
         if self.is_setting:
             return numeric >= max(width, 2) and numeric == len(filled) - 1
         share = (numeric + lost) / len(filled)
-        if is_numeric(self.cells[0]):
+        if looks_numeric(self.cells[0]):
             return share >= 0.5 or len(self.cells) == width or all(self.shape[:width])
         if len(self.cells) == width:  # A sentence may have as many words by chance.
             return share >= 0.5 or separator != " "
@@ -104,7 +116,7 @@ class Row(NamedTuple):
     def _has_loose_sign(self, width: int) -> bool:
         """Whether this is a row of numbers with a sign that stands apart, as in `< 0.5`."""
         joined = re.sub(r"(?<!\S)([^\w\s])\s+", r"\1", self.text).split()
-        return len(joined) == width < len(self.cells) and all(map(is_numeric, joined))
+        return len(joined) == width < len(self.cells) and all(map(looks_numeric, joined))
 
 
 class Source(NamedTuple):
@@ -198,3 +210,46 @@ def with_numbers(rows: Iterator[Row] | Sequence[Row], count: int = 50) -> list[R
 def usual_width(rows: Sequence[Row]) -> int:
     """The most common number of cells. Of two as common, it is that of the later rows."""
     return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0] if rows else 0
+
+
+def ranked_separators(source: Source, start: int = 1) -> list[str]:
+    """The separators, with the one that makes most numbers of the lines from `start` first."""
+    lines = range(start, len(source.lines) + 1)
+    if len(lines) > 2 * _SAMPLE:
+        sample = [*lines[:: len(lines) // _SAMPLE], *lines[-_SAMPLE // 3 :]]
+    else:
+        sample = list(lines)
+    texts = [source.lines[line - 1] for line in sample if line not in source.skipped]
+    present = [mark for mark in SEPARATORS if mark == " " or any(mark in text for text in texts)]
+    present.sort(key=lambda mark: _score([split(text, mark) for text in texts], mark), reverse=True)
+    return present + [mark for mark in SEPARATORS if mark not in present]
+
+
+def _score(rows: Sequence[Row], separator: str) -> tuple[int, bool, int]:
+    """How well `separator` splits `rows`. More rows of numbers alone count first."""
+    rows = [row for row in rows if row.has_number and not _is_crammed(row, separator)]
+    clean = clean_rows(rows)
+    judged = clean or rows
+    splits = sum(len(row.cells) - row.cells.count("") > 1 for row in judged)
+    # Without a space inside, a number between empty cells is in a column, and is not indented.
+    has_gaps = all(row.size > 1 and " " not in "".join(row.cells) for row in judged)
+    is_used = separator == " " or (len(judged) > 0 and (2 * splits >= len(judged) or has_gaps))
+    is_used |= splits > 0 and any(row.size > 1 and not row.text[0].isspace() for row in judged)
+    return len(clean), is_used, len(judged)
+
+
+def _is_crammed(row: Row, separator: str) -> bool:
+    """Whether a cell holds several numbers. Between commas, `5 200` is part of `1,5 200,5`."""
+    return any(
+        _NUMBERS_RUN_TOGETHER.fullmatch(cell)
+        and (not is_number(cell) or (separator == "," and " " in cell and '"' not in row.text))
+        for cell in row.cells
+    )
+
+
+def clean_rows(rows: Sequence[Row]) -> list[Row]:
+    """Those of `rows` that hold only numbers, unless that is one line above rows with labels."""
+    clean = [row for row in rows if row.is_clean]
+    if len(clean) == 1 and sum(row.line > clean[0].line for row in rows) > 1:
+        return []
+    return clean

@@ -1,4 +1,8 @@
-"""Solvers and statistics as graph builders. Each adds loops or a stream, and returns refs."""
+"""Solvers and statistics, written on jaxplan's public API.
+
+Each function takes a graph, adds loops or a stream to it, and returns a record of refs. So solvers
+nest, differentiate and run on lanes like any other loop. Their values may be refs or literals.
+"""
 
 from jaxplan_kernels.hmc import Chain, hamiltonian_monte_carlo
 from jaxplan_kernels.least_squares import LeastSquaresFit, levenberg_marquardt

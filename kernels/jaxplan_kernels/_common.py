@@ -1,8 +1,8 @@
-"""What the builders share."""
+"""Types, checks and small JAX functions that the solvers share."""
 
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import equinox as eqx
 import jax
@@ -14,18 +14,20 @@ from jax.flatten_util import ravel_pytree
 import jaxplan as jp
 
 OnCap = Literal["warn", "raise", "ignore", "nan"] | None
+PyTree: TypeAlias = Any
+"""Nested containers of arrays, or of refs while a graph is built."""
 
 
-def inexact(tree: Any) -> Any:
+def inexact(tree: PyTree) -> PyTree:
     """`tree` with strongly typed floating-point leaves, so that a carry keeps its type."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, float)), tree)
 
 
-def select(flag: jax.Array, chosen: Any, otherwise: Any) -> Any:
+def select(flag: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
 
 
-def ravel(tree: Any) -> jax.Array:
+def ravel(tree: PyTree) -> jax.Array:
     vector = ravel_pytree(inexact(tree))[0]
     if jnp.iscomplexobj(vector) or not vector.size:
         raise ValueError(
@@ -34,11 +36,13 @@ def ravel(tree: Any) -> jax.Array:
     return vector
 
 
-def unravel(flat: jax.Array, like: Any) -> Any:
+def unravel(flat: jax.Array, like: PyTree) -> PyTree:
     return ravel_pytree(inexact(like))[1](flat)
 
 
-def linearise(g: jp.Graph, residuals: Callable[[Any], Any], flat: jp.Ref, like: Any) -> Any:
+def linearise(
+    g: jp.Graph, residuals: Callable[[PyTree], PyTree], flat: jp.Ref, like: PyTree
+) -> Any:
     """The Jacobian and the vector of `residuals`, at the pytree that `flat` stands for.
 
     The point is only a trial, so a loop in `residuals` that ends unfinished gives NaN.
@@ -80,12 +84,12 @@ def verdict(*, nan: Any = False, capped: Any = False) -> jax.Array:
     return codes.astype(jnp.int32)
 
 
-def frozen(tree: Any) -> Any:
+def frozen(tree: PyTree) -> PyTree:
     """`tree` with no derivative. Its leaves need not be arrays."""
     return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_inexact_array(x) else x, tree)
 
 
-def masked(flag: jax.Array, tree: Any) -> Any:
+def masked(flag: jax.Array, tree: PyTree) -> PyTree:
     """`tree`, with its derivative only where `flag` holds. Its leaves need not be arrays."""
 
     def mask(x: Any) -> Any:
@@ -107,7 +111,7 @@ def _masked_jvp(primals: Any, tangents: Any) -> Any:
 
 
 @jax.custom_jvp
-def with_derivative(value: Any, source: Any) -> Any:
+def with_derivative(value: PyTree, source: PyTree) -> PyTree:
     """`value`, with the derivative of `source`.
 
     A loop with `gradient="implicit"` differentiates one pass from its final carry. A solver whose

@@ -14,7 +14,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jaxplan_kernels._common import frozen, positive, scattered, select
+from jaxplan_kernels._common import PyTree, frozen, positive, scattered, select
 
 # The share of its size that an element keeps per step, so that it can pass through 0.
 _MEMORY = 0.9
@@ -35,7 +35,7 @@ class Probe(NamedTuple):
     extent: Any  # The recent size of each element.
 
 
-def direction(y0: Any, parameters: Any) -> Direction:
+def direction(y0: PyTree, parameters: PyTree) -> Direction:
     leaves, structure = jax.tree.flatten(frozen(y0))
     moves = []
     for seed, x in enumerate(leaves + _floats(frozen(parameters))):
@@ -49,7 +49,7 @@ def start(direction: Direction) -> Probe:
     return Probe(y, jax.tree.map(jnp.zeros_like, y), jax.tree.map(abs, y))
 
 
-def moved(probe: Probe, y: Any, slope: Any) -> Probe:
+def moved(probe: Probe, y: PyTree, slope: PyTree) -> Probe:
     return Probe(
         y, slope, jax.tree.map(lambda e, y: jnp.maximum(_MEMORY * e, abs(y)), probe.extent, y)
     )
@@ -61,7 +61,7 @@ def finite(probe: Probe, direction: Direction) -> Probe:
     return select(is_finite, probe, start(direction))
 
 
-def weights(probe: Probe, direction: Direction, y: Any, rtol: Any, atol: Any) -> Any:
+def weights(probe: Probe, direction: Direction, y: PyTree, rtol: Any, atol: Any) -> PyTree:
     """One over the tolerance of each element."""
     sizes = [abs(x).max(initial=0) for x in jax.tree.leaves((y, direction.y))]
     # The probe has no units, so `atol` counts as a share of the solution's size.
@@ -76,7 +76,7 @@ def weights(probe: Probe, direction: Direction, y: Any, rtol: Any, atol: Any) ->
     return jax.tree.map(weight, probe.extent, direction.y, y)
 
 
-def nudged(probe: Probe, weights: Any) -> Probe:
+def nudged(probe: Probe, weights: PyTree) -> Probe:
     """`probe`, moved by less than its tolerance, so that it never comes to rest itself."""
     leaves, structure = jax.tree.flatten(probe.y)
     moved = [
@@ -86,7 +86,7 @@ def nudged(probe: Probe, weights: Any) -> Probe:
     return probe._replace(y=jax.tree.unflatten(structure, moved))
 
 
-def norm(value: Any, weights: Any) -> jax.Array:
+def norm(value: PyTree, weights: PyTree) -> jax.Array:
     """The root mean square of `value`, in tolerances; 0 if it is not finite."""
     squares = jax.tree.map(lambda x, weight: jnp.sum((abs(x) * weight) ** 2), value, weights)
     total = sum(jax.tree.leaves(squares))
@@ -94,13 +94,16 @@ def norm(value: Any, weights: Any) -> jax.Array:
     return jnp.where(jnp.isfinite(total), jnp.sqrt(total / max(count, 1)), 0)
 
 
-def stiffness(apart: Any, slopes_apart: Any, weights: Any) -> jax.Array:
+def stiffness(apart: PyTree, slopes_apart: PyTree, weights: PyTree) -> jax.Array:
     """The field's fastest rate, from two values of the probe at one time, and their slopes."""
     return norm(slopes_apart, weights) / (norm(apart, weights) + _UNSEEN)
 
 
 def extend(
-    field: Callable[[jax.Array, Any, Any], Any], parameters: Any, direction: Direction, t: jax.Array
+    field: Callable[[jax.Array, PyTree, PyTree], PyTree],
+    parameters: PyTree,
+    direction: Direction,
+    t: jax.Array,
 ) -> Callable[[jax.Array, Any], Any]:
     """`field(t, y, parameters)`, as the field of a solution and its probe, at times like `t`."""
     leaves, structure = jax.tree.flatten(parameters)
@@ -129,7 +132,7 @@ def extend(
     return lambda t, pair: by(push, t, *pair)
 
 
-def _floats(tree: Any) -> list[jax.Array]:
+def _floats(tree: PyTree) -> list[jax.Array]:
     return [jnp.asarray(x) for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x)]
 
 

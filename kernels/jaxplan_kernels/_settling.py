@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxplan_kernels._common import frozen, positive
+from jaxplan_kernels._common import PyTree, frozen, positive
 
 _SHORTEST = 4  # A window is this long, or a quarter of the passes before it.
 # A slow drift shows only once the faster parts of a step have died away, so steps must fall this
@@ -34,7 +34,7 @@ class Window(NamedTuple):
     age: jax.Array
 
 
-def start(x: Any) -> Window:
+def start(x: PyTree) -> Window:
     def track(x: jax.Array) -> _Track:
         zeros = jnp.zeros_like(x.real)
         return _Track(x, zeros, zeros, zeros, jnp.zeros_like(x), abs(x))
@@ -42,7 +42,9 @@ def start(x: Any) -> Window:
     return Window(list(map(track, jax.tree.leaves(frozen(x)))), jnp.int32(0), jnp.int32(0))
 
 
-def watch(window: Window, old: Any, new: Any, rtol: Any, atol: Any) -> tuple[Window, jax.Array]:
+def watch(
+    window: Window, old: PyTree, new: PyTree, rtol: Any, atol: Any
+) -> tuple[Window, jax.Array]:
     """The window after a step from `old` to `new`, and whether `new` is within the tolerance."""
     old, new, rtol, atol = frozen((old, new, rtol, atol))
     pairs = jax.tree.leaves(jax.tree.map(_Step, old, new), lambda x: isinstance(x, _Step))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxplan as jp
-from jaxplan_kernels._common import check_counts, product, ravel, select, unravel
+from jaxplan_kernels._common import PyTree, check_counts, product, ravel, select, unravel
 
 _DIVERGENCE = 1000.0  # An error in energy beyond this ends a trajectory.
 # Dual averaging, with the constants of Hoffman and Gelman (2014).
@@ -19,7 +19,7 @@ _GAMMA, _DELAY, _DECAY = 0.05, 10.0, 0.75
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """What a sampler gives, as refs. The warm-up is left out."""
+    """The refs that `hamiltonian_monte_carlo` returns. The warm-up is left out of them."""
 
     draws: jp.Ref
     """Structured like the start, with a row for each draw. NaN if the start had no density."""
@@ -28,6 +28,7 @@ class Chain:
     divergences: jp.Ref
     """How many trajectories blew up, or left the density's support."""
     step_size: jp.Ref
+    """The size of the leapfrog steps that made the draws."""
 
 
 class _Point(NamedTuple):
@@ -76,8 +77,8 @@ class _Phase(NamedTuple):
 
 def hamiltonian_monte_carlo(
     g: jp.Graph,
-    log_density: Callable[[Any], Any],
-    x0: Any,
+    log_density: Callable[[PyTree], PyTree],
+    x0: PyTree,
     *,
     draws: int = 1000,
     warmup: int = 1000,
@@ -89,18 +90,37 @@ def hamiltonian_monte_carlo(
     save_every: int | None = None,
     id: str | None = None,
 ) -> Chain:
-    """Draw one chain from `exp(log_density(x))`. For several, use `g.map` or seeds.
+    """Draw one chain from the density `exp(log_density(x))`, by Hamiltonian Monte Carlo.
+
+    For several chains, use `Graph.map` or a sweep's seeds. There is no U-turn rule: for NUTS, use
+    BlackJAX. Do not differentiate the draws, since a derivative cannot see the decision to accept.
 
     Args:
-        log_density: builds a subgraph, loops included, from a ref like `x0` to a scalar. NaN and
-            minus infinity mark points outside the support, as does a loop that ends unfinished.
-        x0: a pytree of real arrays.
-        dense: adapt to the whole covariance, and not only to the variances.
-        step_size: where its tuning starts; with no warm-up, the size that is used.
+        g: the graph to add the sampler to.
+        log_density: a function over refs, from a value like `x0` to a scalar. It may hold loops and
+            solvers, and is differentiated in reverse mode. NaN, minus infinity and a loop that ends
+            unfinished mark points outside the support.
+        x0: the start, as a pytree of real arrays.
+        draws: the number of draws to keep.
+        warmup: the number of passes before those. They tune the step size by the dual averaging of
+            Hoffman and Gelman (2014) and, if there are 40 or more, the metric in doubling windows.
+        dense: whether the metric is the whole covariance, or only the variances.
+        step_size: where tuning starts. With no warm-up, it is the size that is used.
         length: each trajectory lasts a uniformly random time up to this, in units where the draws
             have unit variance. With π, draws from a Gaussian are uncorrelated.
+        target_acceptance: what tuning aims for. The final size is usually accepted more often.
         max_steps: the most leapfrog steps in a trajectory.
-        save_every, id: as in `g.loop`, for the loop over draws.
+        save_every, id: as in `Graph.loop`, for the loop over draws.
+
+    Returns:
+        A `Chain`.
+
+    Example:
+        >>> from jaxplan_kernels import hamiltonian_monte_carlo
+        >>> g = jp.Graph("normal")
+        >>> g.output(x=hamiltonian_monte_carlo(g, lambda x: -((x - 5) ** 2) / 2, 0.0).draws)
+        >>> round(float(jp.compile(g)()["x"].mean()))
+        5
     """
     check_counts(id or "hamiltonian_monte_carlo", 1, draws=draws, max_steps=max_steps)
     check_counts(id or "hamiltonian_monte_carlo", 0, warmup=warmup)
@@ -131,7 +151,7 @@ def hamiltonian_monte_carlo(
 
 
 def _schedule(warmup: int, draws: int) -> _Phase:
-    """Doubling windows for the metric, between stretches that tune the step size alone."""
+    """A warm-up like Stan's: doubling windows for the metric, between spells for the step size."""
     index = np.arange(-1, warmup + draws)
     first, last = min(75, warmup * 15 // 100), warmup - max(warmup // 10, min(50, warmup // 4))
     ends, end, width = [last], first, 25
@@ -144,7 +164,7 @@ def _schedule(warmup: int, draws: int) -> _Phase:
     return _Phase(index < 0, tunes, collects, closes, tunes & (index == warmup - 1))
 
 
-def _start_chain(x0: Any, step_size: Any, dense: bool) -> _State:
+def _start_chain(x0: PyTree, step_size: Any, dense: bool) -> _State:
     x = ravel(x0)
     zeros, zero = jnp.zeros_like(x), jnp.zeros((), x.dtype)
     metric = jnp.diag(zeros + 1) if dense else zeros + 1
@@ -170,6 +190,7 @@ def _launch(
 
 
 def _drift(state: _State, path: _Path) -> jax.Array:
+    """The position after a leapfrog step, where the density is evaluated next."""
     momentum = path.momentum + _half_kick(state, path.point)
     return path.point.x + state.tuning.size * _times(state.metric, momentum)
 
@@ -177,6 +198,7 @@ def _drift(state: _State, path: _Path) -> jax.Array:
 def _kick(
     state: _State, path: _Path, x: jax.Array, value: jax.Array, slope: jax.Array
 ) -> tuple[_Path, jax.Array]:
+    """Finish a leapfrog step with the slope at `x`, and say whether the trajectory ends there."""
     point = _Point(x, value.astype(x.dtype), slope)
     momentum = path.momentum + _half_kick(state, path.point) + _half_kick(state, point)
     kinetic = jnp.sum(momentum**2 - path.momentum**2) / 2
@@ -201,6 +223,7 @@ def _land(
 
 
 def _adapt(state: _State, phase: _Phase, acceptance: jax.Array, target: Any) -> _State:
+    """Tune the step size, and add the draw to the window's moments by Welford's update."""
     tuning = select(phase.tunes, _tune(state.tuning, target - acceptance), state.tuning)
     tuning = select(phase.closes | phase.settles, _start_tuning(jnp.exp(tuning.average)), tuning)
 
@@ -215,6 +238,7 @@ def _adapt(state: _State, phase: _Phase, acceptance: jax.Array, target: Any) -> 
 
 
 def _tune(tuning: _Tuning, miss: jax.Array) -> _Tuning:
+    """One step of dual averaging: section 3.2.1 of Hoffman and Gelman (2014)."""
     passes = tuning.passes + 1
     shortfall = tuning.shortfall + (miss.astype(passes.dtype) - tuning.shortfall) / (
         passes + _DELAY
@@ -236,7 +260,7 @@ def _fit_metric(window: _Window, old: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(root).all(), root, old)
 
 
-def _summarise_chain(history: dict[str, jax.Array], x0: Any, draws: int) -> Any:
+def _summarise_chain(history: dict[str, jax.Array], x0: PyTree, draws: int) -> Any:
     kept = jax.tree.map(lambda rows: rows[-draws:], history)
     return (
         jax.vmap(unravel, (0, None))(kept["x"], x0),

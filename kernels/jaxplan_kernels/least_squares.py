@@ -12,6 +12,7 @@ import jaxplan as jp
 from jaxplan_kernels import _marquardt
 from jaxplan_kernels._common import (
     OnCap,
+    PyTree,
     check_tolerances,
     frozen,
     linearise,
@@ -26,12 +27,12 @@ from jaxplan_kernels._common import (
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class LeastSquaresFit:
-    """What a least-squares solver gives, as refs."""
+    """The refs that `levenberg_marquardt` returns."""
 
     x: jp.Ref
     """The best point found, with the structure of the start."""
     loss: jp.Ref
-    """The sum of squared residuals at `x`. It is infinite if the start could not be evaluated."""
+    """The sum of squared residuals at `x`, not halved. A start that is not finite gives inf."""
     status: jp.Ref
     """`DONE`, `CAPPED`, or `NAN` if the start, or the way down from `x`, is not finite."""
     iterations: jp.Ref
@@ -40,8 +41,8 @@ class LeastSquaresFit:
 
 def levenberg_marquardt(
     g: jp.Graph,
-    residuals: Callable[[Any], Any],
-    x0: Any,
+    residuals: Callable[[PyTree], PyTree],
+    x0: PyTree,
     *,
     rtol: float | jp.Ref | None = None,
     max_iterations: int = 10_000,
@@ -49,19 +50,45 @@ def levenberg_marquardt(
     save_every: int | None = None,
     id: str | None = None,
 ) -> LeastSquaresFit:
-    """Minimise the sum of squares of `residuals(x)`, starting at `x0`.
+    """Minimise the sum of squares of `residuals(x)`, by the Levenberg-Marquardt method.
 
+    Damping is scaled by the Jacobian's columns, as in Moré (1978), so the parameters' units do not
+    matter. Steps come from a dense QR factorisation, which suits up to a few hundred parameters.
     A point where the residuals or their Jacobian are not finite, or where a loop in `residuals`
-    ends unfinished, is a rejected step. Derivatives are those of the optimum, by the implicit
-    function theorem. A fit that is not `DONE` raises `LoopError`, unless its `status` is used.
+    ends unfinished, is a rejected step. Near a minimum, rounding hides the fall of the loss long
+    before it hides the slope, so steps are then judged by their slopes.
+
+    Damped steps go on until the undamped step is within `rtol`, or is less than the residuals'
+    rounding can show, or until they stop helping. Each parameter that still has a slope is then
+    tried alone. `DONE` means that none of those steps helps, which may be at a local minimum or on
+    a plateau.
+
+    The derivatives of `x` and `loss` are those of the optimum, by the implicit function theorem
+    with the full Hessian. A parameter that has no effect on the residuals has a derivative of zero.
 
     Args:
-        residuals: builds a subgraph, loops included, from a ref like `x0` to a pytree of arrays.
-            It is built once, and differentiated in forward mode.
-        x0: a pytree of real arrays.
-        rtol: stop once no step helps that changes a parameter by more than this fraction of
-            itself. The default is the precision's epsilon to the power 2/3.
-        max_iterations, on_cap, save_every, id: as in `g.loop`.
+        g: the graph to add the solver to.
+        residuals: a function over refs, from a value like `x0` to a pytree of arrays. It may hold
+            loops and solvers. It is built once, and differentiated in forward mode.
+        x0: the start, as a pytree of real arrays.
+        rtol: the change in a parameter, as a fraction of itself, that is too small to go on for.
+            The default is the precision's epsilon to the power 2/3, which is 4e-11 in float64.
+        max_iterations, on_cap, save_every, id: as in `Graph.loop`.
+
+    Returns:
+        A `LeastSquaresFit`.
+
+    Raises:
+        LoopError: when the graph runs, if the solve is not `DONE`, nothing uses its `status`, and
+            `on_cap` is None.
+
+    Example:
+        >>> from jaxplan_kernels import levenberg_marquardt
+        >>> g = jp.Graph("line")
+        >>> t, y = np.arange(3.0), g.input("y", shape=(3,))
+        >>> g.output(slope=levenberg_marquardt(g, lambda slope: slope * t - y, 1.0).x)
+        >>> print(f"{jp.compile(g)(y=[0.0, 2.1, 3.9])['slope']:.2f}")
+        1.98
     """
     check_tolerances(id or "levenberg_marquardt", rtol=rtol)
 
@@ -84,7 +111,7 @@ def levenberg_marquardt(
     return LeastSquaresFit(x, loop.carry[1], loop.status, loop.iterations)
 
 
-def _start_fit(x0: Any) -> tuple[_marquardt.State, jax.Array]:
+def _start_fit(x0: PyTree) -> tuple[_marquardt.State, jax.Array]:
     state = _marquardt.start(ravel(x0))
     return state, state.best.norm**2
 

@@ -11,6 +11,7 @@ from jax import lax
 import jaxplan as jp
 from jaxplan_kernels._common import (
     OnCap,
+    PyTree,
     check_tolerances,
     frozen,
     length,
@@ -22,7 +23,7 @@ from jaxplan_kernels._common import (
 )
 from jaxplan_kernels.roots import Solution
 
-Operator = Callable[[Any, Any], Any]
+Operator = Callable[[PyTree, PyTree], PyTree]
 _Map = Callable[[jax.Array], jax.Array]
 
 # A residual of more than this share of `b` is no solution, even if rounding explains it.
@@ -54,8 +55,8 @@ class _State(NamedTuple):
 def conjugate_gradients(
     g: jp.Graph,
     operator: Operator | jp.Ref,
-    b: Any,
-    args: Any = None,
+    b: PyTree,
+    args: PyTree = None,
     *,
     preconditioner: Operator | jp.Ref | None = None,
     rtol: float | jp.Ref | None = None,
@@ -64,18 +65,38 @@ def conjugate_gradients(
     save_every: int | None = None,
     id: str | None = None,
 ) -> Solution:
-    """Solve `operator(x, args) = b`, for a symmetric positive definite linear operator.
+    """Solve `operator(x, args) = b` by preconditioned conjugate gradients.
 
     Derivatives are those of the exact solution. Each costs a solve, and is NaN if that fails.
-    A solve that is not `DONE` raises `LoopError`, unless its `status` is used.
+    Matrix products in the operator use full precision, and not a GPU's TF32.
 
     Args:
-        operator: a JAX function or an Equinox module, from a value like `b` to another.
-        b: a pytree of real arrays.
+        g: the graph to add the solver to.
+        operator: a JAX function or an Equinox module, from a value like `b` to another. It must be
+            linear, symmetric and positive definite.
+        b: the right-hand side, as a pytree of real arrays.
+        args: a pytree that is passed on to `operator` and `preconditioner`.
         preconditioner: a function like `operator` that approximates its inverse.
-        rtol: stop once the true residual's norm is at most this fraction of that of `b`. The
-            default is the precision's epsilon to the power 3/4, or what rounding `x` leaves.
-        max_iterations, on_cap, save_every, id: as in `g.loop`.
+        rtol: stop once the norm of the true residual, `b - operator(x)`, is at most this fraction
+            of that of `b`. The default is the precision's epsilon to the power 3/4, or what the
+            rounding of `x` leaves if that is more, up to 5%.
+        max_iterations, on_cap, save_every, id: as in `Graph.loop`.
+
+    Returns:
+        A `Solution`. Its status is `CAPPED` if rounding puts `rtol` out of reach, and `NAN` if it
+        meets a direction in which the operator is not positive.
+
+    Raises:
+        LoopError: when the graph runs, if the solve is not `DONE`, nothing uses its `status`, and
+            `on_cap` is None.
+
+    Example:
+        >>> from jaxplan_kernels import conjugate_gradients
+        >>> g = jp.Graph("linear")
+        >>> matrix, b = np.array([[2.0, 1.0], [1.0, 3.0]]), np.array([4.0, 7.0])
+        >>> g.output(x=conjugate_gradients(g, lambda x, a: a @ x, b, matrix).x)
+        >>> print(np.round(jp.compile(g)()["x"], 3))
+        [1. 2.]
     """
     check_tolerances(id or "conjugate_gradients", rtol=rtol)
     system = _System(operator, preconditioner, args, b, rtol)
@@ -155,7 +176,7 @@ def _check(operator: _Map, b: jax.Array, rtol: Any, state: _State, allows_roundi
     )
 
 
-def _solution(system: _System, state: _State, max_iterations: int) -> Any:
+def _solution(system: _System, state: _State, max_iterations: int) -> PyTree:
     """The point found, with the derivative of the solution. That of the passes can be far off."""
     b, fixed = ravel(system.b), frozen(system)
     preconditioner, is_solved = _maps(fixed)[1], state.status == jp.Status.DONE

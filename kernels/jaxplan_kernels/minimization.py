@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 import jaxplan as jp
 from jaxplan_kernels._common import (
     OnCap,
+    PyTree,
     check_tolerances,
     frozen,
     inexact,
@@ -27,17 +28,18 @@ _FLAT = 1e-3  # With no `gtol`, a minimum has a slope of at most this share of t
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Minimum:
-    """What `minimize` gives, as refs."""
+    """The refs that `minimize` returns."""
 
     x: jp.Ref
     """The last point, with the structure of the start."""
     loss: jp.Ref
     """The loss at `x`."""
     losses: jp.Ref
-    """The loss at the start of each pass, padded with zeros."""
+    """The loss at the start of each pass, padded with zeros. `sweep.prune` knows it as `loss`."""
     status: jp.Ref
     """`DONE`, `CAPPED` if the slope never fell to `gtol` or the loss diverged, or `NAN`."""
     iterations: jp.Ref
+    """The number of passes taken."""
 
 
 class _Method(NamedTuple):
@@ -62,8 +64,8 @@ class _Course(NamedTuple):
 
 def minimize(
     g: jp.Graph,
-    loss: Callable[[Any], Any],
-    x0: Any,
+    loss: Callable[[PyTree], PyTree],
+    x0: PyTree,
     optimizer: Any,
     settings: Mapping[str, Any] | None = None,
     *,
@@ -74,20 +76,47 @@ def minimize(
     save_every: int | None = None,
     id: str | None = None,
 ) -> Minimum:
-    """Minimise `loss(x)` over the floating-point arrays of `x`, starting at `x0`.
+    """Minimise `loss(x)` with an Optax optimiser.
 
-    A descent that is not `DONE` raises `LoopError`, unless its `status` is used.
+    With no `gtol`, `max_iterations` is a budget, and every pass is taken. The status is then `DONE`
+    unless the last loss is not finite (`NAN`) or has plainly diverged (`CAPPED`). A loss has
+    plainly diverged if it has risen from the first by more than any of these:
+
+    - 10 times its greatest size in the first few passes, which show jitter and a batch's noise;
+    - 1,000 times the first loss's size, and 1,000;
+    - the first loss's size, having risen on each of 10 passes or more and never fallen.
 
     Args:
-        loss: builds a subgraph from a ref like `x0` to a scalar. Or it is a function of arrays, as
-            a `jax.tree_util.Partial` or an Equinox module, which may hold refs. An optimiser with a
-            line search, such as L-BFGS, calls the loss itself and so needs that form.
+        g: the graph to add the solver to.
+        loss: a function over refs, from a value like `x0` to a scalar. A `g.key()` in it is new on
+            each pass. Or a function of arrays, given as a `jax.tree_util.Partial` or an Equinox
+            module, which may hold refs. An optimiser with a line search, such as L-BFGS, calls the
+            loss itself and so needs that form.
+        x0: the start: a pytree, such as an Equinox module. Only its floating-point arrays move.
         optimizer: an Optax optimiser, or a function that makes one, such as `optax.adam`.
-        settings: keywords for that function. They may be refs, to sweep or differentiate by.
-        gtol: stop where no element of the slope is larger. With None, take every pass, and be
-            `DONE` unless the last loss is not finite, or has plainly diverged from the first.
-        gradient: differentiate the passes taken, or the minimum itself.
-        max_iterations, on_cap, save_every, id: as in `g.loop`.
+        settings: keywords for that function. They may be refs, so that a sweep is one compile.
+        gtol: stop where no element of the slope is larger than this.
+        gradient: `"passes"` differentiates the steps taken, in the settings and the start too.
+            `"implicit"` differentiates the minimum, and reverse mode past a line search needs it.
+            With no `gtol`, that derivative is NaN unless the slope has fallen to a thousandth of
+            its steepest. `losses` has no implicit derivative.
+        max_iterations, on_cap, save_every, id: as in `Graph.loop`.
+
+    Returns:
+        A `Minimum`.
+
+    Raises:
+        LoopError: when the graph runs, if the solve is not `DONE`, nothing uses its `status`, and
+            `on_cap` is None.
+
+    Example:
+        >>> import optax
+        >>> from jaxplan_kernels import minimize
+        >>> g = jp.Graph("descent")
+        >>> settings = {"learning_rate": g.input("rate", shape=())}
+        >>> g.output(x=minimize(g, lambda x: (x - 3) ** 2, 0.0, optax.sgd, settings, gtol=1e-4).x)
+        >>> print(f"{jp.compile(g)(rate=0.1)['x']:.3f}")
+        3.000
     """
     name = id or "minimize"
     check_tolerances(name, gtol=gtol)
@@ -135,7 +164,7 @@ def minimize(
     return Minimum(x, evaluate(x), loop.history["loss"], loop.status, loop.iterations)
 
 
-def _evaluate(loss: Callable[[Any], jax.Array], x: Any) -> jax.Array:
+def _evaluate(loss: Callable[[Any], jax.Array], x: PyTree) -> jax.Array:
     return loss(x)
 
 
@@ -146,7 +175,7 @@ def _optimizer(method: _Method) -> Any:
     return optax.with_extra_args_support(made)
 
 
-def _start_descent(method: _Method, x0: Any) -> tuple[Any, Any, _Course | None]:
+def _start_descent(method: _Method, x0: PyTree) -> tuple[Any, Any, _Course | None]:
     params, rest = eqx.partition(x0, eqx.is_inexact_array)
     params = inexact(params)
     zero = jnp.zeros((), float)
@@ -156,7 +185,12 @@ def _start_descent(method: _Method, x0: Any) -> tuple[Any, Any, _Course | None]:
 
 
 def _advance_descent(
-    method: _Method, x: Any, state: Any, course: _Course | None, value: jax.Array, slope: Any
+    method: _Method,
+    x: PyTree,
+    state: PyTree,
+    course: _Course | None,
+    value: jax.Array,
+    slope: PyTree,
 ) -> Any:
     if course is not None:
         course = _follow(course, value, slope, method.budget)
@@ -167,7 +201,7 @@ def _advance_descent(
     return x, state, course, stop
 
 
-def _follow(course: _Course, value: jax.Array, slope: Any, budget: int) -> _Course:
+def _follow(course: _Course, value: jax.Array, slope: PyTree, budget: int) -> _Course:
     value = frozen(value).astype(course.last.dtype)
     value = jnp.where(jnp.isnan(value), jnp.inf, value)
     is_opening = course.passes < min(_OPENING, max(budget // 4, 1))
@@ -200,11 +234,11 @@ def _finiteness(value: jax.Array) -> jax.Array:
     return verdict(nan=~jnp.isfinite(value))
 
 
-def _largest(tree: Any) -> jax.Array:
+def _largest(tree: PyTree) -> jax.Array:
     return jnp.array([abs(x).max(initial=0) for x in jax.tree.leaves(frozen(tree))]).max()
 
 
-def _update(method: _Method, x: Any, state: Any, value: jax.Array, slope: Any) -> Any:
+def _update(method: _Method, x: PyTree, state: PyTree, value: jax.Array, slope: PyTree) -> Any:
     params, rest = eqx.partition(x, eqx.is_inexact_array)
 
     def value_fn(params: Any) -> jax.Array:
@@ -227,7 +261,12 @@ def _update(method: _Method, x: Any, state: Any, value: jax.Array, slope: Any) -
 
 
 def _implicit_update(
-    course: _Course | None, method: _Method, x: Any, state: Any, value: jax.Array, slope: Any
+    course: _Course | None,
+    method: _Method,
+    x: PyTree,
+    state: PyTree,
+    value: jax.Array,
+    slope: PyTree,
 ) -> Any:
     """`_update`, with the derivative that makes the fixed point's that of `slope = 0`."""
     moved, state, stop = _update(*frozen((method, x, state, value, slope)))
@@ -243,7 +282,7 @@ def _implicit_update(
     return eqx.combine(with_derivative(moved, descent), rest), state, stop
 
 
-def _is_rounding(before: Any, after: Any) -> jax.Array:
+def _is_rounding(before: PyTree, after: PyTree) -> jax.Array:
     """Whether a step is only rounding, as in a descent that starts at its minimum."""
     flags = jax.tree.map(
         lambda p, q: (abs(q - p) <= jnp.finfo(p.dtype).eps * abs(p)).all(), before, after

@@ -8,20 +8,22 @@ import jax
 import jax.numpy as jnp
 
 import jaxplan as jp
-from jaxplan_kernels._common import frozen
+from jaxplan_kernels._common import PyTree, frozen
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """What `streaming_moments` gives, as refs. All but `count` have the shape of a row."""
+    """The refs that `streaming_moments` returns. All but `count` have the shape of a row."""
 
     count: jp.Ref
-    """An int64 with 64-bit types on, and else a uint32. Using one that overflows is an error."""
+    """The number of rows: an int64 with 64-bit types on, and else a uint32."""
     mean: jp.Ref
+    """The mean of the rows. It is NaN if there are none."""
     variance: jp.Ref
     """The sample variance, with n - 1 as its denominator. It is NaN for fewer than two rows."""
     std: jp.Ref
+    """The square root of `variance`."""
 
 
 class _Totals(NamedTuple):
@@ -34,16 +36,38 @@ class _Totals(NamedTuple):
 
 def streaming_moments(
     g: jp.Graph,
-    source: Any,
+    source: PyTree,
     chunk_size: int,
     shape: Sequence[int] = (),
     *,
     save_every: int | None = None,
     id: str | None = None,
 ) -> Moments:
-    """The mean and variance of the rows of `source`, each of which is a real array of `shape`.
+    """Find the mean and variance of a stream's rows, in one pass.
 
-    `source`, `chunk_size`, `save_every` and `id` are as in `g.stream`.
+    Chunks are merged as in Chan, Golub and LeVeque (1979), about a moving origin, so a large common
+    offset costs no digits.
+
+    Args:
+        g: the graph to add the stream to.
+        source: a real array, or a `host=True` input that gives its rows.
+        chunk_size: the number of rows to read at a time.
+        shape: the shape of one row.
+        save_every, id: as in `Graph.stream`.
+
+    Returns:
+        A `Moments`.
+
+    Raises:
+        BranchError: when the graph runs without 64-bit types, if it uses a count of over 2³² − 1
+            rows. The mean and variance still hold for so many.
+
+    Example:
+        >>> from jaxplan_kernels import streaming_moments
+        >>> g = jp.Graph("moments")
+        >>> g.output(variance=streaming_moments(g, 1e6 + np.arange(5.0), chunk_size=2).variance)
+        >>> print(f"{jp.compile(g)()['variance']:.2f}")
+        2.50
     """
     stage = jp.Evolving(_add_chunk, g.call(_no_rows, tuple(shape)))
     stream = g.stream(source, [stage], chunk_size, save_every=save_every, id=id)

@@ -13,6 +13,7 @@ import jaxplan as jp
 from jaxplan_kernels import _probe
 from jaxplan_kernels._common import (
     OnCap,
+    PyTree,
     check_counts,
     check_tolerances,
     frozen,
@@ -22,7 +23,7 @@ from jaxplan_kernels._common import (
     verdict,
 )
 
-Field = Callable[[jax.Array, Any, Any], Any]
+Field = Callable[[jax.Array, PyTree, PyTree], PyTree]
 
 # Dormand and Prince (1980). The last stage is the solution, so its slope starts the next step.
 _STAGES = (
@@ -54,7 +55,7 @@ _MOST_MASKED = 256
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class ODESolution:
-    """What an ODE solver gives, as refs."""
+    """The refs that an ODE solver returns."""
 
     ys: jp.Ref
     """The state at each time, stacked. It is NaN at the times that were not reached."""
@@ -95,9 +96,9 @@ class _State(NamedTuple):
 def runge_kutta(
     g: jp.Graph,
     field: Field | jp.Ref,
-    y0: Any,
+    y0: PyTree,
     ts: Any,
-    args: Any = None,
+    args: PyTree = None,
     *,
     steps: int = 1,
     on_cap: OnCap = None,
@@ -106,8 +107,23 @@ def runge_kutta(
 ) -> ODESolution:
     """Solve `dy/dt = field(t, y, args)` by the classical fourth-order method, in fixed steps.
 
-    It takes `steps` equal steps from each of `ts` to the next, with no control of their error. The
-    other arguments are those of `adaptive_runge_kutta`.
+    There is no error control, so every lane costs the same, and `DONE` says nothing of the error.
+
+    Args:
+        g: the graph to add the solver to.
+        field: a JAX function or an Equinox module that gives the slope of `y`.
+        y0: the state at `ts[0]`, as a pytree of real or complex arrays.
+        ts: the times to report, forwards or backwards.
+        args: a pytree that is passed on to `field`.
+        steps: the number of equal steps from each time to the next.
+        on_cap, save_every, id: as in `Graph.loop`, for the loop over `ts`.
+
+    Returns:
+        An `ODESolution`. Its status is `NAN` if the last state is not finite, and else `DONE`.
+
+    Raises:
+        LoopError: when the graph runs, if the solve is not `DONE`, nothing uses its `status`, and
+            `on_cap` is None.
     """
     check_counts(id or "runge_kutta", 1, steps=steps)
     problem = _Problem(field, args)
@@ -129,9 +145,9 @@ def runge_kutta(
 def adaptive_runge_kutta(
     g: jp.Graph,
     field: Field | jp.Ref,
-    y0: Any,
+    y0: PyTree,
     ts: Any,
-    args: Any = None,
+    args: PyTree = None,
     *,
     rtol: float | jp.Ref = 1e-6,
     atol: float | jp.Ref = 1e-9,
@@ -142,19 +158,47 @@ def adaptive_runge_kutta(
 ) -> ODESolution:
     """Solve the non-stiff equation `dy/dt = field(t, y, args)` from `y(ts[0]) = y0`.
 
-    The method is the Dormand-Prince 5(4) pair. Derivatives are those of the accepted steps, whose
-    sizes suit the solution's derivatives as well as its values. A solve that is not `DONE` raises
-    `LoopError`, unless its `status` is used.
+    The method is the 5(4) pair of Dormand and Prince (1980). It is explicit, so its steps are at
+    most about 3 over the field's fastest rate, and a very stiff problem ends `CAPPED`.
+
+    Derivatives in `y0`, `ts` and `args`, forward or reverse, are those of the accepted steps with
+    their sizes held fixed. A rejected step adds nothing, even if it left the field's domain.
+
+    A solution at rest shows no error, however unstable its steps are, but its derivatives are then
+    wrong. So the solver also solves for one derivative, along a fixed direction that moves `y0` and
+    each floating-point parameter in proportion to its size, and controls that error too. It does so
+    whether or not you differentiate, so that the values are the same either way.
 
     Args:
-        field: a JAX function or an Equinox module. `y` and `args` are any pytrees.
-        ts: the times to report, forwards or backwards. A step ends on each of them, and sees only
-            its own side, so the field may jump there.
+        g: the graph to add the solver to.
+        field: a JAX function or an Equinox module that gives the slope of `y`.
+        y0: the state at `ts[0]`, as a pytree of real or complex arrays.
+        ts: the times to report. They may run forwards or backwards, and repeat. A step ends on each
+            time and sees only its own side of it, so put each jump of the field here, such as the
+            start and end of a dose. A pulse between two stages of one step is not seen. A jump's
+            time has a derivative only if it is listed here.
+        args: a pytree that is passed on to `field`. Pass what you differentiate here or in a
+            module, and not in a closure. Keep fixed tables in a closure, since a field whose
+            derivative in `args` jumps takes more steps.
         rtol, atol: each step's error is kept within `atol + rtol * |y|`, in root mean square.
         max_steps: the most steps to try between one time and the next.
-        on_cap: what running out of steps, or blowing up, does, as in `g.loop`.
-        save_every: the number of times between checkpoints.
-        id: the id of the loop over `ts`.
+        on_cap, save_every, id: as in `Graph.loop`, for the loop over `ts`.
+
+    Returns:
+        An `ODESolution`. Its status is `NAN` as soon as a step is too short to advance time.
+
+    Raises:
+        LoopError: when the graph runs, if the solve is not `DONE`, nothing uses its `status`, and
+            `on_cap` is None.
+
+    Example:
+        >>> from jaxplan_kernels import adaptive_runge_kutta
+        >>> g = jp.Graph("decay")
+        >>> rate = g.input("rate", shape=())
+        >>> solution = adaptive_runge_kutta(g, lambda t, y, k: -k * y, 1.0, np.arange(3.0), rate)
+        >>> g.output(end=solution.ys[-1])
+        >>> print(f"{jp.compile(g)(rate=0.5)['end']:.4f}")
+        0.3679
     """
     check_tolerances(id or "runge_kutta", rtol=rtol, atol=atol)
     check_counts(id or "runge_kutta", 1, max_steps=max_steps)
@@ -176,14 +220,16 @@ def adaptive_runge_kutta(
     return ODESolution(loop.history, loop.status, loop.carry.steps)
 
 
-def _checked(y0: Any, ts: Any) -> tuple[Any, jax.Array]:
+def _checked(y0: PyTree, ts: Any) -> tuple[Any, jax.Array]:
     y0, ts = inexact((y0, jnp.asarray(ts)))
     if ts.ndim != 1 or not ts.size:
         raise ValueError(f"ts has shape {ts.shape}, but expected a vector of one time or more")
     return y0, ts
 
 
-def _classical_step(problem: _Problem, y: Any, span: Any, index: jax.Array, steps: int) -> Any:
+def _classical_step(
+    problem: _Problem, y: PyTree, span: Any, index: jax.Array, steps: int
+) -> PyTree:
     h = (span[1] - span[0]) / steps
     t, inside = span[0] + index * h, _inside(*span)
 
@@ -196,11 +242,11 @@ def _classical_step(problem: _Problem, y: Any, span: Any, index: jax.Array, step
     return moved(y, h / 6, jax.tree.map(lambda a, b, c, d: a + 2 * (b + c) + d, *slopes))
 
 
-def _prepend(y0: Any, later: Any) -> Any:
+def _prepend(y0: PyTree, later: PyTree) -> PyTree:
     return jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), y0, later)
 
 
-def _finiteness(y: Any) -> jax.Array:
+def _finiteness(y: PyTree) -> jax.Array:
     return verdict(nan=~jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(y)]).all())
 
 
@@ -217,7 +263,10 @@ def _within(t: jax.Array, inside: jax.Array) -> jax.Array:
     return jnp.clip(frozen(t), inside[0], inside[1]) + (t - frozen(t))
 
 
-def _start_ode(problem: _Problem, y0: Any, ts: Any) -> tuple[_State, _probe.Direction, jax.Array]:
+def _start_ode(
+    problem: _Problem, y0: PyTree, ts: Any
+) -> tuple[_State, _probe.Direction, jax.Array]:
+    """The state at `ts[0]`, the direction of the probe, and the checked times."""
     y0, ts = _checked(y0, ts)
     direction = _probe.direction(y0, (problem.field, problem.args))
     slope = _slope(problem, ts[0], y0)
@@ -233,7 +282,7 @@ def _start_ode(problem: _Problem, y0: Any, ts: Any) -> tuple[_State, _probe.Dire
 def _depart(
     problem: _Problem, direction: _probe.Direction, state: _State, target: jax.Array
 ) -> tuple[_State, jax.Array]:
-    """The state with its slopes on the side of `target`, and the inside of that interval."""
+    """Start an interval: read the slopes on the side of `target`, and find its inside."""
     point, inside = state.point, _inside(state.point.t, target)
     t = _within(point.t, inside)
     slope = _slope(problem, t, point.y)
@@ -286,6 +335,7 @@ def _arrive(state: _State, target: jax.Array) -> tuple[_State, Any]:
 def _step(
     slope: Callable[[jax.Array, Any], Any], point: _Point, end: jax.Array, inside: jax.Array
 ) -> _Step:
+    """Take one Dormand-Prince step from `point` to the time `end`."""
     h, slopes, ys = end - point.t, [point.slope], []
 
     def change(weights: Sequence[float]) -> Any:
@@ -363,7 +413,9 @@ def _probed_slope(
     return _probe.extend(slope, (problem.field, problem.args), direction, t)
 
 
-def _slope(problem: _Problem, t: jax.Array, y: Any) -> Any:
+def _slope(problem: _Problem, t: jax.Array, y: PyTree) -> PyTree:
+    """The field at `(t, y)`, checked against the structure, shapes and dtypes of `y`."""
+
     def conform(slope: Any, y: jax.Array) -> jax.Array:
         slope = jnp.asarray(slope)
         if slope.shape != y.shape or jnp.iscomplexobj(slope) > jnp.iscomplexobj(y):
@@ -380,7 +432,7 @@ def _slope(problem: _Problem, t: jax.Array, y: Any) -> Any:
     return jax.tree.map(conform, slope, y)
 
 
-def _norm(problem: _Problem, value: Any, before: Any, after: Any) -> jax.Array:
+def _norm(problem: _Problem, value: PyTree, before: PyTree, after: PyTree) -> jax.Array:
     """The root mean square of `value`, in tolerances; NaN unless `after` is finite."""
     rtol, atol, *trees = frozen((problem.rtol, problem.atol, value, before, after))
 

@@ -11,6 +11,7 @@ import jaxplan as jp
 from jaxplan_kernels import _settling
 from jaxplan_kernels._common import (
     OnCap,
+    PyTree,
     check_tolerances,
     frozen,
     inexact,
@@ -31,13 +32,14 @@ _COLLAPSE, _STREAK = 1e-3, 4
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """What a solver of equations gives, as refs."""
+    """The refs that `newton`, `fixed_point` and `conjugate_gradients` return."""
 
     x: jp.Ref
     """The last point, with the structure of the unknown."""
     status: jp.Ref
     """`DONE` if it met the tolerance, `CAPPED` if the passes ran out, or `NAN`."""
     iterations: jp.Ref
+    """The number of passes taken."""
 
 
 class _Newton(NamedTuple):
@@ -51,8 +53,8 @@ class _Newton(NamedTuple):
 
 def fixed_point(
     g: jp.Graph,
-    update: Callable[[Any], Any],
-    x0: Any,
+    update: Callable[[PyTree], PyTree],
+    x0: PyTree,
     *,
     rtol: float | jp.Ref | None = None,
     atol: float | jp.Ref | None = None,
@@ -63,15 +65,27 @@ def fixed_point(
 ) -> Solution:
     """Solve `x = update(x)` by repeating `update` from `x0`.
 
-    A solve that is not `DONE` raises `LoopError`, unless its `status` is used.
+    It stops once each element is within `atol + rtol * |x|` of its limit. A short step does not
+    show that, so it judges by how the steps shrink, and an iteration that only moves slowly ends
+    `CAPPED`. Derivatives are those of the exact fixed point.
 
     Args:
-        update: builds a subgraph from a ref like `x0` to a value like it.
-        x0: a pytree of real or complex arrays.
-        rtol, atol: stop once each element is within `atol + rtol * |x|` of its limit, judging by
-            how its steps shrink. `rtol` defaults to the precision's epsilon to the power 3/4,
-            and `atol` to what rounding leaves.
-        max_iterations, on_cap, save_every, id: as in `g.loop`.
+        g: the graph to add the solver to.
+        update: a function over refs, from a value like `x0` to another.
+        x0: the start, as a pytree of real or complex arrays.
+        rtol: the relative tolerance. The default is the precision's epsilon to the power 3/4.
+        atol: the absolute tolerance. With None, two kinds of element also count as solved: one
+            whose distance from its limit is under epsilon squared of its greatest past size, and
+            one that goes back and forth by under epsilon to the power 3/4 of the largest element.
+            With 0 neither does, and a limit of exactly 0 may never be met.
+        max_iterations, on_cap, save_every, id: as in `Graph.loop`.
+
+    Returns:
+        A `Solution`.
+
+    Raises:
+        LoopError: when the graph runs, if the solve is not `DONE`, nothing uses its `status`, and
+            `on_cap` is None.
     """
     check_tolerances(id or "fixed_point", rtol=rtol, atol=atol)
 
@@ -94,8 +108,8 @@ def fixed_point(
 
 def newton(
     g: jp.Graph,
-    residuals: Callable[[Any], Any],
-    x0: Any,
+    residuals: Callable[[PyTree], PyTree],
+    x0: PyTree,
     *,
     rtol: float | jp.Ref | None = None,
     atol: float | jp.Ref | None = None,
@@ -106,17 +120,37 @@ def newton(
 ) -> Solution:
     """Solve `residuals(x) = 0` by Newton's method, halving each step until the residuals fall.
 
-    A point where they are not finite, or where a loop in `residuals` ends unfinished, is a
-    rejected step. A solve that is not `DONE` raises `LoopError`, unless its `status` is used.
+    Each step is a dense solve. A point where the residuals are not finite, or where a loop in
+    `residuals` ends unfinished, is a rejected step. It stops once each element is within
+    `atol + rtol * |x|` of the root, judging by how the steps shrink, and then takes one more step,
+    which about squares the error. Derivatives are those of the exact root.
 
     Args:
-        residuals: builds a subgraph from a ref like `x0` to as many numbers as `x0` has. It is
-            differentiated in forward mode.
-        x0: a pytree of real arrays.
-        rtol, atol: stop once each element is within `atol + rtol * |x|` of the root, judging by
-            how its steps shrink. One more step is then taken, which about squares the error, so
-            `rtol` defaults to the root of epsilon. `atol` defaults to what rounding leaves.
-        max_iterations, on_cap, save_every, id: as in `g.loop`.
+        g: the graph to add the solver to.
+        residuals: a function over refs, from a value like `x0` to as many numbers as `x0` has. It
+            is differentiated in forward mode.
+        x0: the start, as a pytree of real arrays.
+        rtol: the relative tolerance. The default is the square root of the precision's epsilon.
+        atol: the absolute tolerance. With None, it also stops after two steps in a row along which
+            the equations are linear, if they are under `rtol` of the largest unknown or under
+            epsilon to the power 3/4. With 0 it does not, and a root of exactly 0 may never be met.
+        max_iterations, on_cap, save_every, id: as in `Graph.loop`.
+
+    Returns:
+        A `Solution`. Its status is `NAN` if the start gives no finite step, and `CAPPED` if it gets
+        stuck where the residuals are least but not zero.
+
+    Raises:
+        LoopError: when the graph runs, if the solve is not `DONE`, nothing uses its `status`, and
+            `on_cap` is None.
+
+    Example:
+        >>> from jaxplan_kernels import newton
+        >>> g = jp.Graph("cube_root")
+        >>> a = g.input("a", shape=())
+        >>> g.output(root=newton(g, lambda x: x**3 - a, 1.0).x)
+        >>> print(f"{jp.compile(g)(a=8.0)['root']:.4f}")
+        2.0000
     """
     check_tolerances(id or "newton", rtol=rtol, atol=atol)
 
@@ -138,16 +172,16 @@ def newton(
     return Solution(g.call(unravel, loop.carry.trial, x0), loop.status, loop.iterations)
 
 
-def _start_iteration(x0: Any) -> tuple[Any, _settling.Window]:
+def _start_iteration(x0: PyTree) -> tuple[Any, _settling.Window]:
     x = inexact(x0)
     return x, _settling.start(x)
 
 
-def _watch(window: _settling.Window, old: Any, new: Any, rtol: Any, atol: Any) -> Any:
+def _watch(window: _settling.Window, old: PyTree, new: PyTree, rtol: Any, atol: Any) -> Any:
     return new, *_settling.watch(window, old, new, rtol, atol)
 
 
-def _start_newton(x0: Any) -> _Newton:
+def _start_newton(x0: PyTree) -> _Newton:
     x = ravel(x0)
     infinity = jnp.full((), jnp.inf, x.dtype)
     return _Newton(x, x, infinity, jnp.bool_(False), jnp.zeros_like(x), jnp.int32(0))
@@ -171,6 +205,7 @@ def _newton_step(
 def _choose_trial(
     state: _Newton, jacobian: jax.Array, vector: jax.Array, step: jax.Array, rtol: Any, atol: Any
 ) -> tuple[_Newton, jax.Array, jax.Array]:
+    """Take the Newton step or halve the last. Also gives whether to stop, and the status."""
     x, info = state.trial, jnp.finfo(vector.dtype)
     usable = jnp.isfinite(x + step).all() & jnp.isfinite(jacobian).all()
     # A root is a root, even where the Jacobian is singular; but exp(-x) only underflows to 0.

@@ -1,16 +1,21 @@
-"""The types that a loop's carry may take from one pass to the next."""
+"""The values that loops and maps pass on: carries that keep their types, and rows."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from jaxplan.core.errors import LoopError
+from jaxplan.core.errors import GraphError, LoopError
 from jaxplan.core.narrowing import is_wide
 from jaxplan.core.values import (
+    PyTree,
     describe,
     is_array,
     is_number,
     leaf_names,
+    split,
     stand_in,
     static_key,
     to_jax,
@@ -20,7 +25,9 @@ from jaxplan.graph.semantics.bindings import kind_of
 from jaxplan.graph.semantics.rules import carry_mismatch
 
 
-def reconcile(node: Loop, before: Any, after: Any, may_reshape: bool) -> tuple[Any, Any, bool]:
+def reconcile(
+    node: Loop, before: PyTree, after: PyTree, may_reshape: bool
+) -> tuple[Any, Any, bool]:
     """`before` and `after` in the same types, and whether that changed a type in `before`."""
     structure: Any = jax.tree.structure(before)
     if structure != jax.tree.structure(after):
@@ -36,6 +43,7 @@ def reconcile(node: Loop, before: Any, after: Any, may_reshape: bool) -> tuple[A
 
 
 def _reconcile_leaf(old: Any, new: Any, may_reshape: bool) -> tuple[Any, Any] | None:
+    """The two leaves in one type, or None if a carry may not change from `old` to `new`."""
     if not (is_array(old) or is_array(new)) and static_key(old) == static_key(new):
         return old, new
     if not all(is_array(leaf) or is_number(leaf) for leaf in (old, new)):
@@ -65,7 +73,7 @@ def _as(like: Any, leaf: Any) -> Any:
     return to_jax(leaf).astype(like.dtype) if is_wide(leaf) else like
 
 
-def _structure_mismatch(node: Loop, before: Any, after: Any) -> LoopError:
+def _structure_mismatch(node: Loop, before: PyTree, after: PyTree) -> LoopError:
     olds, news = (
         dict(zip(leaf_names(tree, "carry"), map(describe, jax.tree.leaves(tree)), strict=True))
         for tree in (before, after)
@@ -75,3 +83,57 @@ def _structure_mismatch(node: Loop, before: Any, after: Any) -> LoopError:
         return carry_mismatch(node, name, olds.get(name, "nothing"), news.get(name, "nothing"))
     structures = (str(jax.tree.structure(tree)) for tree in (before, after))
     return carry_mismatch(node, "carry", *structures)
+
+
+def _on_data(change: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    data, skeleton = split(tree)
+    return skeleton.fill([change(leaf) for leaf in data])
+
+
+def _library(leaves: Sequence[Any]) -> Any:
+    """NumPy, where JAX would narrow what host code gave."""
+    return np if any(map(is_wide, leaves)) else jnp
+
+
+def row(xs: PyTree, number: int) -> PyTree:
+    return _on_data(lambda leaf: leaf[number], xs)
+
+
+def zero_row(xs: PyTree) -> PyTree:
+    return _on_data(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), xs)
+
+
+def stack(node: str, rows: Sequence[Any]) -> PyTree:
+    parts = [split(item) for item in rows]
+    types = [(skeleton, [jnp.shape(leaf) for leaf in data]) for data, skeleton in parts]
+    for number, row_type in enumerate(types):
+        if row_type != types[0]:
+            raise GraphError(
+                f"node {node!r} cannot stack its rows: row 0 is {describe(rows[0])}, but row "
+                f"{number} is {describe(rows[number])}.",
+                "Give every row the same structure and shapes.",
+                node,
+            )
+    columns = zip(*(data for data, _ in parts), strict=True)
+    return parts[0][1].fill([_library(column).stack(column) for column in columns])
+
+
+def pad(xs: PyTree, length: int) -> PyTree:
+    """`xs` with exactly `length` rows: cut short, or continued with zeros."""
+
+    def change(leaf: Any) -> Any:
+        xp = _library([leaf])
+        zeros = xp.zeros((max(length - len(leaf), 0), *leaf.shape[1:]), leaf.dtype)
+        return xp.concatenate([leaf[:length], zeros])
+
+    return _on_data(change, xs)
+
+
+def zeros(types: PyTree, reshape: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple) -> PyTree:
+    """`types`, with zeros in place of each `jax.ShapeDtypeStruct`."""
+
+    def change(leaf: Any) -> Any:
+        is_type = isinstance(leaf, jax.ShapeDtypeStruct)
+        return jnp.zeros(reshape(leaf.shape), leaf.dtype) if is_type else leaf
+
+    return jax.tree.map(change, types)
