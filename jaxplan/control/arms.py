@@ -1,8 +1,8 @@
 """A branch's arms as flat functions, and the arms that transformations derive from them."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ class Arms:
 
     functions: tuple[Staged, ...]
     missing: int | None = None
-    """The one that stands in when no arm matches."""
+    """The number of the arm that stands in when no other matches. Its derivatives are NaN."""
 
     def __repr__(self) -> str:
         return f"<{len(self.functions)} arms>"
@@ -46,7 +46,9 @@ class Arms:
     def out_types(self) -> Arrays:
         return self.functions[0].out_types
 
-    def _differentiate(self, transform: Any, in_types: Arrays, values: int = 0) -> "Arms":
+    def _differentiate(
+        self, transform: Callable[[Staged], Flat], in_types: Arrays, values: int = 0
+    ) -> "Arms":
         """The results of each transformed arm are derivatives, after the first `values`."""
         derived = list(map(transform, self.functions))
         if self.missing is not None:
@@ -64,7 +66,7 @@ class Arms:
 
     @memoised
     def quiet(self) -> "Arms":
-        """For an arm that is repeated for a derivative. Its effects have happened already."""
+        """These arms with no effects, for when one is repeated for a derivative."""
         functions = tuple(map(quiet, self.functions))
         return self if functions == self.functions else Arms(functions, self.missing)
 
@@ -74,35 +76,37 @@ class Arms:
         return self if functions == self.functions else Arms(functions, self.missing)
 
     @memoised
-    def pushed(self, given: Mask) -> "Arms":
+    def pushed(self, has_tangent: Mask) -> "Arms":
         """`(*operands, *tangents) -> (*results, *tangents of the perturbed results)`."""
-        n, perturbed = len(given), self.perturbed(given)
+        n, perturbed = len(has_tangent), self.perturbed(has_tangent)
 
-        def push(arm: Staged, *args: Any) -> Arrays:
-            outs, found = push_jointly(arm, args[:n], scatter(args[n:], given))
-            return (*outs, *or_zeros(select(found, perturbed), select(outs, perturbed)))
+        def push(arm: Staged, *args: jax.Array) -> Arrays:
+            outs, out_tangents = push_jointly(arm, args[:n], scatter(args[n:], has_tangent))
+            return (*outs, *or_zeros(select(out_tangents, perturbed), select(outs, perturbed)))
 
-        types = (*self.in_types, *select(self.in_types, given))
+        types = (*self.in_types, *select(self.in_types, has_tangent))
         return self._differentiate(lambda arm: functools.partial(push, arm), types, len(perturbed))
 
     @memoised
-    def pulled(self, wrt: Mask, given: Mask) -> "Arms":
+    def pulled(self, wrt: Mask, has_cotangent: Mask) -> "Arms":
         """`(*operands, *cotangents) ->` the cotangents of the `reached` operands."""
-        n, reached = len(wrt), self.reached(wrt, given)
+        n, reached = len(wrt), self.reached(wrt, has_cotangent)
 
-        def transform(arm: Staged) -> Any:
+        def transform(arm: Staged) -> Flat:
             return lambda *xs: or_zeros(
-                select(pull_back(arm, xs[:n], reached, scatter(xs[n:], given)), reached),
+                select(pull_back(arm, xs[:n], reached, scatter(xs[n:], has_cotangent)), reached),
                 select(self.in_types, reached),
             )
 
-        return self._differentiate(transform, (*self.in_types, *select(self.out_types, given)))
+        return self._differentiate(
+            transform, (*self.in_types, *select(self.out_types, has_cotangent))
+        )
 
     @memoised
-    def in_lockstep(self, laned: Mask, size: int) -> "Arms":
-        """These on `size` lanes that all take the same arm."""
-        axes = lane_axes(laned), list(lane_axes(self.batched(laned)))
-        types = with_lanes(self.in_types, laned, size)
+    def in_lockstep(self, is_batched: Mask, size: int) -> "Arms":
+        """These arms on `size` lanes that all take the same arm."""
+        axes = lane_axes(is_batched), list(lane_axes(self.batched(is_batched)))
+        types = with_lanes(self.in_types, is_batched, size)
         wide = (Staged(jax.vmap(arm, *axes, axis_size=size), types) for arm in self.functions)
         return Arms(tuple(wide), self.missing)
 
@@ -118,7 +122,7 @@ def _spoilt(fn: Flat, start: int) -> Flat:
     They depend on its cotangents, or XLA would drop the check that those come through.
     """
 
-    def run(*args: Any) -> Arrays:
+    def run(*args: jax.Array) -> Arrays:
         used = jax.lax.stop_gradient([x.ravel()[:1].real.sum() for x in args if is_inexact(x)])
         nan = sum((x.astype(jnp.float32) for x in used), jnp.float32(jnp.nan))
         outs = fn(*args)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from jaxplan.control.iteration import COUNT, FLAG, Iteration
+from jaxplan.control.iteration import COUNT, FLAG, Iteration, Residuals
 from jaxplan.control.lanes import lane_count
 from jaxplan.control.tape import tape_types
 from jaxplan.control.tracing.staging import (
@@ -20,23 +20,26 @@ from jaxplan.control.tracing.staging import (
 class LoopCall:
     """`(*operands) -> (*carry, *history, passes, done)`, and then a tape if it is `taped`."""
 
-    it: Iteration
-    laned: Mask | None
+    iteration: Iteration
+    is_batched: Mask | None
     """The operands that have lanes, on their first axis. Then all results but the tape have."""
     taped: bool = False
 
     @property
     def functions(self) -> tuple[Staged, ...]:
-        return self.it.functions
+        return self.iteration.functions
 
     def quiet(self) -> "LoopCall":
-        return replace(self, it=self.it.quiet())
+        return replace(self, iteration=self.iteration.quiet())
 
     def result_types(self, operands: Arrays) -> Arrays:
-        types = [*self.it.carry_types, *self.it.history_types, COUNT, FLAG]
-        if self.laned is not None:
-            types = with_lanes(types, (True,) * len(types), lane_count(operands, self.laned))
-        return [*types, *(tape_types(self.it, operands, self.laned) if self.taped else ())]
+        types = [*self.iteration.carry_types, *self.iteration.history_types, COUNT, FLAG]
+        if self.is_batched is not None:
+            types = with_lanes(types, (True,) * len(types), lane_count(operands, self.is_batched))
+        return [
+            *types,
+            *(tape_types(self.iteration, operands, self.is_batched) if self.taped else ()),
+        ]
 
 
 @dataclass(frozen=True)
@@ -46,30 +49,31 @@ class PullCall:
     The tape may be left out.
     """
 
-    it: Iteration
-    laned: Mask | None
-    """Which of the operands and the passes have lanes. Then every given cotangent has, and that of
-    a shared operand is the sum over them."""
+    iteration: Iteration
+    is_batched: Mask | None
+    """Which of the operands and the passes have lanes. Then every cotangent of a result has,
+    and that of a shared operand is the sum over them."""
     wrt: Mask
     """The operands that are differentiated."""
-    given: Mask
+    has_cotangent: Mask
     """The results that have a cotangent."""
     axes: int = 0
-    """Leading axes of all the cotangents, given and found, as in `jacrev`."""
+    """Leading axes of all the cotangents, of results and of operands, as in `jacrev`."""
 
     @property
     def functions(self) -> tuple[Staged, ...]:
-        return self.it.functions
+        return self.iteration.functions
 
     @property
     def reached(self) -> Mask:
-        return self.it.reached_operands(self.wrt, self.given)
+        """The operands that get a cotangent."""
+        return self.iteration.reached_operands(self.wrt, self.has_cotangent)
 
-    def split(self, args: Arrays) -> tuple[Arrays, Arrays]:
-        """The operands with the passes and the tape, and a cotangent or None for each result."""
-        fixed = len(args) - sum(self.given)
-        return args[:fixed], scatter(args[fixed:], self.given)
+    def split(self, args: Arrays) -> tuple[Residuals, Arrays]:
+        """The residuals among the arguments, and a cotangent or None for each result."""
+        fixed = len(args) - sum(self.has_cotangent)
+        return self.iteration.residuals(args[:fixed]), scatter(args[fixed:], self.has_cotangent)
 
     def result_types(self, args: Arrays) -> Arrays:
-        reached = select(args[: self.it.n_operands], self.reached)
+        reached = select(args[: self.iteration.n_operands], self.reached)
         return [type_of(x, (*args[-1].shape[: self.axes], *x.shape)) for x in reached]

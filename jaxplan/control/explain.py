@@ -11,10 +11,18 @@ from jaxplan.control import backends
 from jaxplan.control.calls import PullCall
 from jaxplan.control.iteration import Iteration
 from jaxplan.control.loop import loop_p, pull_p
-from jaxplan.control.plain.obstacles import reason_on
+from jaxplan.control.rewriting.obstacles import reason_on
 from jaxplan.control.tracing.primitive import EXPANSIONS, Target, expansion, without_dead_code
-from jaxplan.control.tracing.staging import equations, type_of
-from jaxplan.core.values import flatten, split
+from jaxplan.control.tracing.staging import (
+    Arrays,
+    Mask,
+    Staged,
+    equations,
+    scatter,
+    select,
+    type_of,
+)
+from jaxplan.core.values import PyTree, flatten, split
 
 _PLAIN_LOOPS = {"while": "lax.while_loop", "scan": "lax.scan"}
 _NOT_ENTERED = ("shard_map", "custom_vmap_call")
@@ -22,6 +30,8 @@ _NOT_REACHED = "it is JAX's own loop, which jp.accelerate has not reached"
 
 
 class LoopReport(NamedTuple):
+    """How one loop will run, and why."""
+
     name: str
     backend: str
     """`"native"` or `"xla"`."""
@@ -39,10 +49,12 @@ class Explanation(list[LoopReport]):
         return "\n".join(f"{name:{width}}  {backend:7}  {reason}" for name, backend, reason in rows)
 
 
-def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+def explain(fn: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> Explanation:
     """Say whether each loop of a function will run as a native kernel or in XLA, and why.
 
-    The function is traced, and not run.
+    The function is traced, and not run. The answer is for JAX's default device, and for the
+    `jp.backend` that is in force. A loop's pullback counts with the loop, so explain the function
+    that you will call, with its `vmap` and `grad` around it.
 
     Args:
         fn: a compiled graph, or any JAX function, such as `jax.vmap` or `jax.grad` of one.
@@ -52,24 +64,36 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     Returns:
         A list with a record for each outermost loop, and for each loop inside one that goes to
         XLA. A record has `name`, `backend` (`"native"` or `"xla"`) and `reason`. The list prints
-        as a table.
+        as a table. A loop that `jp.accelerate` has not reached is listed too, as XLA's.
+
+    Raises:
+        Exception: whatever `fn` raises when it is traced with such arguments.
+
+    Example:
+        >>> def halved(x):
+        ...     return jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)
+        >>> jp.explain(halved, 3.0)
+        loop            backend  reason
+        lax.while_loop  xla      it is JAX's own loop, which jp.accelerate has not reached
+        >>> with jp.backend("xla"):
+        ...     (loop,) = jp.explain(jax.vmap(jp.accelerate(halved)), jnp.ones(8))
+        >>> loop.name, loop.backend, loop.reason
+        ('while in halved', 'xla', 'kernels are turned off')
     """
     leaves, structure = flatten((args, kwargs))
-    is_traced = [isinstance(x, jax.ShapeDtypeStruct) or bool(split(x)[0]) for x in leaves]
+    is_traced = tuple(isinstance(x, jax.ShapeDtypeStruct) or bool(split(x)[0]) for x in leaves)
 
-    def traced(*given: Any) -> Any:
-        rest = iter(given)
-        filled = [next(rest) if own else x for x, own in zip(leaves, is_traced, strict=True)]
-        positional, named = structure.unflatten(filled)
+    def traced(*arrays: jax.Array) -> Arrays:
+        positional, named = structure.unflatten(scatter(arrays, is_traced, leaves))
         return split(fn(*positional, **named))[0]
 
-    closed = jax.make_jaxpr(traced)(*(x for x, own in zip(leaves, is_traced, strict=True) if own))
+    closed = jax.make_jaxpr(traced)(*select(leaves, is_traced))
     backend = get_backend()
     is_cuda = backend.platform == "gpu" and "cuda" in backend.platform_version.lower()
-    found: dict[Any, list[tuple[bool, LoopReport]]] = {}
+    forms: dict[Any, list[tuple[bool, LoopReport]]] = {}
     for origin, is_pull, report in _loops(closed, Target("cuda" if is_cuda else backend.platform)):
-        found.setdefault(origin, []).append((is_pull, report))
-    return Explanation(map(_merged, found.values()))
+        forms.setdefault(origin, []).append((is_pull, report))
+    return Explanation(map(_merged, forms.values()))
 
 
 def _merged(entries: list[tuple[bool, LoopReport]]) -> LoopReport:
@@ -96,19 +120,16 @@ def _loops(
         types = [type_of(v.aval) for v in eqn.invars if hasattr(v.aval, "shape")]
         if eqn.primitive in (loop_p, pull_p):
             call = eqn.params["call"]
-            it, is_pull = call.it, isinstance(call, PullCall)
+            iteration, is_pull = call.iteration, isinstance(call, PullCall)
             choice = backends.choose(call, types, where._replace(used=eqn.params.get("used")))
             if isinstance(choice, str):
-                yield it.origin, is_pull, LoopReport(it.name, "xla", choice)
-                flow = is_pull and it.reached(call.wrt, call.given)
-                body = it.reversed_pass(flow) if flow else it.step
-                yield from _loops(_as_batched(body, it, call.laned), where)
+                yield iteration.origin, is_pull, LoopReport(iteration.name, "xla", choice)
+                flow = is_pull and iteration.reached(call.wrt, call.has_cotangent)
+                body = iteration.reversed_pass(flow) if flow else iteration.step
+                yield from _loops(_as_batched(body, iteration, call.is_batched), where)
             else:
-                yield (
-                    it.origin,
-                    is_pull,
-                    LoopReport(it.name, "native", _described(it, choice, call.laned)),
-                )
+                description = _described(iteration, choice, call.is_batched)
+                yield iteration.origin, is_pull, LoopReport(iteration.name, "native", description)
         elif eqn.primitive.name == "jaxplan_linear":
             yield from _loops(expansion(eqn.primitive, types, eqn.params, where), where)
         elif eqn.primitive in EXPANSIONS:
@@ -127,11 +148,13 @@ def _loops(
                 yield from _loops(inner, where, True, reason)
 
 
-def _as_batched(body: Any, it: Iteration, laned: Any) -> Any:
+def _as_batched(
+    body: Staged, iteration: Iteration, is_batched: Mask | None
+) -> Staged | core.ClosedJaxpr:
     """A pass as XLA runs it. If the loop has lanes, so have the loops in it."""
-    if laned is None:
+    if is_batched is None:
         return body
-    axes = [0 if own else None for own in it.apart(laned[: it.n_operands])]
+    axes = [0 if own else None for own in iteration.apart(is_batched[: iteration.n_operands])]
     axes += [0] * (len(body.in_types) - len(axes))
     types = [
         t if axis is None else type_of(t, (2, *t.shape))
@@ -140,13 +163,15 @@ def _as_batched(body: Any, it: Iteration, laned: Any) -> Any:
     return jax.make_jaxpr(jax.vmap(body, tuple(axes)))(*types)
 
 
-def _described(it: Iteration, choice: backends.Native, laned: Any) -> str:
+def _described(iteration: Iteration, choice: backends.Native, is_batched: Mask | None) -> str:
     kernel = choice.kernel
     text = f"one kernel of {kernel.work:,} operations"
-    if laned is not None:
+    if is_batched is not None:
         text += (
             f", {kernel.width} lanes at a time" if kernel.has_lanes else ", a thread for each lane"
         )
-    calls = (eqn.params["call"] for eqn in equations(it.step.jaxpr) if eqn.primitive is loop_p)
-    inner = dict.fromkeys(call.it.name for call in calls)
+    calls = (
+        eqn.params["call"] for eqn in equations(iteration.step.jaxpr) if eqn.primitive is loop_p
+    )
+    inner = dict.fromkeys(call.iteration.name for call in calls)
     return text + (f", with {', '.join(inner)} inside" if inner else "")

@@ -1,15 +1,16 @@
 """Lanes in terms of fewer lanes: as one wider loop, one after another, or two levels as one.
 
-Throughout, `laned` says which operands have a leading axis of lanes. The others are shared.
+Throughout, `is_batched` says which operands have a leading axis of lanes. The others are shared.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxplan.control.iteration import Iteration
+from jaxplan.control.iteration import Iteration, Residuals
 from jaxplan.control.tracing.cost import size_in_bytes
 from jaxplan.control.tracing.staging import (
     Arrays,
@@ -26,15 +27,15 @@ from jaxplan.control.tracing.staging import (
 
 Run = Callable[[Iteration, Arrays], Arrays]
 """`(iteration, operands) -> (*carry, *history, passes, done, *tape)`, for one lane."""
-Pull = Callable[[Iteration, Arrays, Mask, Arrays], Arrays]
-"""`(iteration, (*operands, passes, *tape), wrt, cotangents) -> cotangents`, for one lane."""
+Pull = Callable[[Iteration, Residuals, Mask, Arrays], Arrays]
+"""`(iteration, residuals, wrt, cotangents) -> cotangents`, for one lane."""
 
 _COPY_BYTES = 16 << 20
 """How much of shared operands may be copied for each lane, in all, to save a nested loop."""
 
 
-def lane_count(args: Arrays, laned: Mask) -> int:
-    return next(x.shape[0] for x, own in zip(args, laned, strict=False) if own)
+def lane_count(args: Arrays, is_batched: Mask) -> int:
+    return next(x.shape[0] for x, own in zip(args, is_batched, strict=False) if own)
 
 
 def swap_axes(items: Arrays, mask: Mask, start: int = 0) -> list[Any]:
@@ -43,61 +44,82 @@ def swap_axes(items: Arrays, mask: Mask, start: int = 0) -> list[Any]:
     return [jnp.swapaxes(x, 0, 1) if i in swapped else x for i, x in enumerate(items)]
 
 
-def swap_rows(it: Iteration, operands: Arrays, laned: Mask) -> list[Any]:
+def swap_rows(iteration: Iteration, operands: Arrays, is_batched: Mask) -> list[Any]:
     """Move the rows' lanes inside the axis of passes, or back out."""
-    return swap_axes(operands, laned, it.n_consts + it.n_carry)
+    return swap_axes(operands, is_batched, iteration.n_consts + iteration.n_carry)
 
 
-def swap_results(it: Iteration, results: Arrays, laned: Mask) -> list[Any]:
+def swap_results(iteration: Iteration, results: Arrays, is_batched: Mask) -> list[Any]:
     """Move the history's lanes inside the axis of passes, or back out."""
-    return swap_axes(results, laned, it.n_carry)
+    return swap_axes(results, is_batched, iteration.n_carry)
 
 
-def run_in_lockstep(run: Run, it: Iteration, args: Arrays, laned: Mask) -> tuple[Arrays, Mask]:
-    """Lanes that stop together, as one loop. Also: which of its results have lanes."""
-    flow, size = it.batched(laned)[0], lane_count(args, laned)
-    operands = swap_rows(it, spread(args, laned, flow.operands, size), flow.operands)
-    outs = swap_results(it, run(it.in_lockstep(flow, size), operands), flow.results)
+def run_in_lockstep(
+    run: Run, iteration: Iteration, args: Arrays, is_batched: Mask
+) -> tuple[Arrays, Mask]:
+    """The outputs of lanes that stop together, run as one loop, and which of them have lanes."""
+    flow, size = iteration.batched(is_batched)[0], lane_count(args, is_batched)
+    operands = swap_rows(iteration, spread(args, is_batched, flow.operands, size), flow.operands)
+    outs = swap_results(iteration, run(iteration.in_lockstep(flow, size), operands), flow.results)
     return outs, (*flow.results, False, False)
 
 
+def run_together(run: Run, iteration: Iteration, args: Arrays, is_batched: Mask) -> Arrays:
+    """`run_in_lockstep`, with lanes on every output but the tape."""
+    flat, has_lanes = run_in_lockstep(run, iteration, args, is_batched)
+    outs, everything = iteration.outputs(flat), (True,) * len(has_lanes)
+    return [
+        *spread(outs.without_tape(), has_lanes, everything, lane_count(args, is_batched)),
+        *outs.tape,
+    ]
+
+
 def pull_in_lockstep(
-    pull: Pull, it: Iteration, residuals: Arrays, laned: Mask, wrt: Mask, cts: Arrays
+    pull: Pull, iteration: Iteration, residuals: Residuals, is_batched: Mask, wrt: Mask, cts: Arrays
 ) -> list[Any]:
     """The pullback of lanes that took the same passes, as that of one loop."""
-    n, size = it.n_operands, len(select(cts, present(cts))[0])
+    size = len(select(cts, present(cts))[0])
     # What is shared in every pass stays shared. Its tape was made so, too.
-    base = it if it.stop_together(laned) else it.counted()
-    flow = base.batched(laned)[0]
-    operands = swap_rows(it, spread(residuals[:n], laned, flow.operands, size), flow.operands)
+    base = iteration if iteration.stop_together(is_batched) else iteration.counted()
+    flow = base.batched(is_batched)[0]
+    operands = swap_rows(
+        iteration, spread(residuals.operands, is_batched, flow.operands, size), flow.operands
+    )
     pairs = zip(cts, flow.results, strict=True)
     cts = [ct if ct is None or own else ct.sum(0) for ct, own in pairs]
-    cts = swap_results(it, cts, both(present(cts), flow.results))
-    found = pull(base.in_lockstep(flow, size), (*operands, *residuals[n:]), wrt, cts)
-    found = swap_rows(it, found, both(present(found), flow.operands))
-    triples = zip(found, flow.operands, laned, strict=True)
+    cts = swap_results(iteration, cts, both(present(cts), flow.results))
+    operand_cts = pull(
+        base.in_lockstep(flow, size), residuals._replace(operands=operands), wrt, cts
+    )
+    operand_cts = swap_rows(iteration, operand_cts, both(present(operand_cts), flow.operands))
+    triples = zip(operand_cts, flow.operands, is_batched, strict=True)
     return [ct if ct is None or wide == own else ct.sum(0) for ct, wide, own in triples]
 
 
-def one_by_one(run: Callable[[Arrays], Arrays], args: Arrays, laned: Mask) -> Arrays:
-    return lax.map(lambda own: list(run(scatter(own, laned, args))), select(args, laned))
+def one_by_one(run: Callable[[Arrays], Arrays], args: Arrays, is_batched: Mask) -> Arrays:
+    """`run` on each lane in turn, with its results stacked."""
+    return lax.map(lambda own: list(run(scatter(own, is_batched, args))), select(args, is_batched))
 
 
 def pull_one_by_one(
-    pull: Pull, it: Iteration, residuals: Arrays, laned: Mask, wrt: Mask, cts: Arrays
+    pull: Pull, iteration: Iteration, residuals: Residuals, is_batched: Mask, wrt: Mask, cts: Arrays
 ) -> list[Any]:
-    """`laned` covers the operands and the passes. Shared operands' cotangents are summed."""
-    reached = it.reached_operands(wrt, present(cts))
-    own = both(reached, laned[:-1])
+    """The pullback of lanes with passes of their own. Shared operands' cotangents are summed."""
+    reached = iteration.reached_operands(wrt, present(cts))
+    own = both(reached, is_batched)
     shared = both(reached, [not m for m in own])
 
-    def one_lane(totals: Arrays, lane: Any) -> tuple[Arrays, Arrays]:
-        found = pull(it, scatter(lane[0], laned, residuals), wrt, lane[1])
-        terms = or_zeros(select(found, shared), totals)
-        return [a + b for a, b in zip(totals, terms, strict=True)], select(found, own)
+    def one_lane(totals: Arrays, lane: tuple[Arrays, jax.Array, Arrays]) -> tuple[Arrays, Arrays]:
+        mine, passes, cts = lane
+        operand_cts = pull(
+            iteration, Residuals(scatter(mine, is_batched, residuals.operands), passes), wrt, cts
+        )
+        terms = or_zeros(select(operand_cts, shared), totals)
+        return [a + b for a, b in zip(totals, terms, strict=True)], select(operand_cts, own)
 
-    start: Arrays = [zeros(x) for x in select(residuals[:-1], shared)]
-    totals, stacked = lax.scan(one_lane, start, (select(residuals, laned), list(cts)))
+    start: Arrays = [zeros(x) for x in select(residuals.operands, shared)]
+    stacks = select(residuals.operands, is_batched), residuals.passes, list(cts)
+    totals, stacked = lax.scan(one_lane, start, stacks)
     return scatter(stacked, own, scatter(totals, shared))
 
 
@@ -110,8 +132,8 @@ def over_two_levels(
 ) -> Arrays:
     """Lanes of lanes become one queue, unless that would copy large shared operands.
 
-    `run(args, laned)` gives results with lanes. Those that are `summed` are cotangents of operands
-    that the inner lanes share.
+    `run(args, is_batched)` gives results with lanes. Those that are `summed` are cotangents of
+    operands that the inner lanes share.
     """
     size = lane_count(args, outer)
     x, has_outer = select(zip(args, outer, strict=True), inner)[0]
@@ -124,7 +146,7 @@ def over_two_levels(
     if copied > _COPY_BYTES:
         return one_by_one(lambda own: run(own, inner), args, outer)
 
-    def merge(x: Any, has_inner: bool, has_outer: bool) -> Any:
+    def merge(x: jax.Array, has_inner: bool, has_outer: bool) -> Any:
         if not (has_inner or has_outer):
             return x
         x = x if has_outer else x[None]

@@ -4,17 +4,22 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.values import is_inexact
 
+Flag = TypeVar("Flag", bound=Any)
+"""A bool of either backend: an array, or a value in a native kernel."""
+
 _FEW = 4
 """Elements of a leaf that are quicker to check for NaN one by one."""
 _PARTS = 16
+"""The slices of a long vector that are added to each other before they are summed."""
 _MANY = 16_384
 """Elements, from which a product is quicker than adding `_PARTS` parts."""
 
@@ -27,12 +32,12 @@ class Watch(NamedTuple):
     blind: int | None
     """A flag in the carry: the last pass compared a NaN to tell whether it was done."""
     needs_both: bool
+    """Whether it takes both signs to stop the loop. If not, either does."""
 
     @property
     def places(self) -> list[int]:
-        return [place for pair in self.leaves for place in pair] + [self.blind or 0] * (
-            self.blind is not None
-        )
+        flag = [] if self.blind is None else [self.blind]
+        return [place for pair in self.leaves for place in pair] + flag
 
     def moved(self, to: Callable[[int], int]) -> "Watch":
         leaves = tuple((to(leaf), to(marks)) for leaf, marks in self.leaves)
@@ -44,7 +49,7 @@ class Watch(NamedTuple):
         is_blind = np.False_ if self.blind is None else operands[self.blind]
         return has_nan(fresh, lanes), is_blind if lanes else is_blind.any()
 
-    def stops(self, has_turned: Any, is_blind: Any) -> Any:
+    def stops(self, has_turned: Flag, is_blind: Flag) -> Flag:
         return has_turned & is_blind if self.needs_both else has_turned | is_blind
 
 
@@ -53,24 +58,26 @@ def is_alarming(watch: Watch | None, operands: Arrays, lanes: int = 0) -> Any:
     return np.False_ if watch is None else watch.stops(*watch.signs(operands, lanes))
 
 
-def has_nan(leaves: Arrays, lanes: int = 0) -> Any:
+def has_nan(leaves: Arrays, lanes: int = 0) -> jax.Array:
     """Whether any leaf holds a NaN, for each lane of the first `lanes` axes."""
-    found: Any = np.False_
+    any_nan: Any = np.False_
     for leaf in filter(is_inexact, leaves):
         if (count := math.prod(leaf.shape[lanes:])) <= _FEW:
             # With no reduction, this fuses into what uses it.
             flat = leaf.reshape(*leaf.shape[:lanes], count)
-            found = functools.reduce(
-                operator.or_, (jnp.isnan(flat[..., i]) for i in range(count)), found
+            any_nan = functools.reduce(
+                operator.or_, (jnp.isnan(flat[..., i]) for i in range(count)), any_nan
             )
             continue
         # Faster than `isnan(leaf).any()`. A `max` can drop a NaN, and inf - inf would make one.
         x = abs(leaf.real) + abs(leaf.imag) if jnp.iscomplexobj(leaf) else leaf
-        found = found | jnp.isnan(abs(x).sum(range(lanes, x.ndim)) if lanes else _norm(x.ravel()))
-    return found
+        any_nan = any_nan | jnp.isnan(
+            abs(x).sum(range(lanes, x.ndim)) if lanes else _norm(x.ravel())
+        )
+    return any_nan
 
 
-def _norm(x: Any) -> Any:
+def _norm(x: jax.Array) -> jax.Array:
     """A sum of magnitudes. XLA vectorises a product, or the adding of parts, but not a long sum."""
     length = len(x) // _PARTS
     if length < _PARTS // 2:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 from jax import lax
 
 from jaxplan.control import lanes
@@ -21,86 +22,100 @@ from jaxplan.control.tracing.staging import (
 from jaxplan.control.xla.branches import run_lanes
 
 
-def switch(arms: Arms, index: Any, operands: Arrays, laned: Mask | None = None) -> list[Any]:
+def switch(
+    arms: Arms, index: jax.Array, operands: Arrays, is_batched: Mask | None = None
+) -> list[Any]:
     """The results of arm `index`, which must exist.
 
-    With `laned`, the index, those operands and the results have lanes on their first axis.
+    With `is_batched`, the index, those operands and the results have lanes on their first axis.
     """
-    return switch_p.bind(index, *operands, arms=arms, laned=laned)
+    return switch_p.bind(index, *operands, arms=arms, is_batched=is_batched)
 
 
-def _run(index: Any, *operands: Any, arms: Arms, laned: Mask | None) -> Arrays:
-    if laned is None:
+def _run(index: jax.Array, *operands: jax.Array, arms: Arms, is_batched: Mask | None) -> Arrays:
+    if is_batched is None:
         return lax.switch(index, arms.functions, *operands)
     if (where := target()) and where.platform == "kernel":
         return lanes.one_by_one(
-            lambda own: switch(arms, own[0], own[1:]), (index, *operands), (True, *laned)
+            lambda own: switch(arms, own[0], own[1:]), (index, *operands), (True, *is_batched)
         )
-    return run_lanes(switch, arms, index, operands, laned, differentiable=False)
+    return run_lanes(switch, arms, index, operands, is_batched, differentiable=False)
 
 
-def _result_types(index: Any, *_: Any, arms: Arms, laned: Mask | None) -> Arrays:
+def _result_types(index: jax.Array, *_: Any, arms: Arms, is_batched: Mask | None) -> Arrays:
     return [type_of(t, (*index.shape, *t.shape)) for t in arms.out_types]
 
 
 def _push(
-    args: Arrays, tangents: Arrays, *, arms: Arms, laned: Mask | None
+    args: Arrays, tangents: Arrays, *, arms: Arms, is_batched: Mask | None
 ) -> tuple[Arrays, Arrays]:
-    given, n = present(tangents[1:]), len(arms.out_types)
-    operands = (*args[1:], *select(tangents[1:], given))
-    outs = switch(arms.pushed(given), args[0], operands, laned and (*laned, *select(laned, given)))
-    return outs[:n], scatter(outs[n:], arms.perturbed(given))
+    (index, *operands), (_, *tangents) = args, tangents
+    has_tangent, n = present(tangents), len(arms.out_types)
+    joint = (*operands, *select(tangents, has_tangent))
+    outs = switch(
+        arms.pushed(has_tangent),
+        index,
+        joint,
+        is_batched and (*is_batched, *select(is_batched, has_tangent)),
+    )
+    return outs[:n], scatter(outs[n:], arms.perturbed(has_tangent))
 
 
 def _jvp(
-    args: Arrays, tangents: Arrays, *, arms: Arms, laned: Mask | None
+    args: Arrays, tangents: Arrays, *, arms: Arms, is_batched: Mask | None
 ) -> tuple[Arrays, Arrays]:
     # Reverse mode recomputes the arm. Keeping its intermediate values instead would mean keeping
     # every arm's, and on lanes copying any weights among them for each lane.
-    wrt = present(tangents[1:])
-    outs = switch(arms.as_differentiated(wrt), args[0], args[1:], laned)
+    (index, *operands), (_, *tangents) = args, tangents
+    wrt = present(tangents)
+    outs = switch(arms.as_differentiated(wrt), index, operands, is_batched)
     arms = arms.quiet()
 
     def push(residuals: Arrays, tangents: Arrays) -> Arrays:
-        return _push(residuals, (None, *tangents), arms=arms, laned=laned)[1]
+        return _push(residuals, (None, *tangents), arms=arms, is_batched=is_batched)[1]
 
     def pull(residuals: Arrays, cts: Arrays) -> Arrays:
-        (index, *operands), given = residuals, present(cts)
-        reached = arms.reached(wrt, given)
-        if laned is None or both(reached, laned) == reached:
-            own = None if laned is None else (*laned, *[True] * sum(given))
-            found = switch(arms.pulled(wrt, given), index, (*operands, *select(cts, given)), own)
-            return scatter(found, reached)
+        (index, *operands), has_cotangent = residuals, present(cts)
+        reached = arms.reached(wrt, has_cotangent)
+        if is_batched is None or both(reached, is_batched) == reached:
+            own = None if is_batched is None else (*is_batched, *[True] * sum(has_cotangent))
+            operand_cts = switch(
+                arms.pulled(wrt, has_cotangent),
+                index,
+                (*operands, *select(cts, has_cotangent)),
+                own,
+            )
+            return scatter(operand_cts, reached)
         # A shared operand's cotangent is a sum over lanes, which is cheapest a block at a time.
         return pull_back(
-            lambda *xs: run_lanes(switch, arms, index, xs, laned, differentiable=True),
+            lambda *xs: run_lanes(switch, arms, index, xs, is_batched, differentiable=True),
             operands,
             reached,
             cts,
         )
 
     derivative, results = LinearMap(push, pull, arms.functions), arms.perturbed(wrt)
-    return outs, derivative(args, tangents[1:], scatter(select(outs, results), results))
+    return outs, derivative(args, tangents, scatter(select(outs, results), results))
 
 
 def _batch(
-    args: Arrays, mask: Mask, size: int, *, arms: Arms, laned: Mask | None
+    args: Arrays, mask: Mask, size: int, *, arms: Arms, is_batched: Mask | None
 ) -> tuple[Arrays, Mask]:
-    if not mask[0]:  # These lanes all take the same arm.
-        operands, batched = args[1:], arms.batched(mask[1:])
-        if laned is None:
-            return switch(arms.in_lockstep(mask[1:], size), args[0], operands), batched
-        operands = lanes.swap_axes(operands, both(laned, mask[1:]))
-        outs = switch(arms.in_lockstep(mask[1:], size), args[0], operands, laned)
+    (index, *operands), index_varies, varies = args, mask[0], mask[1:]
+    if not index_varies:  # These lanes all take the same arm.
+        wide, batched = arms.in_lockstep(varies, size), arms.batched(varies)
+        if is_batched is None:
+            return switch(wide, index, operands), batched
+        outs = switch(wide, index, lanes.swap_axes(operands, both(is_batched, varies)), is_batched)
         return lanes.swap_axes(outs, batched), batched
 
     def run(args: Arrays, mask: Mask) -> Arrays:
         return switch(arms, args[0], args[1:], mask[1:])
 
     everything = (True,) * len(arms.out_types)
-    if laned is None:
+    if is_batched is None:
         return run(args, mask), everything
-    return lanes.over_two_levels(run, args, (True, *laned), mask), everything
+    return lanes.over_two_levels(run, args, (True, *is_batched), mask), everything
 
 
 switch_p = define("jaxplan_switch", _run, _result_types, _batch, _jvp, _push)

@@ -32,6 +32,11 @@ _RADIX = 8
 """With no cap, each level of marks covers at least this many times as much as the one below."""
 _LARGE_LANE = 500.0
 """Nanoseconds a pass. Smaller lanes come in such numbers that a tape for each would be waste."""
+_SURE_BYTES = 16 << 20
+"""The tape of a loop that always reaches its cap, which is sure to use all of it."""
+_BYTES_A_NANOSECOND, _FEWEST_BYTES, _MOST_BYTES = 1000, 64 << 10, 4 << 20
+"""The tape of any other loop follows the time of a pass, between bounds. Filling it with zeros
+should take no longer than a few dozen passes do."""
 
 
 class Tape(NamedTuple):
@@ -43,19 +48,21 @@ class Tape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TapeLayout:
+    """The sizes of a tape's levels, and the slot of each pass in them."""
+
     kept: Mask
     """The leaves of the carry that a pass reads."""
     types: Arrays
     reach: tuple[int, ...]
     """The passes that the ring covers, and then each level of marks. The last is the cap."""
 
-    def offset(self, level: int, index: Any) -> Any:
+    def offset(self, level: int, index: jax.Array) -> jax.Array:
         """How far pass `index` is into the stretch that a level covers. The ring is level 0."""
         is_top = level == len(self.reach) - 1
         return index if is_top else lax.rem(index, np.int32(self.reach[level]))
 
-    def mark(self, level: int, index: Any) -> Any:
+    def mark(self, level: int, index: jax.Array) -> jax.Array:
         """The slot that a block starting at `index` writes. The last to do so is the one kept."""
         offset = self.offset(level, index)
         return lax.div(jnp.maximum(offset - 1, 0), np.int32(self.reach[level - 1])) + (offset > 0)
@@ -74,42 +81,53 @@ class Layout:
         return jax.tree.unflatten(jax.tree.structure(self.tape_types()), flat)
 
 
-def _cheap_bytes(it: Iteration) -> int:
+def _cheap_bytes(iteration: Iteration) -> int:
     """The size of a tape that is cheap beside a few dozen passes, or that is sure to be used."""
-    if not it.stops:
-        return 16 << 20
-    cost = cost_of(it.step, (True,) * len(it.step.in_types))
-    return int(min(4 << 20, max(64 << 10, 1000 * cost.per_lane)))
+    if not iteration.stops:
+        return _SURE_BYTES
+    cost = cost_of(iteration.step, (True,) * len(iteration.step.in_types))
+    return int(min(_MOST_BYTES, max(_FEWEST_BYTES, _BYTES_A_NANOSECOND * cost.per_lane)))
 
 
-def layout_of(it: Iteration, ring_bytes: int | None = None) -> Layout:
-    kept = it.read_carry
-    types = select(it.carry_types, kept)
-    affordable = (ring_bytes or _cheap_bytes(it)) // max(sum(map(size_in_bytes, types)), 1)
-    if it.limit is None:
+def layout_of(iteration: Iteration) -> TapeLayout:
+    kept = iteration.read_carry
+    types = select(iteration.carry_types, kept)
+    affordable = _cheap_bytes(iteration) // max(sum(map(size_in_bytes, types)), 1)
+    if iteration.limit is None:
         segment, radix = _whole_blocks(affordable), min(max(affordable // 4, _RADIX), _SLOTS)
         reaches = (segment * radix**level for level in itertools.count())
-        limit = int(it.most_passes)
-        return Layout(kept, types, (*itertools.takewhile(limit.__gt__, reaches), limit))
-    slots = max(affordable, min(math.isqrt(it.limit), _SLOTS), math.ceil(it.limit ** (1 / 3)))
+        limit = int(iteration.most_passes)
+        return TapeLayout(kept, types, (*itertools.takewhile(limit.__gt__, reaches), limit))
+    slots = max(
+        affordable, min(math.isqrt(iteration.limit), _SLOTS), math.ceil(iteration.limit ** (1 / 3))
+    )
     segment = _whole_blocks(slots)
     span = segment * max(segment, _SLOTS)
-    return Layout(kept, types, (*[r for r in (segment, span) if r < it.limit], it.limit))
+    return TapeLayout(
+        kept, types, (*[r for r in (segment, span) if r < iteration.limit], iteration.limit)
+    )
 
 
 def _whole_blocks(passes: int) -> int:
     return max(-(-passes // NAN_CHECK_EVERY), 1) * NAN_CHECK_EVERY
 
 
-def wants_tape(it: Iteration, laned: Mask | None) -> bool:
+def wants_tape(iteration: Iteration, is_batched: Mask | None) -> bool:
     """Whether the forward passes should write a tape, to save the pullback from repeating them."""
-    if it.step.effects or laned is None:
-        return not it.step.effects  # The pullback runs other passes, which have none.
-    return it.stop_together(laned) and cost_of(it.step, it.apart(laned)).per_lane > _LARGE_LANE
+    if iteration.step.effects:  # The pullback runs other passes, which have none.
+        return False
+    if is_batched is None:
+        return True
+    return (
+        iteration.stop_together(is_batched)
+        and cost_of(iteration.step, iteration.apart(is_batched)).per_lane > _LARGE_LANE
+    )
 
 
-def tape_types(it: Iteration, operands: Arrays, laned: Mask | None) -> Arrays:
+def tape_types(iteration: Iteration, operands: Arrays, is_batched: Mask | None) -> Arrays:
     """The leaves of a loop's tape. Lanes, which then stop together, have one between them."""
-    if laned is not None:
-        it = it.in_lockstep(it.batched(laned)[0], lane_count(operands, laned))
-    return jax.tree.leaves(layout_of(it).tape_types())
+    if is_batched is not None:
+        iteration = iteration.in_lockstep(
+            iteration.batched(is_batched)[0], lane_count(operands, is_batched)
+        )
+    return jax.tree.leaves(layout_of(iteration).tape_types())

@@ -108,7 +108,7 @@ def wrong_results(kernel, division, operands, types, aliases):
         (mock.patch.object(cpu, "start", wrong_results), "its results were wrong"),
         (mock.patch.object(jit, "host", side_effect=ImportError("no llvmlite")), "no llvmlite"),
         (
-            mock.patch.object(jit, "host", return_value=jit.Machine("x86_64", "core2", "+sse2")),
+            mock.patch.object(jit, "host", return_value=jit.Processor("x86_64", "core2", "+sse2")),
             "AVX2",
         ),
     ],

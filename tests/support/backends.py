@@ -17,8 +17,8 @@ class GpuOnHost(cuda.Gpu):
 
     def start(self, built, division, operands, types, aliases):
         threads = -(-division.threads // cuda.BLOCK) * cuda.BLOCK
-        opening = "define internal void @thread(ptr %buffers, i64 %thread) {\n"
-        source = f"""{cuda.body(built, opening + cpu.buffers(built.names))}
+        header = "define internal void @thread(ptr %buffers, i64 %thread) {\n"
+        source = f"""{cuda.body(built, header + cpu.buffers(built.names))}
 define internal void @kernel(ptr %buffers, ptr %queue, ptr %unused) {{
   br label %next
 next:

@@ -73,7 +73,7 @@ def tamed(x):
     return jnp.where(jnp.isfinite(x) & (abs(x) > 9), jnp.sign(x) * 2, x) if is_a(x, "f") else x
 
 
-class Body:
+class RandomBody:
     """It draws its choices from `rng`, and its operands from the values so far."""
 
     def __init__(self, rng, values, depth):
@@ -116,12 +116,12 @@ class Body:
 
     def inner(self, values, likes):
         """A function's results, of the types `likes`. Its choices are the same at each tracing."""
-        body = Body(np.random.default_rng(self.seed), [*self.values, *values], self.depth - 1)
+        body = RandomBody(np.random.default_rng(self.seed), [*self.values, *values], self.depth - 1)
         body.grow(2)
         return [body.like(x) for x in likes]
 
     def fork(self):
-        forked = Body(self.rng, self.values, self.depth)
+        forked = RandomBody(self.rng, self.values, self.depth)
         forked.seed = self.rng.integers(2**31)
         return forked
 
@@ -347,7 +347,7 @@ def random_body(seed, steps=5):
     types = [(SHAPES[rng.integers(len(SHAPES))], str(dtype)) for dtype in dtypes]
 
     def fn(*args):
-        b = Body(np.random.default_rng(seed), args, depth=2).grow(steps)
+        b = RandomBody(np.random.default_rng(seed), args, depth=2).grow(steps)
         kinds = b.pick(list(SMOOTH))
         x = b.any(kinds)
         # Away from poles and branch cuts, which have tests of their own.

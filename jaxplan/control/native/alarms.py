@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
-from jaxplan.control.native.drivers.batch import Argument
 from jaxplan.control.native.ir import flow
 from jaxplan.control.native.ir import values as ir
 from jaxplan.control.native.ir.memory import Memory, Variable
@@ -29,7 +28,7 @@ class Alarms:
 
     def __init__(self) -> None:
         self.callbacks: list[Any] = []
-        self.output = Argument(Memory("output", I32, source="alarm"), CODE, has_lanes=False)
+        self.memory = Memory("output", I32, source="alarm")
         self._is_raised = Variable(ir.constant(False, BOOL))
 
     def raise_if(self, flag: Value, message: Value, callback: Any) -> None:
@@ -38,7 +37,7 @@ class Alarms:
         code = ir.where(flag, code | (len(self.callbacks) << _MESSAGE_BITS), 0)
         with flow.only_if(ir.in_any_slot(flag)):
             has_lanes = ir.current().has_lanes
-            self.output.memory.store(0, ir.over_slots(ir.maximum, code) if has_lanes else code)
+            self.memory.store(0, ir.over_slots(ir.maximum, code) if has_lanes else code)
             self._is_raised.set(True)
 
     def leave_if_raised(self) -> None:

@@ -64,24 +64,24 @@ class Unrolled(Array):
 
     def _candidates(self, index: Index) -> list[tuple[int, Value | None]]:
         """The places that `index` may stand for, each with the condition under which it does."""
-        found: list[tuple[int, Value | None]] = [(0, None)]
+        places: list[tuple[int, Value | None]] = [(0, None)]
         for i, n in zip(map(known_if_so, index), self.shape, strict=True):
             if isinstance(i, int) or n == 1:
-                found = [(place * n + (i if n > 1 else 0), flag) for place, flag in found]
+                places = [(place * n + (i if n > 1 else 0), flag) for place, flag in places]
             else:
-                pairs = itertools.product(found, range(n))
-                found = [(place * n + k, both(flag, i.eq(k))) for (place, flag), k in pairs]
-        return found
+                pairs = itertools.product(places, range(n))
+                places = [(place * n + k, both(flag, i.eq(k))) for (place, flag), k in pairs]
+        return places
 
     def at(self, index: Index) -> Element:
         (first, _), *others = self._candidates(index)
         if len(others) >= _LONGEST_CHAIN and _is_constant(self.items):
             return in_memory(self).at(index)
-        found = self.items[first]
+        chosen = self.items[first]
         for place, flag in others:
             assert flag is not None
-            found = choose(flag, self.items[place], found)
-        return found
+            chosen = choose(flag, self.items[place], chosen)
+        return chosen
 
     def put(self, index: Index, x: Element, mask: Value | None = None) -> None:
         for place, flag in self._candidates(index):
@@ -310,10 +310,10 @@ def view(x: Array, shape: Shape, starts: Index, axes: Sequence[tuple[int, int] |
                 source[axis[0]] = i * axis[1] + source[axis[0]]
         return x.at(source)
 
-    found = computed(shape, x.dtype, at, x)
-    if isinstance(found, Lazy) and isinstance(x, Lazy):
-        found.is_cheap = x.is_cheap
-    return found
+    moved = computed(shape, x.dtype, at, x)
+    if isinstance(moved, Lazy) and isinstance(x, Lazy):
+        moved.is_cheap = x.is_cheap
+    return moved
 
 
 def row(x: Array, i: Any, axis: int = 0) -> Array:

@@ -15,7 +15,7 @@ from jaxplan.control.native import arrays, cells
 from jaxplan.control.native.arrays import Array, Stored
 from jaxplan.control.native.cells import Cell
 from jaxplan.control.native.evaluate import Evaluator, always, mask_of
-from jaxplan.control.native.forward import Loop, record_place
+from jaxplan.control.native.forward import RunningLoop, record_place
 from jaxplan.control.native.ir import flow
 from jaxplan.control.native.ir import values as ir
 from jaxplan.control.native.ir.memory import Variable
@@ -33,20 +33,20 @@ _FEWEST_BITS, _MOST_BITS = 2, 13
 
 
 class _Tape:
-    def __init__(self, it: Iteration, ring_bytes: int) -> None:
-        self.kept = it.read_carry
-        types = select(it.carry_types, self.kept)
+    def __init__(self, iteration: Iteration, ring_bytes: int) -> None:
+        self.kept = iteration.read_carry
+        types = select(iteration.carry_types, self.kept)
         affordable = ring_bytes // max(sum(map(size_in_bytes, types)), 1)
-        needed = int(it.most_passes - 1).bit_length()
+        needed = int(iteration.most_passes - 1).bit_length()
         self.bits = min(max(affordable.bit_length() - 1, _FEWEST_BITS), _MOST_BITS, needed)
         digits = math.ceil((needed - self.bits) / _DIGIT_BITS)
         self.has_checkpoints = digits > 0
         # The leading digit may not reach its largest value.
-        leading = int(it.most_passes - 1) >> (self.bits + max(digits - 1, 0) * _DIGIT_BITS)
+        leading = int(iteration.most_passes - 1) >> (self.bits + max(digits - 1, 0) * _DIGIT_BITS)
         slots = (max(digits - 1, 0) << _DIGIT_BITS) + leading + 1
         self.ring, self.checkpoints = (
             [arrays.scratch((count, *t.shape), t.dtype) for t in types]
-            for count in (min(1 << self.bits, int(it.most_passes)), slots)
+            for count in (min(1 << self.bits, int(iteration.most_passes)), slots)
         )
 
     def offset(self, index: Value) -> Value:
@@ -70,13 +70,13 @@ class _Tape:
             arrays.write_row(memory, slot, cell.get())
 
     def read(self, memories: Sequence[Stored], slot: Value) -> list[Array]:
-        found = [arrays.row(memory, slot) for memory in memories]
-        return [arrays.unrolled(x) if arrays.is_small(x.shape) else x for x in found]
+        rows = [arrays.row(memory, slot) for memory in memories]
+        return [arrays.unrolled(x) if arrays.is_small(x.shape) else x for x in rows]
 
 
 def pull(
     evaluator: Evaluator,
-    it: Iteration,
+    iteration: Iteration,
     operands: Operands,
     passes: Value,
     wrt: Mask,
@@ -89,17 +89,17 @@ def pull(
 
     `is_spare` is asked about those of the carry.
     """
-    reach, tape = it.reached(wrt, present(cts)), _Tape(it, ring_bytes)
-    live_carry, live_history = it.groups(reach.results)
-    carry_cts, history_cts = it.groups(cts)
+    reach, tape = iteration.reached(wrt, present(cts)), _Tape(iteration, ring_bytes)
+    live_carry, live_history = iteration.groups(reach.results)
+    carry_cts, history_cts = iteration.groups(cts)
     history_cts = [arrays.addressable(arrays.settled(x)) for x in select(history_cts, live_history)]
     first_carry = list(map(arrays.settled, operands.carry))
-    loop = Loop.of(it.as_differentiated(wrt), operands, list(map(Cell, first_carry)))
-    live_consts = it.split(reach.operands).consts
+    loop = RunningLoop.of(iteration.as_differentiated(wrt), operands, list(map(Cell, first_carry)))
+    live_consts = iteration.split(reach.operands).consts
     totals = [Cell(arrays.zeros(x)) for x in select(operands.consts, live_consts)]
     pairs = select(zip(carry_cts, first_carry, strict=True), live_carry)
     adjoint = [Cell(arrays.zeros(x)) if ct is None else Cell(ct, is_spare(ct)) for ct, x in pairs]
-    passes = ir.as_index(ir.clamp(passes, 0, it.most_passes))
+    passes = ir.as_index(ir.clamp(passes, 0, iteration.most_passes))
 
     def repeat_passes(start: Value, end: Value) -> None:
         with flow.counting(start, end) as index:
@@ -113,17 +113,19 @@ def pull(
     def reverse_pass(index: Value) -> None:
         flag = mask_of(index < passes)
         carry = scatter(tape.read(tape.ring, tape.offset(index)), tape.kept, first_carry)
-        given = [cell.get() for cell in adjoint] + [_record(it, x, index) for x in history_cts]
+        result_cts = [cell.get() for cell in adjoint] + [
+            _record(iteration, x, index) for x in history_cts
+        ]
         inner = evaluator.within(flag)
-        args = [*loop.arguments(carry, index), *given]
-        outs = inner.run(it.reversed_pass(reach), args, cells.memories(adjoint))
-        found = it.split(scatter(outs, reach.operands))
-        for total, ct in zip(totals, select(found.consts, live_consts), strict=True):
+        args = [*loop.arguments(carry, index), *result_cts]
+        outs = inner.run(iteration.reversed_pass(reach), args, cells.memories(adjoint))
+        pass_cts = iteration.split(scatter(outs, reach.operands))
+        for total, ct in zip(totals, select(pass_cts.consts, live_consts), strict=True):
             total.add(ct, flag)
-        for place, ct in enumerate(found.rows, it.n_consts + it.n_carry):
+        for place, ct in enumerate(pass_cts.rows, iteration.n_consts + iteration.n_carry):
             if ct is not None:
                 put_row(place, index, ct, inner.live)
-        pairs = zip(select(found.carry, live_carry), adjoint, strict=True)
+        pairs = zip(select(pass_cts.carry, live_carry), adjoint, strict=True)
         earlier = [arrays.zeros(cell) if ct is None else ct for ct, cell in pairs]
         cells.assign(adjoint, earlier, flag, evaluator.live)
 
@@ -149,8 +151,8 @@ def pull(
     ]
 
 
-def _record(it: Iteration, history: Array, index: Value) -> Array:
+def _record(iteration: Iteration, history: Array, index: Value) -> Array:
     """The cotangent of what a pass records."""
-    place, is_due = record_place(it, index)
+    place, is_due = record_place(iteration, index)
     x, zero = arrays.row(history, place), element(0, history.dtype)
     return arrays.computed(x.shape, x.dtype, lambda i, x: choose(is_due, x.at(i), zero), x)

@@ -9,7 +9,7 @@ from jaxplan.control.native import handlers, jit
 from jaxplan.control.native.drivers.batch import WINDOW, Division
 from jaxplan.control.native.ir import analysis, llvm
 from jaxplan.control.native.ir.values import Unfusable
-from jaxplan.control.native.kernel import Kernel, Style
+from jaxplan.control.native.kernel import NativeKernel, Style
 from jaxplan.control.tracing.staging import Arrays, memoised
 from jaxplan.core.threads.cores import cores
 
@@ -17,6 +17,8 @@ _TASKS = 64
 """Enough to balance the cores. It is fixed, so that sums over lanes do not depend on those."""
 _LONGEST_DRAW = 64
 """Lanes that a thread takes from the queue at once. Taking one at a time makes cores contend."""
+_DRAWS = 4
+"""The fewest draws that a thread should get, so that the cores finish at about the same time."""
 
 
 def style(has_lanes: bool) -> Style:
@@ -26,16 +28,18 @@ def style(has_lanes: bool) -> Style:
         raise Unfusable("kernels need a processor with AVX2 and FMA, or with NEON")
     size = 16 if is_arm else 64 if host.has("avx512vl") and host.has("avx512dq") else 32
     if has_lanes:
-        return Style(size, True, True, 32 << 10, most_work=50_000, most_bytes=480 << 10)
-    return Style(size, False, True, 8 << 20, most_work=20_000, most_bytes=1 << 20)
+        return Style(size, True, True, ring_bytes=32 << 10, most_work=50_000, most_bytes=480 << 10)
+    return Style(size, False, True, ring_bytes=8 << 20, most_work=20_000, most_bytes=1 << 20)
 
 
-def division(kernel: Kernel, lanes: int, is_pull: bool) -> Division:
+def division(kernel: NativeKernel, lanes: int, is_pull: bool) -> Division:
     width = kernel.width if kernel.has_lanes else 1
     blocks = -(-lanes // width)
     threads = min(cores(), blocks)
     if kernel.refills:
-        return Division(threads, lanes, min(max(blocks // (4 * threads), 1), _LONGEST_DRAW), 1, 0)
+        return Division(
+            threads, lanes, min(max(blocks // (_DRAWS * threads), 1), _LONGEST_DRAW), 1, 0
+        )
     window = WINDOW if is_pull else width * min(-(-blocks // _TASKS), _LONGEST_DRAW)
     windows = -(-lanes // window)
     parts = max(min(_TASKS // windows, blocks), 1) if is_pull else 1
@@ -51,7 +55,7 @@ def buffers(names: Sequence[str]) -> str:
 
 
 @memoised
-def text(kernel: Kernel) -> tuple[str, int]:
+def text(kernel: NativeKernel) -> tuple[str, int]:
     """The kernel with its handler for XLA, and the bytes of scratch memory for a thread."""
     names = kernel.names
     header = f"""
@@ -76,12 +80,16 @@ ret ptr null
 }}"""
 
 
-def workspace(kernel: Kernel, division: Division) -> int:
+def workspace(kernel: NativeKernel, division: Division) -> int:
     return text(kernel)[1] * division.threads
 
 
 def start(
-    kernel: Kernel, division: Division, operands: Arrays, types: Arrays, aliases: dict[int, int]
+    kernel: NativeKernel,
+    division: Division,
+    operands: Arrays,
+    types: Arrays,
+    aliases: dict[int, int],
 ) -> Any:
     name = handlers.registered(text(kernel)[0])
     return jax.ffi.ffi_call(name, types, input_output_aliases=aliases)(*operands)

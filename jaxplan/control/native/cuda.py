@@ -16,7 +16,7 @@ from jaxplan.control.native import handlers, jit
 from jaxplan.control.native.drivers.batch import Division
 from jaxplan.control.native.ir import analysis, llvm
 from jaxplan.control.native.ir.values import Unfusable
-from jaxplan.control.native.kernel import Kernel, Style
+from jaxplan.control.native.kernel import NativeKernel, Style
 from jaxplan.control.tracing.cost import size_in_bytes
 from jaxplan.control.tracing.staging import Arrays, aval_of, memoised
 
@@ -30,9 +30,9 @@ Launch = Callable[[str, int, Arrays, Arrays, dict[int, int]], Arrays]
 """`(ptx, blocks, operands, result types, aliases) -> results`."""
 
 
-def body(kernel: Kernel, opening: str) -> str:
-    """A kernel's text. `opening` defines `%thread` and the buffers."""
-    warp = f"""{opening}
+def body(kernel: NativeKernel, header: str) -> str:
+    """A kernel's text. `header` defines `%thread` and the buffers."""
+    warp = f"""{header}
 %slot = and i64 %thread, {WARP - 1}
 %warp = udiv i64 %thread, {WARP}
 %scratch = getelementptr [{_warp_bytes(kernel)} x i8], ptr %aworkspace, i64 %warp"""
@@ -40,14 +40,14 @@ def body(kernel: Kernel, opening: str) -> str:
 
 
 @memoised
-def _warp_bytes(kernel: Kernel) -> int:
+def _warp_bytes(kernel: NativeKernel) -> int:
     """The threads of a warp interleave their scratch memory, so that they read it together."""
     return analysis.lay_out(kernel.scope, kernel.live, WARP)[1]
 
 
 @memoised
-def ptx(kernel: Kernel, architecture: str) -> str:
-    opening = f"""
+def ptx(kernel: NativeKernel, architecture: str) -> str:
+    header = f"""
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 define ptx_kernel void @kernel({", ".join(f"ptr %a{name}" for name in kernel.names)}) nounwind {{
@@ -56,8 +56,8 @@ define ptx_kernel void @kernel({", ".join(f"ptr %a{name}" for name in kernel.nam
 %first = mul i32 %block, {BLOCK}
 %number = add i32 %first, %member
 %thread = zext i32 %number to i64"""
-    machine = jit.Machine("nvptx64-nvidia-cuda", architecture, "+ptx70")
-    return jit.compiled(body(kernel, opening), machine).decode()
+    machine = jit.Processor("nvptx64-nvidia-cuda", architecture, "+ptx70")
+    return jit.compiled(body(kernel, header), machine).decode()
 
 
 @dataclass(frozen=True)
@@ -68,21 +68,29 @@ class Gpu:
     def style(self, has_lanes: bool) -> Style:
         # One thread is slow, but XLA takes some microseconds to start each kernel of each pass.
         most_work = 20_000 if has_lanes else 1000
-        return Style(0, False, False, 2 << 10, most_work, most_bytes=8 << 10, most_buffers=500)
+        return Style(
+            0,
+            False,
+            False,
+            ring_bytes=2 << 10,
+            most_work=most_work,
+            most_bytes=8 << 10,
+            most_buffers=500,
+        )
 
-    def division(self, kernel: Kernel, lanes: int, is_pull: bool) -> Division:
+    def division(self, kernel: NativeKernel, lanes: int, is_pull: bool) -> Division:
         each = _warp_bytes(kernel) // WARP
         if is_pull:  # Each thread adds up shared operands' cotangents in a row of its own.
             each += sum(size_in_bytes(x.type) for x in kernel.outputs if x)
         threads = min(lanes, _MOST_RESIDENT, max(_MOST_BYTES // each, 1)) if each else lanes
         return Division(threads, lanes, lanes, threads, threads)
 
-    def workspace(self, kernel: Kernel, division: Division) -> int:
+    def workspace(self, kernel: NativeKernel, division: Division) -> int:
         return max(_warp_bytes(kernel) * math.ceil(division.threads / WARP), 1)
 
     def start(
         self,
-        kernel: Kernel,
+        kernel: NativeKernel,
         division: Division,
         operands: Arrays,
         types: Arrays,

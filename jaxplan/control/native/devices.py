@@ -13,7 +13,7 @@ from jaxplan.control.calls import LoopCall
 from jaxplan.control.iteration import COUNT, Iteration
 from jaxplan.control.native import cpu, cuda, launch
 from jaxplan.control.native.ir.values import Unfusable
-from jaxplan.control.native.kernel import Job, build
+from jaxplan.control.native.kernel import KernelSpec, build
 from jaxplan.control.native.launch import Device
 from jaxplan.control.tracing.staging import Staged
 from jaxplan.core.threads.waiting import start
@@ -22,12 +22,12 @@ _lock = threading.Lock()
 
 
 def device(platform: str) -> Device:
-    """It raises `Unfusable` if kernels do not work on that platform."""
+    """What runs kernels on a platform. It raises `Unfusable` if they do not work there."""
     with _lock:
-        found = _working(platform)
-    if isinstance(found, str):
-        raise Unfusable(found)
-    return found
+        choice = _working(platform)
+    if isinstance(choice, str):
+        raise Unfusable(choice)
+    return choice
 
 
 @functools.cache
@@ -68,9 +68,9 @@ def _check(candidate: Device, hardware: Any) -> None:
         return lax.sub(x, one), x, lax.le(x, one)
 
     types = jax.ShapeDtypeStruct((), np.float32), COUNT
-    it = Iteration("check", Staged(step, types), 0, 1, 4, True, backend="native")
-    call = LoopCall(it, (True,))
-    kernel = build(Job(call, (False, True, True, False), ()), candidate.style(True))
+    iteration = Iteration("check", Staged(step, types), 0, 1, 4, True, backend="native")
+    call = LoopCall(iteration, (True,))
+    kernel = build(KernelSpec(call, (False, True, True, False), ()), candidate.style(True))
     run = jax.jit(lambda x: launch.run(candidate, kernel, call, [x])[1:3])
     history, passes = jax.device_get(run(jax.device_put(starts, hardware)))
     expected = np.maximum(starts[:, None] - np.arange(4), 0)

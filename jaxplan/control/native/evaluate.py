@@ -9,10 +9,11 @@ import numpy as np
 from jaxplan.control.native import arrays
 from jaxplan.control.native.alarms import Alarms
 from jaxplan.control.native.arrays import Array, Lazy, Stored, Unrolled
+from jaxplan.control.native.flattening.flattener import normal_form
+from jaxplan.control.native.flattening.normal_form import Name, NormalForm
 from jaxplan.control.native.ir.memory import Memory, table
 from jaxplan.control.native.ir.pairs import part_count, part_type
 from jaxplan.control.native.ir.values import BOOL, Value, constant, current
-from jaxplan.control.native.normal_form import Body, Name, normal_form
 
 Rule = Callable[..., Any]
 """`(site, *operands, **params) ->` an array, or a sequence of them."""
@@ -30,14 +31,14 @@ class Evaluator:
     rules: Mapping[str, Rule]
     live: Value
     alarms: Alarms
-    bodies: dict[int, tuple[Any, Body]] = field(default_factory=dict)
+    bodies: dict[int, tuple[Any, NormalForm]] = field(default_factory=dict)
     constants: dict[Name, Memory] = field(default_factory=dict)
-    """Those that the kernel takes as arguments."""
+    """The constants that the kernel takes as arguments."""
 
     def within(self, flag: Value) -> "Evaluator":
         return replace(self, live=self.live & flag)
 
-    def body(self, function: Any) -> Body:
+    def body(self, function: Any) -> NormalForm:
         if id(function) not in self.bodies:
             self.bodies[id(function)] = function, normal_form(function, self.rules)
         return self.bodies[id(function)][1]
@@ -65,9 +66,9 @@ class Evaluator:
         for step in body.steps:
             operands = list(map(read, step.operands))
             site = Site(self, step.results, operands, values, borrowed)
-            found = self.rules[step.primitive](site, *operands, **step.params)
+            outs = self.rules[step.primitive](site, *operands, **step.params)
             for name, x in zip(
-                step.results, [found] if isinstance(found, Array) else found, strict=True
+                step.results, [outs] if isinstance(outs, Array) else outs, strict=True
             ):
                 assert (x.shape, x.dtype) == (name.shape, name.dtype), step.primitive
                 if left[name]:
@@ -109,7 +110,7 @@ class Site(NamedTuple):
 
     evaluator: Evaluator
     types: Sequence[Name]
-    """Those of the results."""
+    """The types of the results."""
     operands: Sequence[Array]
     later: Mapping[Name, Array]
     """The arrays that steps after this one read."""

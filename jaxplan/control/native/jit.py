@@ -25,9 +25,10 @@ _lock = threading.RLock()
 _libraries: list[Any] = []
 """XLA never forgets a handler, so what has been loaded stays."""
 _numbers = itertools.count()
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-class Machine(NamedTuple):
+class Processor(NamedTuple):
     """A processor, as LLVM names it."""
 
     triple: str
@@ -48,14 +49,14 @@ def _llvm() -> Any:
 
 
 @functools.cache
-def host() -> Machine:
+def host() -> Processor:
     llvm = _llvm()
     features = llvm.get_host_cpu_features().flatten()
-    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 @functools.cache
-def _target(machine: Machine) -> Any:
+def _target(machine: Processor) -> Any:
     try:
         target = _llvm().Target.from_triple(machine.triple)
     except RuntimeError:
@@ -64,25 +65,26 @@ def _target(machine: Machine) -> Any:
     return target.create_target_machine(machine.cpu, machine.features, opt=2, **options)
 
 
-def _is_gpu(machine: Machine) -> bool:
+def _is_gpu(machine: Processor) -> bool:
     return machine.triple.startswith("nvptx")
 
 
-def digest(text: str, machine: Machine) -> str:
+def digest(text: str, machine: Processor) -> str:
     """A name for what `text` compiles to."""
     content = "\n".join([text, *machine, str(_llvm().llvm_version_info)])
     return hash_text(content)
 
 
-def compiled(text: str, machine: Machine) -> bytes:
+def compiled(text: str, machine: Processor) -> bytes:
     """An object file, or PTX for a GPU. It is kept beside JAX's persistent cache, if one is on."""
     file = _cache_file(digest(text, machine))
     if file:
         with suppress(OSError):
             saved = file.read_bytes() if is_private(file.parent) else b""
             # A damaged file would be run as code, so each starts with a hash of the rest.
-            if saved[:32] == hashlib.sha256(saved[32:]).digest():
-                return saved[32:]
+            checksum, code = saved[:_CHECKSUM_BYTES], saved[_CHECKSUM_BYTES:]
+            if checksum == hashlib.sha256(code).digest():
+                return code
     code = _compile(text, machine)
     if file:
         with suppress(OSError):
@@ -99,7 +101,7 @@ def _cache_file(name: str) -> Path | None:
     return Path(folder, "jaxplan-kernels", name) if folder and "://" not in str(folder) else None
 
 
-def _compile(text: str, machine: Machine) -> bytes:
+def _compile(text: str, machine: Processor) -> bytes:
     llvm = _llvm()
     with _lock:
         target = _target(machine)

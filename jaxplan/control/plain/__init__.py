@@ -1,1 +1,1 @@
-"""Plain JAX functions, with their loops and branches given to the primitives of `control/`."""
+"""The ways in for functions that were written in plain JAX, with no graph."""

@@ -13,19 +13,24 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core.primitives import while_p
 
-from jaxplan.control.plain import equinox
 from jaxplan.control.plain.rewrite import rewritten
-from jaxplan.control.tracing.staging import Arrays, equations
+from jaxplan.control.rewriting import equinox
+from jaxplan.control.tracing.staging import Arrays, Flat, equations
 from jaxplan.core.errors import GraphError
 from jaxplan.core.jaxprs import bind, read
-from jaxplan.core.values import Skeleton, flatten, is_array, leaf_names, split
+from jaxplan.core.lru import LRU
+from jaxplan.core.values import PyTree, Skeleton, flatten, is_array, leaf_names, split
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _KEPT = 256
 """Kinds of call whose compiled forms are kept, for each function."""
-_compiled: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_compiled: weakref.WeakKeyDictionary[Callable[..., Any], Callable[[Skeleton], Any]]
+_compiled = weakref.WeakKeyDictionary()
+"""For each function, a cache from the static part of a call to its compiled form."""
+_loops: LRU[Hashable, Flat] = LRU(_KEPT)
+"""The compiled forms of `while_loop`, by the parameters of JAX's equation."""
 
 
 class UnhashableArgument(GraphError, TypeError):
@@ -40,12 +45,21 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
     kernel. Under `jax.vmap` no lane waits for the slowest, so put the `vmap` outside. Reverse mode
     works through `while_loop`. `jp.explain` tells how each loop runs.
 
+    It is a decorator too, and composes with `jit`, `vmap`, `grad`, `jvp` and itself in any order.
+    `fn` is traced once for each type of call, and Python values that it captures are read then. A
+    custom derivative rule still decides the derivative. A loop that jaxplan cannot take, such as
+    one with a collective, stays as it was written. Under `jax.disable_jit`, `fn` is just called.
+
     Args:
         fn: a function, or a callable pytree such as an Equinox module.
 
     Returns:
         A function of the same arguments. As under `equinox.filter_jit`, the arrays in them are
         traced. All else, Python numbers included, is static and must be hashable.
+
+    Raises:
+        GraphError: if `fn` is not callable. The function that is returned raises it, as an error
+            that is also a `TypeError`, for an argument that is neither an array nor hashable.
 
     Example:
         >>> @jp.accelerate
@@ -66,6 +80,7 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
     if isinstance(fn, MethodType):  # Its object may have changed since it was last wrapped.
         owner, tree = lambda *args, **kwargs: fn(*args, **kwargs), None
         owner.__name__ = fn.__name__
+    # This is every warm call's path. `lru_cache` hashes a skeleton once, and `LRU` several times.
     compile = functools.lru_cache(_KEPT)(functools.partial(_compile, weakref.ref(owner)))
     _compiled.setdefault(owner, compile)
 
@@ -83,16 +98,29 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
 def while_loop(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init_val: T) -> T:
     """`jax.lax.while_loop`, as `jp.accelerate` runs it: with reverse mode, lanes and kernels.
 
+    Use it to replace one loop in code that is otherwise plain JAX. It means what `lax.while_loop`
+    means: it has no cap, and a NaN does not stop it. Its functions may close over arrays and
+    tracers, and the loops and branches in them are accelerated too.
+
     Args:
         cond_fun: from the carry to whether there is another pass. There may be none at all.
         body_fun: from the carry to the next, which has the same structure and types.
         init_val: the first carry.
 
     Returns:
-        The last carry.
+        The last carry. Passes are counted in 31 bits, and a loop that uses them up gives NaN for
+        its floats and an extreme value for its integers.
+
+    Raises:
+        TypeError: as `lax.while_loop` does, if `cond_fun` does not give one bool, or if `body_fun`
+            changes the carry's structure or types.
 
     Example:
-        >>> float(jax.grad(lambda x: jp.while_loop(lambda y: y < 9, lambda y: y * x, x))(2.0))
+        >>> def first_power_from_nine(x):
+        ...     return jp.while_loop(lambda y: y < 9, lambda y: y * x, x)
+        >>> jax.vmap(first_power_from_nine)(jnp.array([2.0, 3.0, 10.0])).tolist()
+        [16.0, 9.0, 10.0]
+        >>> float(jax.grad(first_power_from_nine)(2.0))  # Near 2 it is x ** 4.
         32.0
     """
     if jax.config.jax_disable_jit:
@@ -105,22 +133,25 @@ def while_loop(cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init_va
     for eqn in jaxpr.eqns:
         operands = read(values, eqn.invars)
         is_loop = eqn.primitive is while_p
-        outs = _while(**eqn.params)(*operands) if is_loop else bind(eqn, operands)
+        outs = _while(eqn.params)(*operands) if is_loop else bind(eqn, operands)
         values.update(zip(eqn.outvars, outs, strict=True))
     return flatten(types)[1].unflatten(map(jnp.asarray, read(values, jaxpr.outvars)))
 
 
-@functools.lru_cache(_KEPT)
-def _while(**params: Any) -> Callable[..., Arrays]:
-    """JAX has made operands of all that the loop captures, and reuses its functions' jaxprs."""
+def _while(params: dict[str, Any]) -> Flat:
+    """The compiled form of a `while` equation.
+
+    Its parameters make a sound key: JAX has made operands of all that the loop captures, and it
+    reuses the jaxprs of functions that it has traced before.
+    """
 
     def while_loop(*operands: Any) -> Arrays:
         return rewritten(lambda: while_p.bind(*operands, **params), "jp.while_loop")
 
-    return jax.jit(while_loop)
+    return _loops.get_or_make(tuple(params.items()), lambda: jax.jit(while_loop))
 
 
-def _split_arrays(tree: Any) -> tuple[Arrays, Skeleton]:
+def _split_arrays(tree: PyTree) -> tuple[Arrays, Skeleton]:
     return split(tree, list(map(is_array, jax.tree.leaves(tree))))
 
 
@@ -159,7 +190,7 @@ def _compile(owner: Callable[[], Any], skeleton: Skeleton) -> Callable[[Arrays],
     return call
 
 
-def _check_hashable(tree: Any, root: str) -> None:
+def _check_hashable(tree: PyTree, root: str) -> None:
     for name, leaf in zip(leaf_names(tree, root), jax.tree.leaves(tree), strict=True):
         if not isinstance(leaf, Hashable):
             raise UnhashableArgument(

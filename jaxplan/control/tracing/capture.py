@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend import core
 
 from jaxplan.control.tracing.staging import Arrays, Flat
 
@@ -15,7 +16,7 @@ class Captured(NamedTuple):
     consts: list[Any]
     forwards: list[int | None]
     """For each output, the argument that it merely passes on, if any."""
-    jaxpr: Any
+    jaxpr: core.Jaxpr
 
 
 def capture(body: Callable[..., Arrays], types: Arrays) -> Captured:
@@ -23,7 +24,7 @@ def capture(body: Callable[..., Arrays], types: Arrays) -> Captured:
     closed = jax.make_jaxpr(lambda *args: list(body(*args)))(*types)
     jaxpr, count = closed.jaxpr, len(closed.consts)
 
-    def replay(*args: Any) -> Arrays:
+    def replay(*args: jax.Array) -> Arrays:
         return jax.core.eval_jaxpr(jaxpr, args[:count], *args[count:])
 
     place = {id(v): i for i, v in enumerate(jaxpr.invars)}

@@ -8,13 +8,18 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from jax.extend.core import Var
+from jax.extend import core
 
 from jaxplan.control.tracing.staging import Mask, Staged, equations, inner_jaxprs, memoised
 
 LAUNCH = 25.0
 """Starting one kernel."""
 _SIMPLE, _MULTIPLY_ADD, _MATRIX_READ = 0.15, 0.05, 0.1
+"""An element of a cheap operation, a multiply-add, and one that waits for its matrix to be read."""
+_MATRIX_REUSE = 4
+"""A product that uses each shared element at most this often is bound by reading them."""
+_LIBRARY_START, _LIBRARY_ELEMENT, _LIBRARY_LAUNCHES = 20, 2, 8
+"""A call of a library such as LAPACK: its time for each lane and element, and its launches."""
 _PER_ELEMENT = {
     **dict.fromkeys(("exp", "exp2", "tanh", "logistic", "sqrt", "rsqrt", "log", "erf"), 1.5),
     **dict.fromkeys(("log1p", "expm1", "sin", "cos", "tan", "atan2", "erf_inv", "lgamma"), 8.0),
@@ -38,10 +43,13 @@ _LIBRARY_CALLS = {
 }
 LOOPS = ("while", "jaxplan_loop", "jaxplan_pull")
 _ASSUMED_PASSES = 16
+"""What an inner loop counts as, since its real number of passes depends on data."""
 
 
 @dataclass
 class Cost:
+    """The parts of a function's time, and what else decides how its lanes are laid out."""
+
     own: float = 0.0
     """Work that gains nothing from other lanes."""
     matrices: float = 0.0
@@ -69,30 +77,35 @@ def size_in_bytes(value: Any) -> int:
     return math.prod(value.shape) * value.dtype.itemsize
 
 
-def operations_in(jaxpr: Any) -> int:
+def size_of(var: core.Var) -> int:
+    """The elements of a variable. One that is no array, such as a token, counts as one."""
+    return getattr(var.aval, "size", 1)
+
+
+def operations_in(jaxpr: core.Jaxpr) -> int:
     """The elements and multiply-adds that a jaxpr computes, with one pass of each loop in it."""
     total = 0
     for eqn in equations(jaxpr):
         name = eqn.primitive.name
         if name in ("dot_general", "conv_general_dilated"):
-            total += eqn.outvars[0].aval.size * _contracted(eqn)
+            total += size_of(eqn.outvars[0]) * _contracted(eqn)
         elif not (name in _FREE or name.startswith(_IN_PLACE) or inner_jaxprs(eqn)):
-            total += max((getattr(v.aval, "size", 1) for v in eqn.outvars), default=0)
+            total += max(map(size_of, eqn.outvars), default=0)
     return total
 
 
 @memoised
-def cost_of(fn: Staged, laned: Mask) -> Cost:
-    """The cost of `fn` when its first inputs differ between lanes where `laned` says so."""
+def cost_of(fn: Staged, is_batched: Mask) -> Cost:
+    """The cost of `fn` when its first inputs differ between lanes where `is_batched` says so."""
     cost = Cost(shared=LAUNCH * len(fn.out_types), has_effects=bool(fn.effects))
-    _add(cost, fn.jaxpr, (*laned, *[False] * (len(fn.in_types) - len(laned))), 1)
+    _add(cost, fn.jaxpr, (*is_batched, *[False] * (len(fn.in_types) - len(is_batched))), 1)
     return cost
 
 
-def _add(cost: Cost, jaxpr: Any, laned: Mask, repeats: int) -> None:
-    varying = {v for v, own in zip(jaxpr.invars, laned, strict=True) if own}
+def _add(cost: Cost, jaxpr: core.Jaxpr, is_batched: Mask, repeats: int) -> None:
+    varying = {v for v, own in zip(jaxpr.invars, is_batched, strict=True) if own}
     for eqn in jaxpr.eqns:
-        owns = tuple(isinstance(v, Var) and v in varying for v in eqn.invars)
+        owns = tuple(isinstance(v, core.Var) and v in varying for v in eqn.invars)
         cost.equations += 1
         if not any(owns):
             once = Cost()
@@ -103,29 +116,29 @@ def _add(cost: Cost, jaxpr: Any, laned: Mask, repeats: int) -> None:
         _add_equation(cost, eqn, owns, repeats)
 
 
-def _add_equation(cost: Cost, eqn: Any, owns: Mask, repeats: int) -> None:
+def _add_equation(cost: Cost, eqn: core.JaxprEqn, owns: Mask, repeats: int) -> None:
     name, inner = eqn.primitive.name, inner_jaxprs(eqn)
     if not inner or name.startswith(_UNFUSED):
         _add_operation(cost, eqn, owns, repeats)
         return
     times = _ASSUMED_PASSES if name in LOOPS else eqn.params.get("length", 1)
-    if getattr(eqn.params.get("call"), "laned", eqn.params.get("laned")) is not None:
+    if getattr(eqn.params.get("call"), "is_batched", eqn.params.get("is_batched")) is not None:
         repeats *= _lanes(eqn)
         cost.largest = max([cost.largest, *(size_in_bytes(v.aval) for v in eqn.outvars)])
     # Inner inputs mostly line up with the operands, after a branch's index.
-    given = owns[1:] if name in ("cond", "jaxplan_switch") else owns
+    inner_owns = owns[1:] if name in ("cond", "jaxplan_switch") else owns
     for body in inner:
         cost.shared += repeats * times * LAUNCH * len(body.outvars) * (name in (*LOOPS, "scan"))
-        mask = (*given, *[True] * len(body.invars))[: len(body.invars)]
+        mask = (*inner_owns, *[True] * len(body.invars))[: len(body.invars)]
         _add(cost, body, mask if any(mask) else (True,) * len(mask), repeats * times)
 
 
 def _lanes(eqn: Any) -> int:
-    """Those of a loop, a pullback or a branch that has some."""
+    """The number of lanes of a loop, a pullback or a branch that has some."""
     call = eqn.params.get("call")
     if call is None:
         return eqn.invars[0].aval.shape[0]
-    return eqn.invars[call.laned.index(True)].aval.shape[0]
+    return eqn.invars[call.is_batched.index(True)].aval.shape[0]
 
 
 def _add_operation(cost: Cost, eqn: Any, owns: Mask, repeats: int) -> None:
@@ -142,15 +155,17 @@ def _add_operation(cost: Cost, eqn: Any, owns: Mask, repeats: int) -> None:
     if name in ("dot_general", "conv_general_dilated"):
         multiply_adds = size * _contracted(eqn)
         shared = sum(aval.size for aval, own in zip(operands, owns, strict=True) if not own)
-        if multiply_adds <= 4 * shared:
+        if multiply_adds <= _MATRIX_REUSE * shared:
             cost.matrices += repeats * multiply_adds * _MATRIX_READ
         else:
             cost.own += repeats * multiply_adds * _MULTIPLY_ADD
             cost.products += repeats * multiply_adds * _MULTIPLY_ADD * (shared > 0)
         cost.shared += repeats * LAUNCH
     elif name in _LIBRARY_CALLS:
-        cost.own += repeats * (20 + 2 * max(aval.size for aval in operands))
-        cost.shared += repeats * LAUNCH * 8
+        cost.own += repeats * (
+            _LIBRARY_START + _LIBRARY_ELEMENT * max(aval.size for aval in operands)
+        )
+        cost.shared += repeats * LAUNCH * _LIBRARY_LAUNCHES
     elif name in _PER_ELEMENT:
         cost.own += repeats * size * _PER_ELEMENT[name]
     elif name not in _FREE:

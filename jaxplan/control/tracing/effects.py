@@ -17,10 +17,10 @@ def quiet(fn: Staged) -> Staged:
     """`fn` with no effect. Those in its custom derivative rules belong to the derivative."""
     if not fn.effects:
         return fn
-    found = copy.copy(fn)
-    del found._memo  # type: ignore[attr-defined]
-    found.jaxpr = _quiet(fn.jaxpr)
-    return found
+    quieted = copy.copy(fn)
+    del quieted._memo  # type: ignore[attr-defined]
+    quieted.jaxpr = _quiet(fn.jaxpr)
+    return quieted
 
 
 def _quiet(function: Any) -> Any:
@@ -34,11 +34,11 @@ def _quiet(function: Any) -> Any:
                 "finding one would call it again.",
                 "Use jax.pure_callback, or fetch the values outside.",
             )
-    found = jaxpr.replace(eqns=eqns, effects=set().union(*(eqn.effects for eqn in eqns)))
-    return found if function is jaxpr else function.replace(jaxpr=found)
+    quieted = jaxpr.replace(eqns=eqns, effects=set().union(*(eqn.effects for eqn in eqns)))
+    return quieted if function is jaxpr else function.replace(jaxpr=quieted)
 
 
-def _quiet_inside(eqn: Any) -> Any:
+def _quiet_inside(eqn: core.JaxprEqn) -> Any:
     eqn = with_jaxprs(eqn, _quiet)
     params = {key: x.quiet() if hasattr(x, "quiet") else x for key, x in eqn.params.items()}
     ours = [fn for x in params.values() for fn in getattr(x, "functions", ())]

@@ -10,10 +10,12 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
 
-from jaxplan.control.tracing.primitive import TWINS
+from jaxplan.control.tracing.primitive import TWINS, Jvp
 from jaxplan.control.tracing.staging import (
     Arrays,
+    Flat,
     Mask,
     Staged,
     memoised,
@@ -24,7 +26,7 @@ from jaxplan.control.tracing.staging import (
 )
 
 
-def _swapped(fn: Staged, swaps: dict[Any, Any]) -> Staged:
+def _swapped(fn: Staged, swaps: dict[Primitive, Primitive]) -> Staged:
     eqns = [
         e.replace(primitive=swaps[e.primitive]) if e.primitive in swaps else e
         for e in fn.jaxpr.eqns
@@ -35,35 +37,39 @@ def _swapped(fn: Staged, swaps: dict[Any, Any]) -> Staged:
 
 
 @memoised
-def _joint(fn: Staged, given: Mask) -> tuple[Staged, Mask]:
-    twin, found = _swapped(fn, TWINS), []
+def _joint(fn: Staged, has_tangent: Mask) -> tuple[Staged, Mask]:
+    twin, perturbed = _swapped(fn, TWINS), []
 
-    def joint(*args: Any) -> Arrays:
-        outs, tangents = push_forward(twin, args[: len(given)], scatter(args[len(given) :], given))
-        found.append(present(tangents))
-        return (*outs, *select(tangents, found[0]))
+    def joint(*args: jax.Array) -> Arrays:
+        outs, tangents = push_forward(
+            twin, args[: len(has_tangent)], scatter(args[len(has_tangent) :], has_tangent)
+        )
+        perturbed.append(present(tangents))
+        return (*outs, *select(tangents, perturbed[0]))
 
-    staged = Staged(joint, (*fn.in_types, *select(fn.in_types, given)))
+    staged = Staged(joint, (*fn.in_types, *select(fn.in_types, has_tangent)))
     # A twin that met no tangent is still there.
-    return _swapped(staged, {twin: original for original, twin in TWINS.items()}), found[0]
+    return _swapped(staged, {twin: original for original, twin in TWINS.items()}), perturbed[0]
 
 
 def push_jointly(fn: Staged, args: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     """`push_forward`, for tangents that will not be transposed."""
-    given = present(tangents)
-    joint, results = _joint(fn, given)
-    outs = joint(*args, *select(tangents, given))
+    has_tangent = present(tangents)
+    joint, results = _joint(fn, has_tangent)
+    outs = joint(*args, *select(tangents, has_tangent))
     return outs[: len(results)], scatter(outs[len(results) :], results)
 
 
-def with_rule(fn: Any, push: Any) -> Any:
+def with_rule(fn: Flat, push: Jvp) -> Flat:
     """A flat `fn` whose JVP is `push(args, tangents)`, with None for a zero tangent."""
 
     def rule(args: Arrays, tangents: Arrays) -> Any:
-        outs, found = push(args, [None if isinstance(t, SymbolicZero) else t for t in tangents])
+        outs, out_tangents = push(
+            args, [None if isinstance(t, SymbolicZero) else t for t in tangents]
+        )
         return list(outs), [
             SymbolicZero(jax.typeof(out).to_tangent_aval()) if t is None else t
-            for out, t in zip(outs, found, strict=True)
+            for out, t in zip(outs, out_tangents, strict=True)
         ]
 
     custom = jax.custom_jvp(lambda *args: list(fn(*args)))

@@ -41,19 +41,19 @@ class LinearMap:
 
     def __call__(self, residuals: Arrays, vector: Arrays, out_types: Arrays) -> list[Any]:
         """Apply the map. An entry of `out_types` is None where the result is known to be zero."""
-        given, wanted = present(vector), present(out_types)
-        if not (any(given) and any(wanted)):
+        is_nonzero, wanted = present(vector), present(out_types)
+        if not (any(is_nonzero) and any(wanted)):
             return [None] * len(wanted)
         types = tuple(map(type_of, select(out_types, wanted)))
 
         def forward(residuals: Arrays, xs: Arrays) -> Arrays:
-            return or_zeros(select(self.forward(residuals, scatter(xs, given)), wanted), types)
+            return or_zeros(select(self.forward(residuals, scatter(xs, is_nonzero)), wanted), types)
 
         def backward(residuals: Arrays, cts: Arrays) -> Arrays:
-            return select(self.backward(residuals, scatter(cts, wanted)), given)
+            return select(self.backward(residuals, scatter(cts, wanted)), is_nonzero)
 
         dense = LinearMap(forward, backward, self.functions)
-        args = (*residuals, *select(vector, given))
+        args = (*residuals, *select(vector, is_nonzero))
         return scatter(linear_p.bind(*args, map=dense, fixed=len(residuals), types=types), wanted)
 
     def transposed(self, residuals: Arrays, cts: Arrays) -> list[Any]:
@@ -65,7 +65,7 @@ class LinearMap:
         return "<linear map>"
 
 
-def _expand(*args: Any, map: LinearMap, fixed: int, types: Arrays) -> Arrays:
+def _expand(*args: jax.Array, map: LinearMap, fixed: int, types: Arrays) -> Arrays:
     return map.forward(args[:fixed], args[fixed:])
 
 
@@ -73,9 +73,9 @@ def _jvp(args: Arrays, tangents: Arrays, **params: Any) -> tuple[Arrays, Arrays]
     return push_forward(lambda *xs: _expand(*xs, **params), args, tangents)
 
 
-def _transpose(cts: Arrays, *args: Any, map: LinearMap, fixed: int, **_: Any) -> Arrays:
-    found = map.transposed(list(args[:fixed]), without_zeros(cts))
-    pairs = zip(args[fixed:], found, strict=True)
+def _transpose(cts: Arrays, *args: jax.Array, map: LinearMap, fixed: int, **_: Any) -> Arrays:
+    in_cts = map.transposed(list(args[:fixed]), without_zeros(cts))
+    pairs = zip(args[fixed:], in_cts, strict=True)
     return [None] * fixed + [ct if ad.is_undefined_primal(x) else None for x, ct in pairs]
 
 
@@ -89,8 +89,8 @@ def _batch(
         return run(list(residuals), or_zeros(xs, in_types))
 
     def backward(residuals: Arrays, cts: Arrays) -> Arrays:
-        found = jax.vmap(map.backward, (axes[:fixed], 0), axis_size=size)(list(residuals), cts)
-        pairs = zip(found, mask[fixed:], strict=True)
+        in_cts = jax.vmap(map.backward, (axes[:fixed], 0), axis_size=size)(list(residuals), cts)
+        pairs = zip(in_cts, mask[fixed:], strict=True)
         return [ct if ct is None or has_lanes else ct.sum(0) for ct, has_lanes in pairs]
 
     in_types = [type_of(x) for x in args[fixed:]]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import checkify
+from jax.extend import core
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
@@ -47,7 +48,7 @@ class Target(NamedTuple):
     is_checked: bool = False
     """Whether it is for `checkify`, which would object to the indices of lanes in step."""
     devices: int = 1
-    """Those that XLA splits the computation over. Inside a `shard_map` there is one."""
+    """How many XLA splits the computation over. Inside a `shard_map` there is one."""
 
 
 _target: ContextVar[Target | None] = ContextVar("target", default=None)
@@ -128,10 +129,12 @@ def define(
     return primitive
 
 
-def _checkified(expand: Callable[..., Arrays], *given: Any, **params: Any) -> tuple[Any, Arrays]:
+def _checkified(
+    expand: Callable[..., Arrays], *checkify_args: Any, **params: Any
+) -> tuple[Any, Arrays]:
     """`checkify` looks into the form that has only JAX's own primitives."""
-    has_context = not isinstance(given[0], checkify.Error)  # Since JAX 0.12.
-    error, enabled, *args = given[has_context:]
+    has_context = not isinstance(checkify_args[0], checkify.Error)  # Since JAX 0.12.
+    error, enabled, *args = checkify_args[has_context:]
     params.pop("used", None)
 
     def run() -> Arrays:
@@ -153,7 +156,7 @@ def _note_used(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     return [True] * len(eqn.invars), eqn.replace(params={**eqn.params, "used": tuple(used)})
 
 
-def without_dead_code(closed: Any, used: Mask | None = None) -> tuple[Any, Arrays]:
+def without_dead_code(closed: core.ClosedJaxpr, used: Mask | None = None) -> tuple[Any, Arrays]:
     """A closed jaxpr as a jaxpr of all its operands that gives the `used` results, and consts."""
     jaxpr, consts = closed.jaxpr, closed.consts
     wanted = [True] * len(jaxpr.outvars) if used is None else list(used)
@@ -201,17 +204,17 @@ def _declare(name: str, out_types: Callable[..., Arrays]) -> Primitive:
 
 
 def _effects(params: dict[str, Any]) -> frozenset[Any]:
-    """Those of the functions that a primitive's parameters hold."""
+    """The effects of the functions that a primitive's parameters hold."""
     held = (fn for param in params.values() for fn in getattr(param, "functions", ()))
     return frozenset().union(*(fn.effects for fn in held))
 
 
 def _set_jvp(primitive: Primitive, jvp: Jvp) -> None:
     def rule(args: Arrays, tangents: Arrays, used: Any = None, **params: Any) -> Any:
-        outs, found = jvp(list(args), without_zeros(tangents), **params)
+        outs, out_tangents = jvp(list(args), without_zeros(tangents), **params)
         return list(outs), [
             ad.Zero(jax.typeof(out).to_tangent_aval()) if t is None else t
-            for out, t in zip(outs, found, strict=True)
+            for out, t in zip(outs, out_tangents, strict=True)
         ]
 
     ad.primitive_jvps[primitive] = rule

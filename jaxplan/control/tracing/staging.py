@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from jaxplan.core.host import is_key
 from jaxplan.core.jaxprs import has_users_rule
@@ -22,10 +23,15 @@ from jaxplan.core.values import is_inexact
 T = TypeVar("T")
 Mask = tuple[bool, ...]
 Arrays = Sequence[Any]
+"""A flat list of arrays, or of what stands for them: types, places, or None for a zero."""
 Flat = Callable[..., Arrays]
+"""A function of arrays that gives a flat list of them."""
+LaneIndex = ArrayLike | tuple[ArrayLike, ...]
+"""Lanes, or lanes and a row in each."""
 
 
 def select(items: Iterable[T], mask: Iterable[bool]) -> list[T]:
+    """The items that are in the mask."""
     return [item for item, chosen in zip(items, mask, strict=True) if chosen]
 
 
@@ -37,6 +43,7 @@ def scatter(chosen: Iterable[Any], mask: Mask, others: Arrays | None = None) -> 
 
 
 def present(items: Iterable[Any]) -> Mask:
+    """The mask of the items that are not None."""
     return tuple(item is not None for item in items)
 
 
@@ -53,7 +60,7 @@ def type_of(value: Any, shape: Sequence[int] | None = None) -> jax.ShapeDtypeStr
     return jax.ShapeDtypeStruct(value.shape if shape is None else tuple(shape), value.dtype)
 
 
-def aval_of(value: Any) -> Any:
+def aval_of(value: Any) -> jax.core.ShapedArray:
     return jax.core.ShapedArray(tuple(value.shape), value.dtype)
 
 
@@ -61,12 +68,12 @@ def zeros(like: Any, *leading: int) -> jax.Array:
     return jnp.zeros((*leading, *like.shape), like.dtype)
 
 
-def key_words(x: Any) -> Any:
+def key_words(x: jax.Array) -> Any:
     """An array of plain numbers: `x`, or the data of its keys."""
     return jax.random.key_data(x) if is_key(x) else x
 
 
-def with_keys(x: Any, like: Any) -> Any:
+def with_keys(x: jax.Array, like: Any) -> Any:
     """The inverse of `key_words`."""
     if not jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
         return x
@@ -81,7 +88,7 @@ def memoised(method: Callable[..., T]) -> Callable[..., T]:
     """Cache a method on its instance. Without this, nested constructs retrace exponentially."""
 
     @functools.wraps(method)
-    def cached(self: Any, *args: Any) -> T:
+    def cached(self: Any, *args: jax.Array) -> T:
         memo = self.__dict__.setdefault("_memo", {})
         if (method, args) not in memo:
             memo[method, args] = method(self, *args)
@@ -100,8 +107,9 @@ def push_forward(fn: Flat, args: Arrays, tangents: Arrays) -> tuple[Arrays, Arra
     free = present(tangents)
     nonzero: list[bool] = []
 
+    # `jax.jvp` turns symbolic zeros into arrays. Only a custom rule gets to see which they were.
     @jax.custom_jvp
-    def probe(*outs: Any) -> Any:
+    def probe(*outs: jax.Array) -> Any:
         return outs
 
     def rule(outs: Any, tangents: Any) -> Any:
@@ -110,15 +118,18 @@ def push_forward(fn: Flat, args: Arrays, tangents: Arrays) -> tuple[Arrays, Arra
 
     probe.defjvp(rule, symbolic_zeros=True)
 
-    def probed(*xs: Any) -> Any:
+    def probed(*xs: jax.Array) -> Any:
         outs = fn(*scatter(xs, free, args))
         return probe(*filter(is_inexact, outs)), outs
 
-    _, found, outs = jax.jvp(probed, select(args, free), select(tangents, free), has_aux=True)
-    found = [
-        t if keep else None for t, keep in zip(found, nonzero or [False] * len(found), strict=True)
+    _, out_tangents, outs = jax.jvp(
+        probed, select(args, free), select(tangents, free), has_aux=True
+    )
+    out_tangents = [
+        t if keep else None
+        for t, keep in zip(out_tangents, nonzero or [False] * len(out_tangents), strict=True)
     ]
-    return outs, scatter(found, tuple(map(is_inexact, outs)))
+    return outs, scatter(out_tangents, tuple(map(is_inexact, outs)))
 
 
 def pull_back(fn: Flat, args: Arrays, wrt: Mask, cotangents: Arrays) -> list[Any]:
@@ -128,8 +139,9 @@ def pull_back(fn: Flat, args: Arrays, wrt: Mask, cotangents: Arrays) -> list[Any
     if not (any(wrt) and any(live)):
         return [None] * len(args)
 
+    # As in `push_forward`, a custom rule on the identity sees the zeros that JAX would hide.
     @jax.custom_vjp
-    def probe(*xs: Any) -> Any:
+    def probe(*xs: jax.Array) -> Any:
         return xs
 
     def backward(_: None, cts: Any) -> Any:
@@ -139,12 +151,12 @@ def pull_back(fn: Flat, args: Arrays, wrt: Mask, cotangents: Arrays) -> list[Any
     probe.defvjp(lambda *xs: (tuple(x.value for x in xs), None), backward, symbolic_zeros=True)
     restricted = _partial(fn, args, wrt, live)
     _, vjp = jax.vjp(lambda *xs: restricted(*probe(*xs)), *select(args, wrt))
-    found = vjp(select(cotangents, live))
-    keeps = nonzero or [False] * len(found)
-    return scatter([ct if keep else None for ct, keep in zip(found, keeps, strict=True)], wrt)
+    in_cts = vjp(select(cotangents, live))
+    keeps = nonzero or [False] * len(in_cts)
+    return scatter([ct if keep else None for ct, keep in zip(in_cts, keeps, strict=True)], wrt)
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Every equation of `jaxpr`, at any depth."""
     for eqn in jaxpr.eqns:
         yield eqn
@@ -152,7 +164,7 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
-def inner_jaxprs(eqn: Any) -> list[Any]:
+def inner_jaxprs(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
     """The jaxprs in an equation's parameters, those of our own primitives included."""
     ours = [fn.jaxpr for param in eqn.params.values() for fn in getattr(param, "functions", ())]
     return [*core.jaxprs_in_params(eqn.params), *ours]
@@ -167,7 +179,7 @@ class Staged:
         self.jaxpr, self.consts = closed.jaxpr, closed.consts
         self.out_types = [type_of(aval) for aval in closed.out_avals]
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: ArrayLike) -> list[Any]:
         return [jnp.asarray(x) for x in jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)]
 
     @property
@@ -178,7 +190,7 @@ class Staged:
     def perturbed(self, inputs: Mask) -> Mask:
         """The outputs that have a tangent when `inputs` do."""
 
-        def masks(*args: Any) -> Mask:
+        def masks(*args: jax.Array) -> Mask:
             return present(push_forward(self, args, scatter(select(args, inputs), inputs))[1])
 
         return self._observe(masks, self.in_types) if any(inputs) else self._no_outputs
@@ -195,19 +207,20 @@ class Staged:
     @memoised
     def batched(self, inputs: Mask) -> Mask:
         """The outputs that differ between lanes when `inputs` do."""
-        found = list(self._no_outputs)
+        has_lanes = list(self._no_outputs)
+        # `jax.vmap` gives every output lanes. Only a custom rule gets to see which needed them.
         probe = custom_vmap(lambda *outs: outs)
 
         @probe.def_vmap
-        def rule(size: int, is_batched: Any, *outs: Any) -> Any:
-            found[:] = is_batched
+        def rule(size: int, is_batched: Any, *outs: jax.Array) -> Any:
+            has_lanes[:] = is_batched
             return outs, tuple(is_batched)
 
         if any(inputs):
             axes = lane_axes(inputs)
             run = jax.vmap(lambda *args: probe(*self(*args)), axes)
             jax.eval_shape(run, *with_lanes(self.in_types, inputs, 2))
-        return tuple(found)
+        return tuple(has_lanes)
 
     @memoised
     def read(self, outputs: Mask) -> Mask:
@@ -229,13 +242,13 @@ class Staged:
 
     @memoised
     def as_differentiated(self, wrt: Mask) -> "Staged":
-        """This as reverse mode evaluates it, with what custom rules give in place of functions.
+        """This function as reverse mode evaluates it, with the values that custom rules give.
 
         That is the form that a second derivative is taken of.
         """
 
-        def primal(*args: Any) -> Arrays:
-            def fn(*xs: Any) -> Any:
+        def primal(*args: jax.Array) -> Arrays:
+            def fn(*xs: jax.Array) -> Any:
                 return (), self(*scatter(xs, wrt, args))
 
             return jax.vjp(fn, *select(args, wrt), has_aux=True)[2]
@@ -248,16 +261,16 @@ class Staged:
 
     @staticmethod
     def _observe(masks: Callable[..., Mask], types: Arrays) -> Mask:
-        found: list[Mask] = []
-        jax.eval_shape(lambda *args: found.append(masks(*args)), *types)
-        return found[0]
+        observed: list[Mask] = []
+        jax.eval_shape(lambda *args: observed.append(masks(*args)), *types)
+        return observed[0]
 
 
 def lane_axes(mask: Iterable[bool], axis: int = 0) -> tuple[int | None, ...]:
     return tuple(axis if m else None for m in mask)
 
 
-def over_axes(fn: Any, axes: int) -> Any:
+def over_axes(fn: Callable[..., T], axes: int) -> Callable[..., T]:
     """`fn`, mapped over that many leading axes."""
     for _ in range(axes):
         fn = jax.vmap(fn)
@@ -283,16 +296,16 @@ def spread(args: Arrays, has: Mask, wants: Mask, size: int) -> list[Any]:
     return [jax.lax.broadcast(x, (size,)) if want and not got else x for x, got, want in triples]
 
 
-def where_lanes(flags: Any, yes: Any, no: Any) -> Any:
+def where_lanes(flags: jax.Array, yes: ArrayLike, no: ArrayLike) -> jax.Array:
     """For each lane, its row of `yes` or of `no`. Either may lack the lane axis."""
     rank = max(jnp.ndim(yes), jnp.ndim(no))
     return jnp.where(flags.reshape(flags.shape + (1,) * (rank - 1)), yes, no)
 
 
-def take_lanes(x: Any, lanes: Any) -> Any:
+def take_lanes(x: jax.Array, lanes: LaneIndex) -> jax.Array:
     return x.at[lanes].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def put_lanes(x: Any, lanes: Any, rows: Any) -> Any:
+def put_lanes(x: jax.Array, lanes: LaneIndex, rows: jax.Array) -> jax.Array:
     """`x` with `rows` written at `lanes`. A lane past the end is dropped."""
     return x.at[lanes].set(rows, mode="drop", wrap_negative_indices=False)

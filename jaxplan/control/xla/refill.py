@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxplan.control.iteration import Iteration, Operands
 from jaxplan.control.nans import is_alarming
@@ -27,86 +28,105 @@ from jaxplan.control.tracing.staging import (
     zeros,
 )
 from jaxplan.control.xla import forward, policy
-from jaxplan.control.xla.forward import State, get_row, set_row
-from jaxplan.control.xla.opening import run_opening
+from jaxplan.control.xla.forward import LoopState, get_row, set_row
+from jaxplan.control.xla.lockstep import run_until_first_finishes
 from jaxplan.control.xla.policy import Stage
 
 _DONE = np.uint32(2**31)
+"""The bit of a lane's clock that no count of passes reaches."""
 
 
-class Progress(NamedTuple):
+class LaneProgress(NamedTuple):
     """How far each lane, or each slot, has come."""
 
-    clock: Any
+    clock: jax.Array
     """The passes taken, plus `_DONE` once done. A separate array of bools halves the speed."""
     carry: Arrays
 
     @classmethod
-    def of(cls, passes: Any, carry: Arrays, done: Any) -> "Progress":
+    def of(cls, passes: jax.Array, carry: Arrays, done: jax.Array) -> "LaneProgress":
         return cls(passes.astype(np.uint32) + jnp.where(done, _DONE, np.uint32(0)), list(carry))
 
     @property
-    def passes(self) -> Any:
+    def passes(self) -> jax.Array:
         return (self.clock & ~_DONE).astype(np.int32)
 
     @property
-    def done(self) -> Any:
+    def done(self) -> jax.Array:
         return self.clock >= _DONE
 
-    def stopped(self, flags: Any) -> "Progress":
+    def stopped(self, flags: jax.Array) -> "LaneProgress":
         return self._replace(clock=jnp.where(flags, self.clock | _DONE, self.clock))
 
 
-class Batch(NamedTuple):
-    lanes: Progress
+class LaneStates(NamedTuple):
+    """All that the lanes have computed so far."""
+
+    lanes: LaneProgress
     history: Arrays
 
 
-def run_lanes(it: Iteration, flat: Arrays, laned: Mask) -> list[Any]:
-    """`forward.run` for each lane. Operands that are not `laned` are shared."""
-    size = len(select(flat, laned)[0])
-    runner = _Runner(it, it.split(flat), it.split(laned), size)
-    flow, done_differs = it.batched(laned)
-    opens = size > 1 and policy.opens_in_step(it.step, flow.operands, size, done_differs)
-    if opens:
-        results, passes, done = run_opening(it, flat, laned, size)
-        carry, history = it.groups(results)
-        batch = Batch(Progress.of(passes, carry, done), list(history))
+def run_lanes(iteration: Iteration, flat: Arrays, is_batched: Mask) -> list[Any]:
+    """`forward.run` for each lane. Operands that are not `is_batched` are shared."""
+    size = len(select(flat, is_batched)[0])
+    runner = _Runner(iteration, iteration.split(flat), iteration.split(is_batched), size)
+    flow, done_differs = iteration.batched(is_batched)
+    starts_in_lockstep = size > 1 and policy.starts_in_lockstep(
+        iteration.step, flow.operands, size, done_differs
+    )
+    if starts_in_lockstep:
+        carry, history, passes, done, _ = run_until_first_finishes(
+            iteration, flat, is_batched, size
+        )
+        batch = LaneStates(LaneProgress.of(passes, carry, done), list(history))
     else:
-        everything = (True,) * it.n_carry
-        carry = spread(runner.operands.carry, tuple(runner.laned.carry), everything, size)
-        history = [zeros(t, size) for t in it.history_types]
-        lanes = Progress(jnp.zeros(size, np.uint32), carry)
-        batch = Batch(lanes.stopped(~flat[0]) if it.has_gate else lanes, history)
-    if opens and done_differs and (first := policy.first_round(it.step, it.apart(laned), size)):
-        batch = Batch(*runner.advance(first, None, None, *batch, keep=None))
-    # Only a NaN can leave lanes over from an opening in which they share their `until`.
-    stages = policy.stages(it.step, it.apart(laned), size, is_rare=opens and not done_differs)
+        everything = (True,) * iteration.n_carry
+        carry = spread(runner.operands.carry, tuple(runner.is_batched.carry), everything, size)
+        history = [zeros(t, size) for t in iteration.history_types]
+        lanes = LaneProgress(jnp.zeros(size, np.uint32), carry)
+        batch = LaneStates(lanes.stopped(~flat[0]) if iteration.has_gate else lanes, history)
+    if (
+        starts_in_lockstep
+        and done_differs
+        and (first := policy.first_round(iteration.step, iteration.apart(is_batched), size))
+    ):
+        batch = LaneStates(*runner.advance(first, None, None, *batch, keep=None))
+    # Only a NaN can leave lanes over from a run in lockstep, if they share their `done`.
+    stages = policy.stages(
+        iteration.step,
+        iteration.apart(is_batched),
+        size,
+        is_rare=starts_in_lockstep and not done_differs,
+    )
     for number, stage in enumerate(stages):
-        batch = runner.run(stage, batch, all_wait=number == 0 and not (opens or it.has_gate))
+        batch = runner.run(
+            stage, batch, all_wait=number == 0 and not (starts_in_lockstep or iteration.has_gate)
+        )
     return [*batch.lanes.carry, *batch.history, batch.lanes.passes, batch.lanes.done]
 
 
 class _Runner(NamedTuple):
-    it: Iteration
+    """Runs the stages of one loop on `size` lanes."""
+
+    iteration: Iteration
     operands: Operands
-    laned: Operands
+    is_batched: Operands
     size: int
 
-    def is_live(self, progress: Progress) -> Any:
-        return progress.clock < np.uint32(self.it.most_passes)
+    def is_live(self, progress: LaneProgress) -> jax.Array:
+        return progress.clock < np.uint32(self.iteration.most_passes)
 
-    def run(self, stage: Stage, batch: Batch, all_wait: bool) -> Batch:
+    def run(self, stage: Stage, batch: LaneStates, all_wait: bool) -> LaneStates:
         lanes = jnp.arange(self.size, dtype=np.int32)
 
-        def run_queue(batch: Batch, queue: Any) -> Batch:
+        def run_queue(batch: LaneStates, queue: jax.Array) -> LaneStates:
             if stage.width == 1:
                 return self.one_by_one(batch, queue)
             if stage.width == self.size and stage.masks:
-                return Batch(*self.advance(stage, None, None, *batch, stage.leave))
+                return LaneStates(*self.advance(stage, None, None, *batch, stage.leave))
             return self.refill(stage, batch, queue)
 
-        def run_live(batch: Batch) -> Batch:
+        def run_live(batch: LaneStates) -> LaneStates:
             # Past the last waiting lane, the queue holds `size`.
             live = self.is_live(batch.lanes)
             place = jnp.where(live, jnp.cumsum(live, dtype=np.int32) - 1, self.size)
@@ -119,28 +139,30 @@ class _Runner(NamedTuple):
             lambda b: _count(self.is_live(b.lanes)) > stage.leave, run_live, batch
         )
 
-    def one_by_one(self, batch: Batch, queue: Any) -> Batch:
-        flat, laned = self.operands.flat(), self.laned.flat()
+    def one_by_one(self, batch: LaneStates, queue: jax.Array) -> LaneStates:
+        flat, is_batched = self.operands.flat(), self.is_batched.flat()
 
-        def run_lane(place: Any, batch: Batch) -> Batch:
+        def run_lane(place: jax.Array, batch: LaneStates) -> LaneStates:
             lane = get_row(queue, place)
-            mine = scatter([get_row(x, lane) for x in select(flat, laned)], laned, flat)
+            mine = scatter([get_row(x, lane) for x in select(flat, is_batched)], is_batched, flat)
             at, history = jax.tree.map(lambda x: get_row(x, lane), batch)
-            start = State(at.passes, at.carry, history, at.done)
-            end = forward.advance(self.it, self.it.split(mine), start, self.it.most_passes, None)
-            after = Batch(Progress.of(end.passes, end.carry, end.is_over), end.history)
+            start = LoopState(at.passes, at.carry, history, at.done)
+            end = forward.advance(
+                self.iteration, self.iteration.split(mine), start, self.iteration.most_passes, None
+            )
+            after = LaneStates(LaneProgress.of(end.passes, end.carry, end.is_over), end.history)
             return jax.tree.map(lambda x, row: set_row(x, lane, row), batch, after)
 
         return lax.fori_loop(np.int32(0), _count(queue < self.size), run_lane, batch)
 
-    def refill(self, stage: Stage, batch: Batch, queue: Any) -> Batch:
+    def refill(self, stage: Stage, batch: LaneStates, queue: jax.Array) -> LaneStates:
         total, slot_numbers = _count(queue < self.size), np.arange(stage.width, dtype=np.int32)
 
-        def dequeue(places: Any) -> Any:
-            found = take_lanes(queue, jnp.minimum(places, self.size - 1))
-            return jnp.where(places < total, found, self.size)
+        def dequeue(places: ArrayLike) -> jax.Array:
+            waiting = take_lanes(queue, jnp.minimum(places, self.size - 1))
+            return jnp.where(places < total, waiting, self.size)
 
-        def run_and_refill(state: tuple[Batch, Any, Any]) -> tuple[Batch, Any, Any]:
+        def run_and_refill(state: tuple[LaneStates, Any, Any]) -> tuple[LaneStates, Any, Any]:
             batch, lane, started = state
             # An idle slot copies a busy one: it can neither hang nor cost more.
             is_busy = lane < self.size
@@ -154,7 +176,7 @@ class _Runner(NamedTuple):
             is_free = ~(is_busy & self.is_live(slots))
             rank = jnp.cumsum(is_free, dtype=np.int32)
             lane = jnp.where(is_free, dequeue(started + rank - 1), lane)
-            return Batch(lanes, history), lane, jnp.minimum(started + rank[-1], total)
+            return LaneStates(lanes, history), lane, jnp.minimum(started + rank[-1], total)
 
         start = batch, dequeue(slot_numbers), jnp.minimum(total, stage.width)
         return lax.while_loop(
@@ -162,42 +184,56 @@ class _Runner(NamedTuple):
         )[0]
 
     def advance(
-        self, stage: Stage, source: Any, target: Any, slots: Progress, history: Arrays, keep: Any
-    ) -> tuple[Progress, Arrays]:
+        self,
+        stage: Stage,
+        source: jax.Array | None,
+        target: jax.Array | None,
+        slots: LaneProgress,
+        history: Arrays,
+        keep: ArrayLike | None,
+    ) -> tuple[LaneProgress, Arrays]:
         """Take passes until no more than `keep` slots are live, or one round if it is None.
 
         A stage without masks takes one pass.
         A slot reads the operands of lane `source` and records to `target`. None is its own number.
         """
-        it, consts, limit = self.it, self.operands.consts, np.uint32(self.it.most_passes)
-        if source is None:
+        iteration, consts, limit = (
+            self.iteration,
+            self.operands.consts,
+            np.uint32(self.iteration.most_passes),
+        )
+        if source is None or target is None:
             source = target = jnp.arange(self.size, dtype=np.int32)
         else:
-            mine = [take_lanes(x, source) for x in select(consts, self.laned.consts)]
-            consts = scatter(mine, tuple(self.laned.consts), consts)
-        axes = lane_axes(it.apart(self.laned.flat()))
+            mine = [take_lanes(x, source) for x in select(consts, self.is_batched.consts)]
+            consts = scatter(mine, tuple(self.is_batched.consts), consts)
+        axes = lane_axes(iteration.apart(self.is_batched.flat()))
 
-        def one_pass(slots: Progress, history: Arrays, pause: Any) -> tuple[Progress, Arrays]:
-            live, index = slots.clock < pause, jnp.minimum(slots.passes, it.most_passes - 1)
-            pairs = zip(self.operands.rows, self.laned.rows, strict=True)
+        def one_pass(
+            slots: LaneProgress, history: Arrays, pause: ArrayLike
+        ) -> tuple[LaneProgress, Arrays]:
+            live, index = slots.clock < pause, jnp.minimum(slots.passes, iteration.most_passes - 1)
+            pairs = zip(self.operands.rows, self.is_batched.rows, strict=True)
             row = [take_lanes(x, (source, index) if own else index) for x, own in pairs]
-            *outs, done = jax.vmap(forward.run_pass(it), axes)(*consts, *slots.carry, *row, index)
-            carry, records = it.groups(outs)
+            *outs, done = jax.vmap(forward.run_pass(iteration), axes)(
+                *consts, *slots.carry, *row, index
+            )
+            carry, records = iteration.groups(outs)
             if stage.masks:
                 carry = [where_lanes(live, *pair) for pair in zip(carry, slots.carry, strict=True)]
-            place = lax.div(index, np.int32(it.record_every))
-            lane = jnp.where(live & (place * it.record_every == index), target, self.size)
+            place = lax.div(index, np.int32(iteration.record_every))
+            lane = jnp.where(live & (place * iteration.record_every == index), target, self.size)
             history = [
                 put_lanes(h, (lane, place), r) for h, r in zip(history, records, strict=True)
             ]
             clock = slots.clock + jnp.where(done, _DONE + 1, np.uint32(1))
-            return Progress(jnp.where(live, clock, slots.clock), list(carry)), history
+            return LaneProgress(jnp.where(live, clock, slots.clock), list(carry)), history
 
-        def check(slots: Progress, history: Arrays) -> tuple[Progress, Arrays]:
-            is_broken = is_alarming(it.watch, (*consts, *slots.carry), lanes=1)
+        def check(slots: LaneProgress, history: Arrays) -> tuple[LaneProgress, Arrays]:
+            is_broken = is_alarming(iteration.watch, (*consts, *slots.carry), lanes=1)
             return slots.stopped(forward.is_check_due(slots.passes) & is_broken), history
 
-        def one_round(state: tuple[Progress, Arrays]) -> tuple[Progress, Arrays]:
+        def one_round(state: tuple[LaneProgress, Arrays]) -> tuple[LaneProgress, Arrays]:
             # A slot pauses at its next multiple of the period, which divides the interval between
             # NaN checks. So every lane is seen at the passes that count.
             pause = jnp.minimum((state[0].clock & ~_DONE | np.uint32(stage.period - 1)) + 1, limit)
@@ -217,5 +253,5 @@ class _Runner(NamedTuple):
         )
 
 
-def _count(flags: Any) -> Any:
+def _count(flags: jax.Array) -> jax.Array:
     return flags.sum(dtype=np.int32)

@@ -14,8 +14,9 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Var
+from jax.extend import core
 
+from jaxplan.control.tracing.cost import size_of
 from jaxplan.control.tracing.staging import Arrays, Flat, Staged, memoised
 from jaxplan.control.xla import policy
 from jaxplan.core.jaxprs import as_written, bind, read
@@ -23,9 +24,11 @@ from jaxplan.core.values import is_inexact
 
 _SMALLEST = 32
 """Elements, below which a value is cheaper to recompute than to store."""
+_OVERLAP = 1.5
+"""How many times its own size must be sliced out of a value for that to be a stencil."""
 _VIEWS = ("broadcast_in_dim", "slice", "split", "reshape", "squeeze")
 _barrier = jax.jit(lax.optimization_barrier)
-Rule = Callable[[Any, Arrays, Any], Any]
+Rule = Callable[[core.JaxprEqn, Arrays, jax.Array], jax.Array]
 """`(equation, operands, result) ->` an equal result that runs faster."""
 
 
@@ -34,14 +37,14 @@ def without_recomputation(fn: Flat, step: Staged) -> Flat:
     if not (policy.on_cpu() and _is_stencil(step)):
         return fn
 
-    def stored(*args: Any) -> Arrays:
+    def stored(*args: jax.Array) -> Arrays:
         flat = _inlined(jax.make_jaxpr(fn)(*args))
         eqns = flat.jaxpr.eqns
         uses = Counter(v for eqn in eqns for v in _variables(eqn))
         sliced = {v for eqn in eqns if eqn.primitive.name == "slice" for v in _variables(eqn)}
-        rules: dict[Var, Rule] = {}
+        rules: dict[core.Var, Rule] = {}
         for eqn in (eqn for eqn in eqns if eqn.primitive.name not in _VIEWS):
-            for v in (v for v in eqn.outvars if uses[v] > 1 and _size(v) >= _SMALLEST):
+            for v in (v for v in eqn.outvars if uses[v] > 1 and size_of(v) >= _SMALLEST):
                 is_copy = eqn.primitive.name == "concatenate" and v not in sliced
                 rules[v] = _overlaid if is_copy and is_inexact(v.aval) else _stored
         return _replay(flat, args, rules, {})
@@ -49,13 +52,13 @@ def without_recomputation(fn: Flat, step: Staged) -> Flat:
     return stored
 
 
-def _stored(eqn: Any, operands: Arrays, out: Any) -> Any:
+def _stored(eqn: core.JaxprEqn, operands: Arrays, out: jax.Array) -> jax.Array:
     # On JAX 0.10, XLA removes a barrier before it fuses, but it does keep a call.
     with set_xla_metadata(inlineable="false"):
         return _barrier(out)
 
 
-def _overlaid(eqn: Any, parts: Arrays, out: Any) -> Any:
+def _overlaid(eqn: core.JaxprEqn, parts: Arrays, out: jax.Array) -> jax.Array:
     """A concatenation as a choice among padded parts, which any number of kernels can fuse."""
     axis, start = eqn.params["dimension"], 0
     place = lax.broadcasted_iota(np.int32, out.shape, axis)
@@ -73,27 +76,25 @@ def _is_stencil(step: Staged) -> bool:
     if not step.uses("slice"):
         return False
     jaxpr = _inlined(jax.make_jaxpr(step)(*step.in_types)).jaxpr
-    made = {v for eqn in jaxpr.eqns for v in eqn.outvars if _size(v) >= _SMALLEST}
-    taken: Counter[Var] = Counter()
+    made = {v for eqn in jaxpr.eqns for v in eqn.outvars if size_of(v) >= _SMALLEST}
+    taken: Counter[core.Var] = Counter()
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "slice":
-            taken.update(dict.fromkeys(_variables(eqn) & made, _size(eqn.outvars[0])))
-    return any(count > 1.5 * _size(v) for v, count in taken.items())
+            taken.update(dict.fromkeys(_variables(eqn) & made, size_of(eqn.outvars[0])))
+    return any(count > _OVERLAP * size_of(v) for v, count in taken.items())
 
 
-def _size(var: Any) -> int:
-    return getattr(var.aval, "size", 0)
+def _variables(eqn: core.JaxprEqn) -> set[core.Var]:
+    return {v for v in eqn.invars if isinstance(v, core.Var)}
 
 
-def _variables(eqn: Any) -> set[Var]:
-    return {v for v in eqn.invars if isinstance(v, Var)}
-
-
-def _inlined(closed: Any) -> Any:
+def _inlined(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     return jax.make_jaxpr(lambda *args: _replay(closed, args, {}, {}))(*closed.in_avals)
 
 
-def _replay(closed: Any, args: Arrays, rules: Mapping[Var, Rule], seen: dict[Any, Any]) -> Arrays:
+def _replay(
+    closed: core.ClosedJaxpr, args: Arrays, rules: Mapping[core.Var, Rule], seen: dict[Any, Any]
+) -> Arrays:
     """Evaluate a jaxpr with its `jit`s inlined, and with each shifted copy made once.
 
     `seen` has the copies so far, with their operands, so that no other value gets those ids.
@@ -101,7 +102,7 @@ def _replay(closed: Any, args: Arrays, rules: Mapping[Var, Rule], seen: dict[Any
     jaxpr = closed.jaxpr
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *args), strict=True))
 
-    def evaluate(eqn: Any, operands: Arrays) -> Arrays:
+    def evaluate(eqn: core.JaxprEqn, operands: Arrays) -> Arrays:
         if eqn.primitive.name == "jit":
             return _replay(eqn.params["jaxpr"], operands, {}, seen)
         if eqn.primitive.name in ("slice", "concatenate"):

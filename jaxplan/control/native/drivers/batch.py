@@ -35,7 +35,7 @@ class Division(NamedTuple):
     tasks: Any
 
     @classmethod
-    def given(cls) -> "Division":
+    def loaded(cls) -> "Division":
         memory = Memory("input", I32, source="division")
         return cls(*(ir.as_index(memory.load(i)) for i in range(len(cls._fields))))
 
@@ -67,8 +67,10 @@ class Argument(NamedTuple):
         return arrays.copied(x) if self.is_copied and ir.current().has_lanes else x
 
 
-def arguments(kind: Kind, types: Sequence[Any], laned: Sequence[bool]) -> list[Argument]:
-    return [Argument.of(kind, i, *pair) for i, pair in enumerate(zip(types, laned, strict=True))]
+def arguments(kind: Kind, types: Sequence[Any], is_batched: Sequence[bool]) -> list[Argument]:
+    return [
+        Argument.of(kind, i, *pair) for i, pair in enumerate(zip(types, is_batched, strict=True))
+    ]
 
 
 @contextmanager
@@ -100,6 +102,7 @@ class Order:
 
         def bucket(i: Value) -> Value:
             passes = ir.maximum(self._passes.at(first + i).at(()), 1)
+            # A float32's exponent less its bias, and three bits more: eight buckets to a doubling.
             rank = (passes.astype(ir.F32).view(I32) >> 20) - (127 << 3)
             return ir.as_index(_BUCKETS - 1 - rank)
 

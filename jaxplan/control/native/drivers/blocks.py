@@ -2,10 +2,9 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from jaxplan.control.calls import PullCall
-from jaxplan.control.iteration import Iteration
+from jaxplan.control.iteration import Iteration, Operands
 from jaxplan.control.native import arrays, backward, forward
 from jaxplan.control.native.arrays import Array, Stored
 from jaxplan.control.native.drivers.batch import Argument, Division, Order, each_block, each_task
@@ -16,24 +15,24 @@ from jaxplan.control.native.ir.values import Value
 from jaxplan.control.tracing.staging import scatter, select
 
 
-def _operands(it: Iteration, inputs: Sequence[Argument], lane: Value) -> Any:
-    consts, carry, rows = it.split(inputs)
-    found = [x.fetched(lane) for x in consts] + [x.at(lane) for x in (*carry, *rows)]
-    return it.split(found)
+def _operands(iteration: Iteration, inputs: Sequence[Argument], lane: Value) -> Operands:
+    consts, carry, rows = iteration.split(inputs)
+    operands = [x.fetched(lane) for x in consts] + [x.at(lane) for x in (*carry, *rows)]
+    return iteration.split(operands)
 
 
 def run(
     evaluator: Evaluator,
-    it: Iteration,
+    iteration: Iteration,
     inputs: Sequence[Argument],
     outputs: Sequence[Argument | None],
     has_queue: bool,
 ) -> None:
-    division = Division.given()
+    division = Division.loaded()
     with each_task(division, has_queue) as task, each_block(division, task) as (lane, is_real):
         targets = [x and x.at(lane) for x in outputs]
-        operands, history = _operands(it, inputs, lane), it.groups(targets)[1]
-        carry, *ended = forward.run(evaluator.within(is_real), it, operands, history)
+        operands, history = _operands(iteration, inputs, lane), iteration.groups(targets)[1]
+        carry, *ended = forward.run(evaluator.within(is_real), iteration, operands, history)
         for target, x in zip(targets, (*carry, *[None] * len(history), *ended), strict=True):
             if target and x:
                 arrays.write(target, x, mask=is_real)
@@ -48,8 +47,14 @@ def pull(
     ring_bytes: int,
 ) -> None:
     """The cotangent of an operand that lanes share has a row for each task, which adds to it."""
-    it, n, division = call.it, call.it.n_operands, Division.given()
-    order = Order(inputs[n]) if inputs[n].has_lanes and ir.current().has_lanes else None
+    iteration, division, (residuals, ct_inputs) = (
+        call.iteration,
+        Division.loaded(),
+        call.split(inputs),
+    )
+    order = (
+        Order(residuals.passes) if residuals.passes.has_lanes and ir.current().has_lanes else None
+    )
     results = scatter(outputs, call.reached)
     with (
         each_task(division, has_queue) as task,
@@ -66,12 +71,14 @@ def pull(
             else:
                 _add_slots(target if index is None else arrays.row(target, index), ct, mask)
 
-        cts = scatter([x.at(lane) for x in inputs[n + 1 :]], call.given)
-        operands, passes = _operands(it, inputs, lane), inputs[n].at(lane).at(())
+        cts = [x and x.at(lane) for x in ct_inputs]
+        operands, passes = _operands(iteration, inputs, lane), residuals.passes.at(lane).at(())
         inner = evaluator.within(is_real)
-        found = backward.pull(inner, it, operands, passes, call.wrt, cts, put, ring_bytes)
-        for place in select(range(len(found)), call.reached[: len(found)]):
-            put(place, None, found[place] or arrays.zeros(inputs[place].type), is_real)
+        operand_cts = backward.pull(
+            inner, iteration, operands, passes, call.wrt, cts, put, ring_bytes
+        )
+        for place in select(range(len(operand_cts)), call.reached[: len(operand_cts)]):
+            put(place, None, operand_cts[place] or arrays.zeros(inputs[place].type), is_real)
 
 
 def _add_slots(target: Array, x: Array, mask: Value) -> None:

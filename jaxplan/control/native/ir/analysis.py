@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jaxplan.control.native.ir.flow import Routine
 from jaxplan.control.native.ir.memory import Memory
-from jaxplan.control.native.ir.values import Scope, Value
+from jaxplan.control.native.ir.values import LexicalScope, Value
 
 BLOCKS = ("loop", "if")
 CALLS = ("call", "rare_call")
@@ -14,7 +14,7 @@ ALIGNMENT = 64
 _ACROSS_SLOTS = ("any", "bits", "first")
 
 
-def statements(scope: Scope) -> Iterator[Value]:
+def statements(scope: LexicalScope) -> Iterator[Value]:
     """Those of a scope and of the scopes in it, in order."""
     for value in scope.body:
         yield value
@@ -22,16 +22,16 @@ def statements(scope: Scope) -> Iterator[Value]:
             yield from statements(value.attr.scope)
 
 
-def used(scope: Scope, results: Iterable[Value] = ()) -> set[Value]:
+def used(scope: LexicalScope, results: Iterable[Value] = ()) -> set[Value]:
     """The statements that `results` and the kernel's outputs depend on."""
     everything = list(statements(scope))
     waiting = [*results, *(s for s in everything if s.op == "store" and s.attr.kind == "output")]
-    found: set[Value] = set()
+    needed: set[Value] = set()
     read: set[Memory] = set()
     while waiting:
-        if (value := waiting.pop()) in found:
+        if (value := waiting.pop()) in needed:
             continue
-        found.add(value)
+        needed.add(value)
         waiting += value.args
         if value.scope.owner is not None:
             waiting.append(value.scope.owner)
@@ -40,30 +40,32 @@ def used(scope: Scope, results: Iterable[Value] = ()) -> set[Value]:
         elif value.op == "load" and value.attr not in read:
             read.add(value.attr)
             waiting += value.attr.stores
-    return found | {s for s in everything if s.op == "allocate" and s.attr in read}
+    return needed | {s for s in everything if s.op == "allocate" and s.attr in read}
 
 
-def varying(scope: Scope, live: set[Value], given: Sequence[Value] = ()) -> set[Value | Memory]:
-    """The values and variables that may differ between slots, if those `given` do."""
-    found: set[Value | Memory] = set(given)
+def varying(
+    scope: LexicalScope, live: set[Value], sources: Sequence[Value] = ()
+) -> set[Value | Memory]:
+    """The values and variables that may differ between slots, if the `sources` do."""
+    differing: set[Value | Memory] = set(sources)
     rest = [s for s in statements(scope) if s in live and s.op not in _ACROSS_SLOTS]
     while True:
-        before = len(found)
+        before = len(differing)
         for value in rest:
-            if value.op == "ramp" or not found.isdisjoint(value.args):
-                found.add(value)
+            if value.op == "ramp" or not differing.isdisjoint(value.args):
+                differing.add(value)
                 if value.op == "store" and value.attr.kind == "variable":
-                    found.add(value.attr)
+                    differing.add(value.attr)
             elif value.op in ("load", "store"):
                 is_one_slot = len(value.args) in (2, 4)
-                if value.attr in found or (value.attr.kind == "private" and not is_one_slot):
-                    found.add(value)
-        if len(found) == before:
-            return found
-        rest = [s for s in rest if s not in found]
+                if value.attr in differing or (value.attr.kind == "private" and not is_one_slot):
+                    differing.add(value)
+        if len(differing) == before:
+            return differing
+        rest = [s for s in rest if s not in differing]
 
 
-def work(scope: Scope, live: set[Value], vectors: set[Value | Memory] | None = None) -> int:
+def work(scope: LexicalScope, live: set[Value], vectors: set[Value | Memory] | None = None) -> int:
     """The operations in one run of `scope`, or only those in `vectors`.
 
     A loop whose length depends on data counts as one pass.
@@ -84,7 +86,7 @@ def _length(routine: Routine) -> int:
     return work(routine.scope, used(routine.scope, routine.results))
 
 
-def lay_out(scope: Scope, live: set[Value], slots: int) -> tuple[dict[Memory, int], int]:
+def lay_out(scope: LexicalScope, live: set[Value], slots: int) -> tuple[dict[Memory, int], int]:
     """Where each scratch array starts, and the bytes of all. A dead array's place is reused.
 
     Only by an array with elements of the same size, though. The threads of a warp interleave their
@@ -109,7 +111,7 @@ def lay_out(scope: Scope, live: set[Value], slots: int) -> tuple[dict[Memory, in
         offsets[memory], taken[memory] = start, (start, start + size)
         totals[item] = max(totals[item], start + size)
 
-    def visit(scope: Scope) -> None:
+    def visit(scope: LexicalScope) -> None:
         body = [value for value in scope.body if value in live]
         own = {value.attr for value in body if value.op == "allocate"}
         last = {m: value for value in body if own for m in touched(value) if m in own}

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from jaxplan.control.native.ir.memory import Variable
 from jaxplan.control.native.ir.values import (
     Builder,
-    Scope,
+    LexicalScope,
     Value,
     as_index,
     building,
@@ -33,7 +33,7 @@ little slower and compiles much faster."""
 class Block:
     """The inside of a loop or a conditional."""
 
-    scope: Scope
+    scope: LexicalScope
     trips: int
     """How often it runs, if that is known. It serves only to estimate the work."""
 
@@ -43,7 +43,7 @@ def _block(op: str, args: tuple[Value, ...], trips: int = 1) -> Iterator[None]:
     builder = current()
     outer = builder.scope
     depth = outer.depth + 1
-    inner = builder.scope = Scope(outer, depth, depth if op == "if" else outer.floor)
+    inner = builder.scope = LexicalScope(outer, depth, depth if op == "if" else outer.floor)
     yield
     inner.is_open, builder.scope = False, outer
     # The block is added last, so that what was moved out of it comes before it.
@@ -91,7 +91,7 @@ class Routine:
     """A function of values, built once."""
 
     name: str
-    scope: Scope
+    scope: LexicalScope
     params: Sequence[Value]
     results: Sequence[Value]
     is_tuple: bool
@@ -101,9 +101,11 @@ class Routine:
 def _built(fn: Callable[..., Any], dtypes: tuple[Any, ...]) -> Routine:
     with building(Builder()) as builder:
         params = [pure("parameter", dtype, (), f"p{i}") for i, dtype in enumerate(dtypes)]
-        found = fn(*params)
-    is_tuple = isinstance(found, tuple)
-    return Routine(fn.__name__, builder.root, params, found if is_tuple else (found,), is_tuple)
+        returned = fn(*params)
+    is_tuple = isinstance(returned, tuple)
+    return Routine(
+        fn.__name__, builder.root, params, returned if is_tuple else (returned,), is_tuple
+    )
 
 
 def _call(op: str, fn: Callable[..., Any], args: Sequence[Value], *guard: Value) -> Any:
@@ -122,9 +124,9 @@ def routine(fn: Function) -> Function:
         if builder.inlined > _INLINED:
             return _call("call", fn, args)
         before, inlined = builder.count, builder.inlined
-        found = fn(*args)
+        returned = fn(*args)
         builder.inlined = inlined + builder.count - before
-        return found
+        return returned
 
     return cast(Function, use)
 
@@ -137,7 +139,7 @@ def rarely(flag: Value, fn: Callable[..., Any], args: Sequence[Value], otherwise
     """
     if flag.known is not None and not flag.known:
         return otherwise
-    found = _call("rare_call", fn, args, flag)
-    if isinstance(found, tuple):
-        return tuple(where(flag, *pair) for pair in zip(found, otherwise, strict=True))
-    return where(flag, found, otherwise)
+    returned = _call("rare_call", fn, args, flag)
+    if isinstance(returned, tuple):
+        return tuple(where(flag, *pair) for pair in zip(returned, otherwise, strict=True))
+    return where(flag, returned, otherwise)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxplan.control.native.ir import analysis
 from jaxplan.control.native.ir.flow import Routine
 from jaxplan.control.native.ir.memory import Memory
-from jaxplan.control.native.ir.values import BOOL, I32, Scope, Value
+from jaxplan.control.native.ir.values import BOOL, I32, LexicalScope, Value
 
 # By operation: its instruction for floats, for signed integers, and for other types.
 _INSTRUCTIONS = {
@@ -68,7 +68,7 @@ class Module:
         self._globals: dict[Any, str] = {}
         self._parts: list[str] = []
 
-    def kernel(self, header: str, scope: Scope, live: set[Value]) -> tuple[str, int]:
+    def kernel(self, header: str, scope: LexicalScope, live: set[Value]) -> tuple[str, int]:
         """The whole text, and the bytes of scratch memory for one vector's or warp's slots.
 
         `header` opens the function. It defines `%scratch`, and `%a0`, `%a1`... for the arguments.
@@ -118,7 +118,7 @@ class _Function:
     def __init__(
         self,
         module: Module,
-        scope: Scope,
+        scope: LexicalScope,
         live: set[Value],
         wide: Sequence[Value],
         offsets: dict[Memory, int],
@@ -180,7 +180,7 @@ class _Function:
     def numbers(self, scalar: str, values: Any) -> str:
         return f"<{', '.join(f'{scalar} {n}' for n in values)}>"
 
-    def block(self, scope: Scope, exit: str) -> None:
+    def block(self, scope: LexicalScope, exit: str) -> None:
         for value in scope.body:
             if value not in self.live:
                 continue
@@ -292,10 +292,10 @@ class _Function:
         odds = '!prof !{!"branch_weights", i32 1, i32 2000}'
         self.text.append(f"br i1 {is_needed}, label %{inside}, label %{after}, {odds}")
         self.label(inside)
-        found = self.emit(f"call fastcc {results} {name}({args})")
+        register = self.emit(f"call fastcc {results} {name}({args})")
         self.text.append(f"br label %{after}")
         self.label(after)
-        return self.emit(f"phi {results} [{found}, %{inside}], [undef, %{before}]")
+        return self.emit(f"phi {results} [{register}, %{inside}], [undef, %{before}]")
 
     def variable(self, memory: Memory) -> str:
         if memory not in self.names:
@@ -346,11 +346,13 @@ class _Function:
         if is_scattered:
             name, rest = self.everywhere("gather", dtype)
             args = [(f"<{module.width} x ptr>", pointer), *rest, (type, "poison")]
-            found = self.emit(module.call(type, name, args))
+            register = self.emit(module.call(type, name, args))
         else:
-            found = self.emit(f"load {type}, ptr {pointer}, align {dtype.itemsize}")
+            register = self.emit(f"load {type}, ptr {pointer}, align {dtype.itemsize}")
         return (
-            found if dtype == value.dtype else self.emit(f"icmp ne {type} {found}, zeroinitializer")
+            register
+            if dtype == value.dtype
+            else self.emit(f"icmp ne {type} {register}, zeroinitializer")
         )
 
     def store(self, value: Value) -> None:

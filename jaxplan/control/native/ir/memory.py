@@ -10,7 +10,7 @@ import numpy as np
 from jaxplan.control.native.ir.values import (
     BOOL,
     INDEX,
-    Scope,
+    LexicalScope,
     Value,
     as_index,
     constant,
@@ -30,7 +30,7 @@ class Memory:
     def __init__(self, kind: Kind, dtype: Any, size: int = 0, source: Any = None) -> None:
         self.kind, self.dtype, self.size, self.source = kind, np.dtype(dtype), size, source
         self.stores: list[Value] = []
-        self._scope: Scope | None = None
+        self._scope: LexicalScope | None = None
         self._contents: dict[Value, Value] = {}
         if kind in ("private", "common"):
             statement("allocate", None, (), self)

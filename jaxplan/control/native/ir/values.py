@@ -32,10 +32,10 @@ class TooLong(Unfusable):
 
 
 @dataclass(eq=False)
-class Scope:
+class LexicalScope:
     """A run of statements: a function's, or those inside a loop or a conditional."""
 
-    parent: "Scope | None"
+    parent: "LexicalScope | None"
     depth: int
     floor: int
     """The depth of the innermost conditional. What moved out of it could no longer be skipped."""
@@ -61,7 +61,7 @@ class Value:
     __array_ufunc__ = None  # So that a NumPy scalar on the left defers to these operators.
 
     def __init__(
-        self, op: str, dtype: Any, args: tuple["Value", ...], attr: Any, scope: Scope
+        self, op: str, dtype: Any, args: tuple["Value", ...], attr: Any, scope: LexicalScope
     ) -> None:
         self.op, self.dtype, self.args, self.attr, self.scope = op, dtype, args, attr, scope
 
@@ -140,19 +140,21 @@ class Builder:
     def __init__(
         self, width: int = 1, has_lanes: bool = False, unrolled: int = 32, most: float = np.inf
     ) -> None:
-        self.root = self.scope = Scope(None, 0, 0)
+        self.root = self.scope = LexicalScope(None, 0, 0)
         self.width, self.has_lanes, self.unrolled, self.most = width, has_lanes, unrolled, most
         self.count = self.inlined = 0
         self.seen: dict[Hashable, Value] = {}
 
-    def add(self, op: str, dtype: Any, args: tuple[Value, ...], attr: Any, scope: Scope) -> Value:
+    def add(
+        self, op: str, dtype: Any, args: tuple[Value, ...], attr: Any, scope: LexicalScope
+    ) -> Value:
         self.count += 1
         if self.count > self.most:
             raise TooLong(f"its body is over {self.most:,} operations long")
         scope.body.append(value := Value(op, dtype, args, attr, scope))
         return value
 
-    def outermost(self, args: Any) -> Scope:
+    def outermost(self, args: Any) -> LexicalScope:
         """The first open scope in which something that needs only `args` can stand."""
         scope, depth = self.scope, self.scope.floor
         for arg in args:
@@ -179,10 +181,10 @@ def building(builder: Builder) -> Iterator[Builder]:
 def pure(op: str, dtype: Any, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
     """An operation that has no effect and cannot fail, so that it may run early or not at all."""
     builder, key = current(), (op, dtype, args, attr)
-    found = builder.seen.get(key)
-    if found is None or not found.scope.is_open:
-        found = builder.seen[key] = builder.add(op, dtype, args, attr, builder.outermost(args))
-    return found
+    interned = builder.seen.get(key)
+    if interned is None or not interned.scope.is_open:
+        interned = builder.seen[key] = builder.add(op, dtype, args, attr, builder.outermost(args))
+    return interned
 
 
 def statement(op: str, dtype: Any, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
@@ -195,9 +197,9 @@ def constant(number: Any, dtype: Any) -> Value:
     builder, dtype = current(), np.dtype(dtype)
     number = dtype.type(number)
     key = dtype, number.tobytes()
-    if (found := builder.seen.get(key)) is None:
-        found = builder.seen[key] = Value("constant", dtype, (), number, builder.root)
-    return found
+    if (interned := builder.seen.get(key)) is None:
+        interned = builder.seen[key] = Value("constant", dtype, (), number, builder.root)
+    return interned
 
 
 def like(x: Any, other: Value) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxplan.control.native.ir.values import F32, F64, I32, I64, U32, U64, Value, fma, like
 
 
-class Layout(NamedTuple):
+class FloatFormat(NamedTuple):
     """How a type of float is stored."""
 
     dtype: np.dtype
@@ -46,10 +46,13 @@ class Layout(NamedTuple):
         return int(self.dtype.type(number).view(self.unsigned))
 
 
-_LAYOUTS = {F32: Layout(F32, U32, I32, 32, 23, 127), F64: Layout(F64, U64, I64, 64, 52, 1023)}
+_LAYOUTS = {
+    F32: FloatFormat(F32, U32, I32, 32, 23, 127),
+    F64: FloatFormat(F64, U64, I64, 64, 52, 1023),
+}
 
 
-def layout(x: Value) -> Layout:
+def layout(x: Value) -> FloatFormat:
     return _LAYOUTS[x.dtype]
 
 

@@ -121,8 +121,8 @@ def each(fn: Callable[..., Any], rank: int, *operands: Array) -> Any:
         return fn(*operands)
     batch = operands[0].shape[:rank]
     flat = [lax.reshape(x, (math.prod(batch), *x.shape[rank:])) for x in operands]
-    found = lax.map(lambda xs: fn(*xs), flat)
-    return jax.tree.map(lambda x: lax.reshape(x, (*batch, *x.shape[1:])), found)
+    stacked = lax.map(lambda xs: fn(*xs), flat)
+    return jax.tree.map(lambda x: lax.reshape(x, (*batch, *x.shape[1:])), stacked)
 
 
 def batched(rank: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -79,5 +79,5 @@ def sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Arra
 
 
 def top_k(x: Array, *, k: int, axis: int, **_: Any) -> list[Array]:
-    found = _sorted_by([lax.bitwise_not(_total_order(x))], [x], axis)
-    return [lax.slice_in_dim(y, 0, k, axis=axis) for y in found]
+    ordered = _sorted_by([lax.bitwise_not(_total_order(x))], [x], axis)
+    return [lax.slice_in_dim(y, 0, k, axis=axis) for y in ordered]

@@ -17,7 +17,7 @@ from jaxplan.control.native.ir import values as ir
 from jaxplan.control.native.ir.memory import Variable
 from jaxplan.control.native.ir.pairs import Element, choose
 from jaxplan.control.native.ir.values import Value
-from jaxplan.control.tracing.cost import LOOPS
+from jaxplan.control.tracing.cost import LOOPS, size_of
 from jaxplan.control.tracing.staging import equations, select
 from jaxplan.core.jaxprs import scan_counts
 
@@ -35,7 +35,7 @@ def _weight(function: Any) -> float:
     for eqn in equations(getattr(function, "jaxpr", function)):
         if eqn.primitive.name in LOOPS:
             return math.inf
-        total += sum(min(getattr(v.aval, "size", 1), most) for v in eqn.outvars)
+        total += sum(min(size_of(v), most) for v in eqn.outvars)
         total += eqn.params["length"] if eqn.primitive.name == "scan" else 0
     return total
 
@@ -70,10 +70,10 @@ def _while(
 def _any(flags: Array) -> Value:
     if arrays.is_small(flags.shape):
         return functools.reduce(operator.or_, flags.elements(), ~always())
-    found = Variable(~always())
+    is_any_set = Variable(~always())
     for index in arrays.each_index(flags.shape, spreads=False):
-        found.set(found.get() | flags.at(index))
-    return found.get()
+        is_any_set.set(is_any_set.get() | flags.at(index))
+    return is_any_set.get()
 
 
 def _by_row(flags: Array, yes: Array, no: Array) -> Array:
@@ -140,23 +140,23 @@ def _result(
 
 
 def _loop(site: Site, *operands: Array, call: LoopCall, **_: Any) -> list[Array]:
-    it = call.it
-    history = [arrays.copied(arrays.zeros(t)) for t in it.history_types]
+    iteration = call.iteration
+    history = [arrays.copied(arrays.zeros(t)) for t in iteration.history_types]
     carry, passes, done = forward.run(
         site.evaluator,
-        it,
-        it.split(operands),
+        iteration,
+        iteration.split(operands),
         history,
-        lambda i: site.is_spare_among_operands(it.n_consts + i),
+        lambda i: site.is_spare_among_operands(iteration.n_consts + i),
     )
-    blank_tape = map(arrays.zeros, site.types[it.n_results + 2 :])
+    blank_tape = map(arrays.zeros, iteration.outputs(site.types).tape)
     return [*carry, *history, passes, done, *blank_tape]
 
 
 def _pull(site: Site, *args: Array, call: PullCall, **_: Any) -> list[Array]:
-    it, (residuals, cts) = call.it, call.split(args)
-    places = select(range(it.n_operands), call.reached)
-    first_row = it.n_consts + it.n_carry
+    iteration, (residuals, cts) = call.iteration, call.split(args)
+    places = select(range(iteration.n_operands), call.reached)
+    first_row = iteration.n_consts + iteration.n_carry
     rows = {i: arrays.copied(arrays.zeros(args[i])) for i in places if i >= first_row}
 
     def put_row(place: int, index: Value, ct: Array, mask: Value) -> None:
@@ -165,11 +165,19 @@ def _pull(site: Site, *args: Array, call: PullCall, **_: Any) -> list[Array]:
     def is_spare(ct: Array) -> bool:
         return site.is_spare_among_operands(args.index(ct))
 
-    operands, passes = it.split(residuals), residuals[it.n_operands].at(())
-    found = backward.pull(
-        site.evaluator, it, operands, passes, call.wrt, cts, put_row, _NESTED_RING_BYTES, is_spare
+    operands, passes = iteration.split(residuals.operands), residuals.passes.at(())
+    operand_cts = backward.pull(
+        site.evaluator,
+        iteration,
+        operands,
+        passes,
+        call.wrt,
+        cts,
+        put_row,
+        _NESTED_RING_BYTES,
+        is_spare,
     )
-    return [rows.get(i) or found[i] or arrays.zeros(args[i]) for i in places]
+    return [rows.get(i) or operand_cts[i] or arrays.zeros(args[i]) for i in places]
 
 
 def _alarm(site: Site, is_raised: Array, message: Array, *values: Array, callback: Any) -> Any:

@@ -47,8 +47,8 @@ def convert(x: Element, dtype: Any) -> Element:
     if not (_is_float(x) and part.kind in "iu"):
         return x.astype(part)
     limits = np.iinfo(part)
-    found = where(x >= float(limits.max + 1), limits.max, x.astype(part))
-    return where(ir.is_nan(x), 0, where(x <= float(limits.min), limits.min, found))
+    converted = where(x >= float(limits.max + 1), limits.max, x.astype(part))
+    return where(ir.is_nan(x), 0, where(x <= float(limits.min), limits.min, converted))
 
 
 def _integer_division(a: Value, b: Value, is_remainder: bool) -> Value:
@@ -75,13 +75,13 @@ def _remainder(a: Value, b: Value) -> Value:
 def _integer_power(x: Element, y: int) -> Element:
     one = element(1, parts(x)[0].dtype)
     one = Complex(one, ir.like(0, one)) if isinstance(x, Complex) else one
-    found, left = None, abs(y)
+    power, left = None, abs(y)
     while left:
         if left & 1:
-            found = x if found is None else found * x
+            power = x if power is None else power * x
         if left := left >> 1:
             x = x * x
-    return one if found is None else _divide(one, found) if y < 0 else found
+    return one if power is None else _divide(one, power) if y < 0 else power
 
 
 def _power(x: Element, y: Element) -> Element:
@@ -159,10 +159,10 @@ def _multiply_add(a: Value, b: Value, c: Value, signs: tuple[int, int] = (1, 1))
 def _select(which: Value, *cases: Element) -> Element:
     if which.dtype == BOOL:
         return choose(which, cases[-1], cases[0])
-    found = cases[0]
+    chosen = cases[0]
     for number, case in enumerate(cases[1:], 1):
-        found = choose(which >= number, case, found)
-    return found
+        chosen = choose(which >= number, case, chosen)
+    return chosen
 
 
 def _polygamma(order: Value, x: Value) -> Value:
@@ -223,8 +223,8 @@ _FUNCTIONS: dict[str, Callable[..., Element]] = {
 
 def _rule(fn: Callable[..., Element], *wanted: str) -> Rule:
     def rule(site: Site, *operands: Array, **params: Any) -> Array:
-        given = functools.partial(fn, **{name: params[name] for name in wanted}) if wanted else fn
-        return mapped(site, given, *operands)
+        bound = functools.partial(fn, **{name: params[name] for name in wanted}) if wanted else fn
+        return mapped(site, bound, *operands)
 
     return rule
 

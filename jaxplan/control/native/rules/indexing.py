@@ -63,9 +63,9 @@ def _apart_from(x: Array, target: Array) -> Array:
 
 def _dynamic_update(site: Site, x: Array, update: Array, *starts: Array) -> Array:
     first, update = _starts(x, starts, update.shape), _apart_from(update, x)
-    found, mask = _to_update(site, x, _needs_memory(x, update.size, *starts))
-    arrays.write(found, update, lambda index: list(map(operator.add, index, first)), mask)
-    return found
+    updated, mask = _to_update(site, x, _needs_memory(x, update.size, *starts))
+    arrays.write(updated, update, lambda index: list(map(operator.add, index, first)), mask)
+    return updated
 
 
 class _Windows:
@@ -126,17 +126,17 @@ def _scatter(
     )
     starts, updates = arrays.settled(_apart_from(starts, x)), _apart_from(updates, x)
     is_looped = not arrays.is_small(updates.shape)
-    found, mask = _to_update(site, x, is_looped or _needs_memory(x, updates.size, starts))
+    updated, mask = _to_update(site, x, is_looped or _needs_memory(x, updates.size, starts))
     if is_looped:
         starts, updates = arrays.addressable(starts), arrays.addressable(updates)
     for index in arrays.each_index(updates.shape, spreads=False):
         place, is_inside = windows.locate(index, starts)
         new = updates.at(index)
         if combine is not None:
-            pair = [arrays.scalar(item, x.dtype) for item in (found.at(place), new)]
+            pair = [arrays.scalar(item, x.dtype) for item in (updated.at(place), new)]
             new = site.evaluator.run(combine, pair)[0].at(())
-        found.put(place, new, mask if mode == GatherScatterMode.CLIP else mask & is_inside)
-    return found
+        updated.put(place, new, mask if mode == GatherScatterMode.CLIP else mask & is_inside)
+    return updated
 
 
 RULES: dict[str, Rule] = {

@@ -7,10 +7,10 @@ import jax
 from jaxplan.control.native import arrays
 from jaxplan.control.native.arrays import Array, Index
 from jaxplan.control.native.evaluate import Rule, Site
+from jaxplan.control.native.flattening.normal_form import Name
 from jaxplan.control.native.ir.flow import routine
 from jaxplan.control.native.ir.pairs import Element, Key
 from jaxplan.control.native.ir.values import Value, as_index, where
-from jaxplan.control.native.normal_form import Name
 from jaxplan.control.native.rules.elementwise import mapped
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)

@@ -49,14 +49,14 @@ class _Fold:
         operands = tuple(map(arrays.addressable, operands))
         if count <= _SHORT:
             return arrays.computed(shape, site.dtype, self._written_out, *operands)
-        found = arrays.scratch(shape, site.dtype)
+        totals = arrays.scratch(shape, site.dtype)
         width = arrays.spread_width()
         spreads_terms = self.merge is not None and 1 < width <= self.extent[-1]
         run = self._in_vectors if spreads_terms else self._in_loops
         for group in _groups(shape, 1 if spreads_terms else width):
             for index, total in zip(group, run(group, operands), strict=True):
-                found.put(index, self.finish(total))
-        return found
+                totals.put(index, self.finish(total))
+        return totals
 
     def _written_out(self, index: Index, *operands: Array) -> Element:
         total = self.first
@@ -114,8 +114,8 @@ def _groups(shape: Shape, width: int) -> Any:
 
 def _merged(kept: Index, position: Index, axes: Sequence[int]) -> Index:
     """An index with `position` at `axes`, and `kept` at the others."""
-    given, others = dict(zip(axes, position, strict=True)), iter(kept)
-    return [given[k] if k in given else next(others) for k in range(len(kept) + len(axes))]
+    on_axes, others = dict(zip(axes, position, strict=True)), iter(kept)
+    return [on_axes[k] if k in on_axes else next(others) for k in range(len(kept) + len(axes))]
 
 
 def _is_side_by_side(x: Array, axes: Sequence[int]) -> bool:
@@ -201,7 +201,7 @@ def _running(name: str) -> Rule:
 
     def rule(site: Site, x: Array, *, axis: int, reverse: bool) -> Array:
         is_small, length = arrays.is_small(x.shape), x.shape[axis]
-        found = arrays.unrolled(x) if is_small else arrays.copied(x)
+        totals = arrays.unrolled(x) if is_small else arrays.copied(x)
         others = (*x.shape[:axis], *x.shape[axis + 1 :])
         for k in flow.steps(1, length, is_small):
             here, before = (length - 1 - k, length - k) if reverse else (k, k - 1)
@@ -209,8 +209,8 @@ def _running(name: str) -> Rule:
                 arrays.indices(others) if is_small else arrays.each_index(others, False, False)
             ):
                 earlier, place = (_merged(rest, [i], [axis]) for i in (before, here))
-                found.put(place, combine(found.at(earlier), found.at(place)))
-        return found
+                totals.put(place, combine(totals.at(earlier), totals.at(place)))
+        return totals
 
     return rule
 

@@ -20,10 +20,10 @@ def _iota(site: Site, *, dimension: int, **_: Any) -> Array:
     def at(index: Index) -> Element:
         return convert(as_index(index[dimension]), site.dtype)
 
-    found = arrays.computed(site.shape, site.dtype, at)
-    if isinstance(found, arrays.Lazy):
-        found.is_cheap = True
-    return found
+    result = arrays.computed(site.shape, site.dtype, at)
+    if isinstance(result, arrays.Lazy):
+        result.is_cheap = True
+    return result
 
 
 def _broadcast(site: Site, x: Array, *, broadcast_dimensions: Sequence[int], **_: Any) -> Array:
@@ -74,22 +74,22 @@ def _split(site: Site, x: Array, *, axis: int, **_: Any) -> list[Array]:
 
 
 def _concatenate(site: Site, *operands: Array, dimension: int) -> Array:
-    found, start = arrays.blank(site), 0
+    result, start = arrays.blank(site), 0
     for x in operands:
 
         def place(index: Index, start: int = start) -> Index:
             return [i + start if axis == dimension else i for axis, i in enumerate(index)]
 
-        arrays.write(found, x, place)
+        arrays.write(result, x, place)
         start += x.shape[dimension]
-    return found
+    return result
 
 
 def _stack(site: Site, *operands: Array, axis: int) -> Array:
-    found = arrays.blank(site)
+    result = arrays.blank(site)
     for k, x in enumerate(operands):
-        arrays.write(found, x, lambda index: (*index[:axis], k, *index[axis:]))  # noqa: B023
-    return found
+        arrays.write(result, x, lambda index: (*index[:axis], k, *index[axis:]))  # noqa: B023
+    return result
 
 
 def _pad(site: Site, x: Array, filler: Array, *, padding_config: Sequence[Any]) -> Array:
@@ -106,11 +106,11 @@ def _pad(site: Site, x: Array, filler: Array, *, padding_config: Sequence[Any]) 
         terms = zip(index, firsts, steps, lows, strict=True)
         return [i * step + (first * step + low) for i, first, step, low in terms]
 
-    found = arrays.blank(site)
-    arrays.write(found, arrays.filled(site.shape, site.dtype, filler.at(())))
+    result = arrays.blank(site)
+    arrays.write(result, arrays.filled(site.shape, site.dtype, filler.at(())))
     if all(counts):
-        arrays.write(found, window(x, tuple(counts), firsts), place)
-    return found
+        arrays.write(result, window(x, tuple(counts), firsts), place)
+    return result
 
 
 RULES: dict[str, Rule] = {

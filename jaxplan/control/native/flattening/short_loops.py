@@ -5,33 +5,38 @@ tableau and a place for its result by an index that may differ between lanes.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxplan.control.iteration import Iteration
+from jaxplan.control.native.flattening.normal_form import Name, NormalForm
 from jaxplan.control.tracing.cost import LOOPS, operations_in
 from jaxplan.control.tracing.staging import Arrays, zeros
 
-if TYPE_CHECKING:
-    from jaxplan.control.native.normal_form import Body, Name
-
 _MOST_PASSES = 16
+"""The longest loop that is written out. Each pass is another copy of the body to compile."""
 _MOVES = ("convert_element_type", "reduce_or", "reshape", "squeeze", "broadcast_in_dim")
 
 
 def written_out(
-    it: Iteration, operands: Sequence["Name"], body: Callable[[], "Body"], budget: int
+    iteration: Iteration, operands: Sequence[Name], body: Callable[[], NormalForm], budget: int
 ) -> Callable[..., Arrays] | None:
     """`(*operands) -> (*carry, *history, passes, done)` with no loop, if that is short enough."""
-    most = min(_MOST_PASSES, budget // (operations_in(it.step.jaxpr) + 1))
-    if it.watch or it.record_every != 1 or it.step.uses(*LOOPS, "scan"):
+    most = min(_MOST_PASSES, budget // (operations_in(iteration.step.jaxpr) + 1))
+    if iteration.watch or iteration.record_every != 1 or iteration.step.uses(*LOOPS, "scan"):
         return None
-    if not it.stops:
-        return _counted(it, it.limit) if it.limit and it.limit <= most else None
-    if not (it.has_gate and it.limit is None and (bounds := _bounds(it, body()))):
+    if not iteration.stops:
+        return (
+            _counted(iteration, iteration.limit)
+            if iteration.limit and iteration.limit <= most
+            else None
+        )
+    if not (
+        iteration.has_gate and iteration.limit is None and (bounds := _bounds(iteration, body()))
+    ):
         return None
     starts = {place: _possible_values(operands[place]) for place in bounds}
     if not all(starts.values()):
@@ -40,16 +45,16 @@ def written_out(
         longest = bound - min(starts[place])
         others = [bounds[i] - max(starts[i]) for i in bounds if i != place]
         if max(starts[place]) < bound and longest <= min([most, *others]):
-            return _up_to(it, place, starts[place], bound)
+            return _up_to(iteration, place, starts[place], bound)
     return None
 
 
-def _counted(it: Iteration, passes: int) -> Callable[..., Arrays]:
+def _counted(iteration: Iteration, passes: int) -> Callable[..., Arrays]:
     def run(*operands: Any) -> Arrays:
-        (consts, carry, rows), records = it.split(operands), []
+        (consts, carry, rows), records = iteration.split(operands), []
         for index in range(passes):
             row = [lax.index_in_dim(x, index, keepdims=False) for x in rows]
-            carry, record = it.groups(it.step(*consts, *carry, *row, np.int32(index)))
+            carry, record = iteration.groups(iteration.step(*consts, *carry, *row, np.int32(index)))
             records.append(record)
         history = map(jnp.stack, zip(*records, strict=True))
         return [*carry, *history, np.int32(passes), np.False_]
@@ -57,16 +62,16 @@ def _counted(it: Iteration, passes: int) -> Callable[..., Arrays]:
     return run
 
 
-def _up_to(it: Iteration, place: int, starts: set[int], bound: int) -> Callable[..., Arrays]:
+def _up_to(iteration: Iteration, place: int, starts: set[int], bound: int) -> Callable[..., Arrays]:
     """The loop whose operand `place` counts from one of `starts` to `bound`."""
 
     def run(*operands: Any) -> Arrays:
-        (consts, first, _), start = it.split(operands), operands[place]
+        (consts, first, _), start = iteration.split(operands), operands[place]
 
         def take_pass(count: int, carry: Arrays) -> Arrays:
             args = [*consts, *carry, (count - start).astype(np.int32)]
             args[place] = jnp.asarray(count, start.dtype)
-            return it.step(*args)[: it.n_carry]
+            return iteration.step(*args)[: iteration.n_carry]
 
         def take_passes(carry: Arrays) -> Arrays:
             for count in range(min(starts), bound):
@@ -80,12 +85,12 @@ def _up_to(it: Iteration, place: int, starts: set[int], bound: int) -> Callable[
 
         carry = lax.cond(consts[0], take_passes, list, list(first))
         passes = jnp.where(consts[0], bound - start, 0).astype(np.int32)
-        return [*carry, *map(zeros, it.history_types), passes, np.True_]
+        return [*carry, *map(zeros, iteration.history_types), passes, np.True_]
 
     return run
 
 
-def _source(name: "Name") -> "Name":
+def _source(name: Name) -> Name:
     """What a scalar is only a copy of."""
     while (step := name.step) and step.primitive in _MOVES:
         if step.operands[0].shape or step.operands[0].dtype != name.dtype:
@@ -94,12 +99,12 @@ def _source(name: "Name") -> "Name":
     return name
 
 
-def _made_by(name: "Name", primitive: str) -> Sequence["Name"]:
+def _made_by(name: Name, primitive: str) -> Sequence[Name]:
     step = _source(name).step
     return list(map(_source, step.operands)) if step and step.primitive == primitive else ()
 
 
-def _possible_values(name: "Name") -> set[int]:
+def _possible_values(name: Name) -> set[int]:
     """All that an integer can be, or none if that is not known."""
     if (constant := _source(name).constant) is not None:
         return {int(constant)}
@@ -107,10 +112,10 @@ def _possible_values(name: "Name") -> set[int]:
     return set().union(*cases) if all(cases) else set()
 
 
-def _bounds(it: Iteration, body: "Body") -> dict[int, int]:
+def _bounds(iteration: Iteration, body: NormalForm) -> dict[int, int]:
     """If the loop goes on just while some counters are below constants: those, by their places."""
     counters = {}
-    for place, after in enumerate(body.outputs[: it.n_carry], it.n_consts):
+    for place, after in enumerate(body.outputs[: iteration.n_carry], iteration.n_consts):
         terms = _made_by(after, "add") if jnp.issubdtype(after.dtype, jnp.signedinteger) else ()
         is_counted = terms and not after.shape and terms[0] is body.inputs[place]
         if is_counted and _possible_values(terms[1]) == {1}:

@@ -5,22 +5,21 @@ dropped, and a product that feeds only a sum is joined to it.
 """
 
 import functools
-from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
 
 from jaxplan.control.calls import LoopCall
+from jaxplan.control.native.flattening.normal_form import Name, NormalForm, Operation, needed
+from jaxplan.control.native.flattening.short_loops import written_out
 from jaxplan.control.native.ir.pairs import part_type
 from jaxplan.control.native.ir.values import Unfusable, current
 from jaxplan.control.native.rewrites import REWRITES
-from jaxplan.control.native.short_loops import written_out
-from jaxplan.control.plain import equinox
+from jaxplan.control.rewriting import equinox
 from jaxplan.control.tracing.primitive import EXPANSIONS, Target, expanding_for, expansion
 from jaxplan.control.tracing.staging import key_words, or_zeros, pull_back, select, type_of, zeros
 from jaxplan.core.host import is_key
@@ -36,54 +35,25 @@ _IDENTITIES = {
     *("name", "pvary", "stage", "sharding_constraint"),
     *equinox.ASSERTIONS,
 }
-_SUMS = {"add": 1, "add_any": 1, "sub": -1}
-_SQUARE = "integer_pow", 2
 _IN_KERNEL = Target("kernel")
 _WRITTEN_OUT = 150
 """Times the size of a small array: the elements that a loop that is written out may compute."""
 
 
-@dataclass(eq=False)
-class Name:
-    """An array in a body."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    constant: np.ndarray | None = None
-    """Its contents, if they are known. A key's are its two words."""
-    step: "Step | None" = field(default=None, repr=False)
-    """The step that computes it."""
-
-
-class Step(NamedTuple):
-    primitive: str
-    operands: Sequence[Name]
-    results: Sequence[Name]
-    params: dict[str, Any]
-
-
-class Body(NamedTuple):
-    inputs: Sequence[Name]
-    steps: Sequence[Step]
-    outputs: Sequence[Name]
-    uses: Counter[Name]
-
-
-def normal_form(function: Any, ruled: Container[str]) -> Body:
-    """That of a jaxpr or of anything that has one, for a kernel with rules for `ruled`."""
+def normal_form(function: Any, ruled: Container[str]) -> NormalForm:
+    """The normal form of a jaxpr, or of anything that has one, in the primitives `ruled`."""
     flattener, jaxpr = _Flattener(ruled), getattr(function, "jaxpr", function)
     if jaxpr.effects:
         raise Unfusable("its body has an effect, such as printing or a callback")
     inputs = [_name(v.aval) for v in jaxpr.invars]
     outputs = flattener.inline(function, inputs)
-    steps = _needed(flattener.steps, outputs)
+    steps = needed(flattener.steps, outputs)
     for step in steps:
         if step.primitive not in ruled:
             raise Unfusable(f"its body uses {step.primitive}, which kernels lack")
         for name in (*step.operands, *step.results):
             part_type(name.dtype)  # It refuses the types that kernels lack.
-    steps = _needed(_contracted(steps, _uses(steps, outputs)), outputs)
-    return Body(inputs, steps, outputs, _uses(steps, outputs))
+    return NormalForm.of(inputs, steps, outputs)
 
 
 def _name(aval: Any) -> Name:
@@ -92,51 +62,10 @@ def _name(aval: Any) -> Name:
     return Name(aval.shape, aval.dtype)
 
 
-def _uses(steps: Sequence[Step], outputs: Sequence[Name]) -> Counter[Name]:
-    return Counter([*outputs, *(x for step in steps for x in step.operands)])
-
-
-def _needed(steps: Sequence[Step], outputs: Sequence[Name]) -> list[Step]:
-    needed, kept = set(outputs), []
-    for step in reversed(steps):
-        if not needed.isdisjoint(step.results):
-            needed.update(step.operands)
-            kept.append(step)
-    return kept[::-1]
-
-
-def _contracted(steps: Sequence[Step], uses: Counter[Name]) -> list[Step]:
-    """With `a * b + c` as one step, which rounds once, as it does in XLA.
-
-    LLVM is not left to decide, because every kernel that repeats a pass must get the same bits.
-    """
-    products = {
-        step.results[0]: (step.operands[0], step.operands[-1])
-        for step in steps
-        if (
-            step.primitive in ("mul", "square") or (step.primitive, step.params.get("y")) == _SQUARE
-        )
-        and uses[step.results[0]] == 1
-        and all(x.dtype == step.results[0].dtype and x.dtype.kind == "f" for x in step.operands)
-    }
-
-    def contract(step: Step) -> Step:
-        if (sign := _SUMS.get(step.primitive)) is None:
-            return step
-        a, b = step.operands
-        if b in products:
-            return Step("multiply_add", (*products[b], a), step.results, {"signs": (sign, 1)})
-        if a in products:
-            return Step("multiply_add", (*products[a], b), step.results, {"signs": (1, sign)})
-        return step
-
-    return list(map(contract, steps))
-
-
 class _Flattener:
     def __init__(self, ruled: Container[str]) -> None:
         self.ruled = ruled
-        self.steps: list[Step] = []
+        self.steps: list[Operation] = []
         self.seen: dict[Hashable, Any] = {}
 
     def constant(self, value: Any, aval: Any) -> Name:
@@ -160,7 +89,7 @@ class _Flattener:
             names.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def equation(self, eqn: Any, args: list[Name]) -> Sequence[Name]:
+    def equation(self, eqn: core.JaxprEqn, args: list[Name]) -> Sequence[Name]:
         name, params = eqn.primitive.name, eqn.params
         if name in _IDENTITIES:
             return args
@@ -180,7 +109,7 @@ class _Flattener:
             name, params = "alarm", {"callback": call.params["callback"]}
             args = [args[0], *message, *self.inline(quiet, args[1:])]
             self.steps.append(
-                step := Step(name, args, [_name(v.aval) for v in eqn.outvars], params)
+                step := Operation(name, args, [_name(v.aval) for v in eqn.outvars], params)
             )
             return step.results
         with eqn.ctx.manager:  # It has the settings that random bits depend on.
@@ -191,8 +120,8 @@ class _Flattener:
             return self.inline(short, args)
         if name == "jaxplan_pull":  # A kernel writes its own tape.
             residuals, cts = params["call"].split(args)
-            args = [*residuals[: params["call"].it.n_operands + 1], *filter(None, cts)]
-        step = Step(name, args, [_name(v.aval) for v in eqn.outvars], params)
+            args = [*residuals.without_tape(), *filter(None, cts)]
+        step = Operation(name, args, [_name(v.aval) for v in eqn.outvars], params)
         with suppress(TypeError):  # Parameters need not be hashable.
             earlier = self.seen.setdefault((name, *args, *params.items()), step)
             if earlier is not step:
@@ -202,20 +131,21 @@ class _Flattener:
             result.step = step
         return step.results
 
-    def short_loop(self, eqn: Any, args: Sequence[Name]) -> Any:
+    def short_loop(self, eqn: core.JaxprEqn, args: Sequence[Name]) -> Any:
         """A closed jaxpr with no loop for one of our loops or its pullback, if that is short."""
         call = eqn.params["call"]
-        it, n, budget = call.it, call.it.n_operands, _WRITTEN_OUT * current().unrolled
-        run = written_out(it, args, lambda: normal_form(it.step, self.ruled), budget)
+        iteration, budget = call.iteration, _WRITTEN_OUT * current().unrolled
+        run = written_out(iteration, args, lambda: normal_form(iteration.step, self.ruled), budget)
         if run is None:
             return None
 
         def results(*args: Any) -> Sequence[Any]:
             if isinstance(call, LoopCall):
-                blank_tape = (zeros(v.aval) for v in eqn.outvars[it.n_results + 2 :])
+                blank_tape = (zeros(v.aval) for v in iteration.outputs(eqn.outvars).tape)
                 return [*run(*args), *blank_tape]
-            found = pull_back(run, args[:n], call.reached, (*call.split(args)[1], None, None))
-            return or_zeros(select(found, call.reached), [v.aval for v in eqn.outvars])
+            residuals, cts = call.split(args)
+            operand_cts = pull_back(run, residuals.operands, call.reached, (*cts, None, None))
+            return or_zeros(select(operand_cts, call.reached), [v.aval for v in eqn.outvars])
 
         return jax.make_jaxpr(results)(*(type_of(v.aval) for v in eqn.invars))
 
@@ -241,7 +171,7 @@ class _Flattener:
         return None
 
 
-def _giving(closed: Any, atoms: Sequence[Any]) -> Any:
+def _giving(closed: core.ClosedJaxpr, atoms: Sequence[Any]) -> Any:
     """A closed jaxpr with other results."""
     jaxpr = closed.jaxpr
     names = jaxpr.debug_info._replace(result_paths=None)
@@ -253,5 +183,5 @@ def _is_beyond_its_rule(eqn: Any) -> bool:
         return eqn.invars[0].aval.shape != eqn.outvars[0].aval.shape
     if eqn.primitive.name in ("jaxplan_loop", "jaxplan_pull"):
         call = eqn.params["call"]
-        return call.laned is not None or getattr(call, "axes", 0) > 0
+        return call.is_batched is not None or getattr(call, "axes", 0) > 0
     return False

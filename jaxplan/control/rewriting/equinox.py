@@ -33,11 +33,11 @@ COMPOSITES = ("maybe_set", "linear_solve", "vprim")
 """Primitives with derivative rules of their own, whose `impl` is a function that JAX can trace."""
 
 
-def _is_named(eqn: Any, *names: str) -> bool:
+def _is_named(eqn: core.JaxprEqn, *names: str) -> bool:
     return eqn.primitive.name in names
 
 
-def is_loop(eqn: Any) -> bool:
+def is_loop(eqn: core.JaxprEqn) -> bool:
     """Whether an equation is an `equinox.internal.while_loop` of any kind, or its pullback."""
     return _is_named(eqn, "while", "scan") and any(
         _is_named(inner, "select_if_vmap")
@@ -46,7 +46,7 @@ def is_loop(eqn: Any) -> bool:
     )
 
 
-def is_checkpointing(eqn: Any) -> bool:
+def is_checkpointing(eqn: core.JaxprEqn) -> bool:
     """Whether this is the `custom_vjp` that gives Equinox's loop its reverse mode, and no more."""
     if not _is_named(eqn, "custom_vjp_call"):
         return False
@@ -58,7 +58,7 @@ def is_checkpointing(eqn: Any) -> bool:
     )
 
 
-def raising_callback(eqn: Any) -> Any:
+def raising_callback(eqn: core.JaxprEqn) -> Any:
     """If this is the `cond` in `equinox.error_if`, the equation of the callback that raises.
 
     Its one operand is the number of a message. The first arm passes the checked values on.
@@ -73,7 +73,7 @@ def raising_callback(eqn: Any) -> Any:
     return calls[0] if has_one_operand and not (quiet.eqns or loud.effects) else None
 
 
-def is_error_check(eqn: Any) -> bool:
+def is_error_check(eqn: core.JaxprEqn) -> bool:
     """Whether this is a whole call of `equinox.error_if` that raises."""
     return (
         _is_named(eqn, "jit")
@@ -82,14 +82,14 @@ def is_error_check(eqn: Any) -> bool:
     )
 
 
-def _inside(eqn: Any, enters: Callable[[Any], bool]) -> Iterator[Any]:
+def _inside(eqn: core.JaxprEqn, enters: Callable[[Any], bool]) -> Iterator[Any]:
     for jaxpr in core.jaxprs_in_params(eqn.params):
         for inner in jaxpr.eqns:
             yield inner
             yield from _inside(inner, enters) if enters(inner) else ()
 
 
-def reads_across_lanes(eqn: Any, is_in_library: bool = False) -> bool:
+def reads_across_lanes(eqn: core.JaxprEqn, is_in_library: bool = False) -> bool:
     """Whether a result may depend on other lanes, through an `unvmap` function.
 
     The libraries call those only to save work, and give each lane its own result regardless.
@@ -101,14 +101,14 @@ def reads_across_lanes(eqn: Any, is_in_library: bool = False) -> bool:
     return any(reads_across_lanes(x, is_in_library) for x in _inside(eqn, lambda _: False))
 
 
-def _caller(eqn: Any) -> Path | None:
+def _caller(eqn: core.JaxprEqn) -> Path | None:
     """The file that called a primitive's function. JAX does not note it within derivative rules."""
     pairs = itertools.pairwise(getattr(eqn.source_info.traceback, "frames", ()))
     callers = [after for frame, after in pairs if frame.function_name == eqn.primitive.name]
     return Path(callers[-1].file_name) if callers else None
 
 
-def reports_on_batch(eqn: Any) -> bool:
+def reports_on_batch(eqn: core.JaxprEqn) -> bool:
     """Whether a body calls back with an extreme of the batch, as Diffrax's progress meters do."""
     names = {x.primitive.name for x in _inside(eqn, lambda inner: not is_error_check(inner))}
     return "unvmap_max" in names and bool(eqn.effects or "pure_callback" in names)

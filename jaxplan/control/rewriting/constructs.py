@@ -6,28 +6,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from jaxplan.control.arms import Arms
 from jaxplan.control.iteration import COUNT, FLAG, Iteration
-from jaxplan.control.loop import loop
-from jaxplan.control.plain import equinox
+from jaxplan.control.lanes import Run
+from jaxplan.control.rewriting import equinox
 from jaxplan.control.switch import switch
 from jaxplan.control.tracing.staging import Arrays, Staged, type_of
 from jaxplan.core.jaxprs import scan_counts
 from jaxplan.core.values import is_inexact
 
+CONSTRUCTS = ("while", "scan", "cond")
+
 Evaluate = Callable[[Any, Arrays], Arrays]
 """`(closed jaxpr, arguments) -> results`, with the loops and branches in it replaced."""
 
 
-def run_while(eqn: Any, operands: Arrays, evaluate: Evaluate, name: str) -> Arrays:
+def run_while(
+    eqn: core.JaxprEqn, operands: Arrays, evaluate: Evaluate, loop: Run, name: str
+) -> Arrays:
     first, second = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
     n_consts = first + second
 
     def test(consts: Arrays, carry: Arrays) -> Any:
         return jnp.asarray(evaluate(eqn.params["cond_jaxpr"], (*consts[:first], *carry))[0])
 
-    def step(_: Any, *args: Any) -> Arrays:
+    def step(_: Any, *args: jax.Array) -> Arrays:
         consts, before = args[:n_consts], args[n_consts:-1]
         after = evaluate(eqn.params["body_jaxpr"], (*consts[first:], *before))
         if not goes_on.shape:
@@ -43,13 +48,15 @@ def run_while(eqn: Any, operands: Arrays, evaluate: Evaluate, name: str) -> Arra
     goes_on = test(operands, operands[n_consts:])
     body = Staged(step, (FLAG, *(type_of(v.aval) for v in eqn.invars), COUNT))
     n_carry = len(eqn.outvars)
-    it = Iteration(name, body, 1 + n_consts, n_carry, limit=None, stops=True, has_gate=True)
-    *carry, _, done = loop(it, (goes_on.any(), *operands))
-    return carry if equinox.is_loop(eqn) else [_unless_cut_short(x, done) for x in carry]
+    iteration = Iteration(name, body, 1 + n_consts, n_carry, limit=None, stops=True, has_gate=True)
+    end = iteration.outputs(loop(iteration, (goes_on.any(), *operands)))
+    return (
+        end.carry if equinox.is_loop(eqn) else [_unless_cut_short(x, end.done) for x in end.carry]
+    )
 
 
 @jax.jit
-def _unless_cut_short(x: Any, done: Any) -> Any:
+def _unless_cut_short(x: jax.Array, done: jax.Array) -> Any:
     """Passes are counted in 31 bits. A loop that uses them up gives nothing plausible."""
     if jax.dtypes.issubdtype(x.dtype, jnp.integer):
         limits = jnp.iinfo(x.dtype)
@@ -57,7 +64,9 @@ def _unless_cut_short(x: Any, done: Any) -> Any:
     return lax.select(done, x, jnp.full_like(x, jnp.nan)) if is_inexact(x) else x
 
 
-def run_scan(eqn: Any, operands: Arrays, evaluate: Evaluate, name: str) -> Arrays:
+def run_scan(
+    eqn: core.JaxprEqn, operands: Arrays, evaluate: Evaluate, loop: Run, name: str
+) -> Arrays:
     body, (n_consts, n_carry) = eqn.params["jaxpr"], scan_counts(eqn.params)
     first_row = n_consts + n_carry
 
@@ -66,17 +75,16 @@ def run_scan(eqn: Any, operands: Arrays, evaluate: Evaluate, name: str) -> Array
 
     types = (*map(type_of, body.in_avals), COUNT)
     step = Staged(lambda *args: (*evaluate(body, args[:-1]), False), types)
-    it = Iteration(name, step, n_consts, n_carry, limit=eqn.params["length"], stops=False)
-    carry, stacks = it.groups(loop(it, (*operands[:first_row], *in_order(operands[first_row:]))))
+    iteration = Iteration(name, step, n_consts, n_carry, limit=eqn.params["length"], stops=False)
+    carry, stacks = iteration.groups(
+        loop(iteration, (*operands[:first_row], *in_order(operands[first_row:])))
+    )
     return [*carry, *in_order(stacks)]
 
 
-def run_cond(eqn: Any, operands: Arrays, evaluate: Evaluate, name: str) -> Arrays:
+def run_cond(eqn: core.JaxprEqn, operands: Arrays, evaluate: Evaluate) -> Arrays:
     def staged(arm: Any) -> Staged:
         return Staged(lambda *args: evaluate(arm, args), list(map(type_of, arm.in_avals)))
 
     # `lax.switch` has clamped the index.
     return switch(Arms(tuple(map(staged, eqn.params["branches"]))), operands[0], operands[1:])
-
-
-CONSTRUCTS = {"while": run_while, "scan": run_scan, "cond": run_cond}

@@ -7,7 +7,7 @@ import jax
 from jax.extend import core
 from jax.sharding import AxisType
 
-from jaxplan.control.plain import equinox
+from jaxplan.control.rewriting import equinox
 from jaxplan.control.tracing.cost import operations_in
 from jaxplan.control.tracing.staging import equations
 from jaxplan.core.settings import current_backend
@@ -23,7 +23,7 @@ class Obstacle(NamedTuple):
     """Whether the loops in it stay as they were written, too."""
 
 
-def obstacle(eqn: Any, lanes_are_apart: bool) -> Obstacle | None:
+def obstacle(eqn: core.JaxprEqn, lanes_are_apart: bool) -> Obstacle | None:
     """What keeps a `while`, `scan` or `cond` equation from becoming one of our primitives.
 
     With `lanes_are_apart`, it lies in something whose lanes never see each other.
@@ -71,7 +71,7 @@ def left_to_jax(reason: str) -> AbstractContextManager[Any]:
     return jax.named_scope(_MARK + reason)
 
 
-def reason_on(eqn: Any) -> str | None:
+def reason_on(eqn: core.JaxprEqn) -> str | None:
     """The reason that an equation was marked with, if any."""
     names = [scope.name for scope in eqn.source_info.name_stack.stack]
     return next((x.removeprefix(_MARK) for x in reversed(names) if x.startswith(_MARK)), None)

@@ -1,0 +1,1 @@
+"""From a jaxpr to the flat list of operations that a kernel is written from."""

@@ -1,0 +1,1 @@
+"""Recognising the loops and branches in a jaxpr, and putting our primitives in their place."""
