@@ -3,66 +3,111 @@
 import os
 import threading
 from collections.abc import Callable, Generator, Mapping
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxplan.compiler import Diagnostic
+from jaxplan.compiler.diagnostics import Diagnostic, diagnose
 from jaxplan.core.errors import InvalidBindingNode
+from jaxplan.core.values import PyTree
 from jaxplan.graph import nodes
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.kernels import KernelRegistry
 from jaxplan.graph.semantics.bindings import Bindings, Bound
-from jaxplan.lowering.region import Arguments, Prepared
+from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.lowering.shortcuts import MAX_SHORTCUTS, Shortcut
 from jaxplan.plan import ExecutionPlan
 from jaxplan.shell import ChildExecutor
 from jaxplan.shell import run as shell
 from jaxplan.shell.context import Event
-from jaxplan.shell.script import CompiledGraph
 from jaxplan.shell.streams.output import stream
+from jaxplan.shell.walk import walk
 from jaxplan.store import Store
 
 
-def compile(graph: Graph, registry: KernelRegistry | None = None) -> "Program":
-    """Plan `graph`. XLA compiles it when it is first called, and again for each new shape."""
-    return Program(graph, registry)
+def compile(
+    graph: Graph, registry: KernelRegistry | None = None, *, plan: ExecutionPlan | None = None
+) -> "Program":
+    """Turn a graph into a program. XLA compiles it at its first call, and for each new shape.
+
+    Args:
+        graph: what to compute. Nodes that are added to it later are no part of the program.
+        registry: the kernels that nodes call by name. The default is `KernelRegistry.default()`.
+        plan: a plan to run in place of the compiler's, such as one that was edited or read from
+            JSON. It gives the order, caps, stop signals, chunk sizes and placements.
+
+    Raises:
+        PlanError: if `plan` omits a needed node, names an unknown one, runs a node before its
+            inputs, or does not fit the graph in another way.
+        GraphError: if the graph differentiates an effect.
+
+    Example:
+        >>> import dataclasses
+        >>> g = jp.Graph()
+        >>> g.output(y=g.loop(lambda v: v / 2, g.input("x"), max_iterations=3).carry)
+        >>> program = jp.compile(g)
+        >>> float(program(x=8.0)["y"])
+        1.0
+        >>> one_pass = dataclasses.replace(program.plan, max_iterations=1)
+        >>> float(jp.compile(g, plan=one_pass)(x=8.0)["y"])
+        4.0
+    """
+    return Program(graph, registry, plan=plan)
 
 
 class Program:
-    """A compiled graph. If it is pure, it is an ordinary JAX function of its inputs."""
+    """A compiled graph, as `jp.compile` gives it. Call it with its inputs to get its outputs.
 
-    def __init__(self, graph: Graph, registry: KernelRegistry | None = None) -> None:
-        self.__setstate__(CompiledGraph(graph, registry))
+    A program with no effect is an ordinary JAX function, which `jit`, `vmap` and `grad` take.
+    It can be pickled if its kernels can, and threads may share it.
+
+    Example:
+        >>> g = jp.Graph()
+        >>> g.output(y=g.call(jnp.sin, g.input("x")))
+        >>> program = jp.compile(g)
+        >>> float(jax.grad(lambda x: program(x=x)["y"])(0.0))
+        1.0
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        registry: KernelRegistry | None = None,
+        *,
+        plan: ExecutionPlan | None = None,
+    ) -> None:
+        self.__setstate__(CompiledGraph(graph, registry, plan))
 
     def __getstate__(self) -> CompiledGraph:
-        """A pickle or a copy has no executables."""
-        return self._script
+        return self.compiled
 
-    def __setstate__(self, script: CompiledGraph) -> None:
-        self._script, self._compiled = script, script.compiled
+    def __setstate__(self, compiled: CompiledGraph) -> None:
+        self.compiled = compiled
         self._names = [declared.name for declared in self.definition.inputs]
         self._shortcuts: tuple[Shortcut, ...] = ()
-        self.__name__ = script.graph.name
+        self.__name__ = compiled.graph.name
 
     @property
     def plan(self) -> ExecutionPlan:
-        return self._compiled.plan
+        """The plan that it runs. Its picture shows the regions that are compiled."""
+        return self.compiled.plan
 
-    @property
+    @cached_property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
         """Warnings of dead nodes, blocked gradients and large captured constants."""
-        return self._compiled.diagnostics
+        return diagnose(self.compiled.source, self.definition)
 
     @property
     def is_pure(self) -> bool:
-        return self._compiled.is_pure
+        """Whether it has no effect: no step, host or cached kernel, host stream or remote node."""
+        return self.compiled.is_pure
 
     @property
     def definition(self) -> nodes.Definition:
-        """The nodes that it runs."""
-        return self._compiled.definition
+        """The nodes that it runs, as inert data."""
+        return self.compiled.definition
 
     def __fingerprint__(self) -> nodes.Definition:
         return self.definition
@@ -71,22 +116,24 @@ class Program:
         outputs = list(self.definition.outputs)
         return f"Program({self.__name__!r}, inputs={self._names}, outputs={outputs})"
 
-    def __call__(self, /, *args: Any, **inputs: Any) -> dict[str, Any]:
-        """The outputs by name. Positional arguments are inputs, in the order declared."""
-        given = dict(zip(self._names, args, strict=False), **inputs) if args else inputs
-        if not args or len(given) == len(args) + len(inputs):
+    def __call__(self, /, *args: PyTree, **inputs: PyTree) -> dict[str, PyTree]:
+        """The outputs by name. Positional arguments are inputs, in the order declared.
+
+        `seed=` takes an integer or a key, for `g.key()`. Its default is 0.
+        """
+        inputs_by_name = dict(zip(self._names, args, strict=False), **inputs) if args else inputs
+        if not args or len(inputs_by_name) == len(args) + len(inputs):
             for shortcut in self._shortcuts:
-                if (outputs := shortcut.run(given)) is not None:
+                if (outputs := shortcut.run(inputs_by_name)) is not None:
                     return outputs
         bound = self.check(self._bindings(args, inputs))
-        if self._compiled.effectful:
-            return shell.call(self._script, bound)
-        region = self._script.region(reports_caps=False)
-        prepared, arguments = region.prepare(list(bound.values.values()), bound.seed)
+        if not self.is_pure:
+            return shell.call(self.compiled, bound)
+        prepared, arguments = self.compiled.prepare(bound)
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(bound)):
             named = dict(zip(self._names, bound.values.values(), strict=True))
             named |= {} if arguments.seed is None else {"seed": bound.seed}
-            shortcut = Shortcut(given, named, prepared, self.definition.outputs)
+            shortcut = Shortcut(inputs_by_name, named, prepared, self.definition.outputs)
             if shortcut.is_possible:
                 self._shortcuts = (shortcut, *self._shortcuts[: MAX_SHORTCUTS - 1])
         results = prepared.checked(*prepared.run(arguments))
@@ -107,6 +154,7 @@ class Program:
         """Run to the end, to a question, or until stopped. With a store, the same call resumes.
 
         Args:
+            inputs: the inputs' values by name or by ref, and perhaps `seed`.
             store: a folder for the journal, checkpoints and cached results.
             run_id: names the run in the store. The default is a hash of the inputs and the code.
             answers: replies to an earlier call's `pending` questions, by id.
@@ -114,26 +162,42 @@ class Program:
             child_executor: runs the batches of `Spawn` and of effectful maps. Inline by default.
             allow_code_change: resume even if the code is not what the run was started with.
             cancel: setting it stops the run, as Ctrl-C does.
+
+        Raises:
+            ReplayError: if the stored run was started with other inputs or code.
+            StoreError: if the store cannot be used.
+
+        Example:
+            >>> def ask(x):
+            ...     return x * (yield jp.Suspend("By how much?"))
+            >>> g = jp.Graph()
+            >>> g.output(y=g.step(ask, g.input("x")))
+            >>> program = jp.compile(g)
+            >>> [question] = program.run({"x": 2}, store="kept").pending
+            >>> int(program.run({"x": 2}, store="kept", answers={question.id: 3}).outputs["y"])
+            6
         """
         options = shell.Options(store, run_id, answers, on_event, child_executor, allow_code_change)
-        return shell.run(self._script, self.check(inputs), options, cancel)
+        return shell.run(self.compiled, self.check(inputs), options, cancel)
 
-    def stream(self, /, *args: Any, **inputs: Any) -> Generator[Any, None, None]:
+    def stream(self, /, *args: PyTree, **inputs: PyTree) -> Generator[PyTree, None, None]:
         """The chunks of the output of the graph's stream, each as soon as it is ready."""
-        return stream(self._script, self.check(self._bindings(args, inputs)))
+        return stream(walk, self.compiled, self.check(self._bindings(args, inputs)))
 
-    def lower(self, /, *args: Any, **inputs: Any) -> jax.stages.Lowered:
-        """The program's one computation. It has no callbacks: faults are among its results.
+    def lower(self, /, *args: PyTree, **inputs: PyTree) -> jax.stages.Lowered:
+        """A pure program's one computation. It has no callbacks: faults are among its results.
 
         A `jax.ShapeDtypeStruct` may stand for an array.
         """
         args, inputs = jax.tree.map(_example, (args, inputs))
-        prepared, arguments = self._prepare(self._bindings(args, inputs), named=True)
+        prepared, arguments = self.compiled.prepare(
+            self.check(self._bindings(args, inputs)), named=True
+        )
         return prepared.executable.function.lower(prepared.data, *arguments)
 
     def check(self, bindings: Bindings) -> Bound:
         """Raise what is wrong with `bindings`, without running anything."""
-        return self._script.bind(bindings)
+        return self.compiled.bind(bindings)
 
     def _bindings(self, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> Bindings:
         names = self._names
@@ -153,14 +217,6 @@ class Program:
         """Only an input with a shape is sure not to be a dict."""
         first = self.definition.inputs[0]
         return first.shape is not None and isinstance(value, dict) and first.name in value
-
-    def _prepare(
-        self, bindings: Bindings, named: bool = False, reports_caps: bool = False
-    ) -> tuple[Prepared, Arguments]:
-        values, seed = self.check(bindings)
-        if not self.is_pure:
-            raise shell.not_transformable(self._script)
-        return self._script.region(reports_caps).prepare(list(values.values()), seed, named=named)
 
 
 def _example(leaf: Any) -> Any:

@@ -7,7 +7,7 @@ import pytest
 
 import jaxplan as jp
 from jaxplan.core.settings import BACKENDS, current_backend
-from jaxplan.sweep.run.executable import Batch
+from jaxplan.lowering.batch import Batch, Lanes
 
 VISITS = ("xla", "native", "auto", "xla")
 
@@ -53,7 +53,10 @@ def test_like_graphs_share_an_executable_only_under_one_backend():
 
 def test_lanes_are_compiled_again_for_each_backend():
     program, lanes = jp.compile(observer()), {"x": np.float32([1, 2, 3])}
-    assert under_each(lambda: Batch(program, {}, lanes)(lanes).outputs["y"][2]) == VISITS
+    assert (
+        under_each(lambda: Batch(Lanes.stacked(program.compiled, {}, lanes))().outputs(2)["y"])
+        == VISITS
+    )
 
 
 def test_a_saved_loop_is_traced_again_for_each_backend(tmp_path):

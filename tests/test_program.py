@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxplan as jp
-from jaxplan.sweep.run.executable import Batch
+from jaxplan.lowering.batch import Batch, Lanes
 from tests.support import assert_close, compiled, program_and_oracle
 
 
@@ -125,8 +125,8 @@ def test_slices_follow_pythons_rules(rows, columns):
 def test_in_a_batch_a_fault_or_a_cap_belongs_to_its_own_lane():
     lanes = {"n": np.int32([1, 9, 2]), "arm": np.int32([0, 0, 4])}
     with pytest.warns(jp.LoopWarning):
-        result = Batch(countdown("warn"), {}, lanes)(lanes)
-    assert result.outputs["z"][:2].tolist() == [0, 8]
+        result = Batch(Lanes.stacked(countdown("warn").compiled, {}, lanes))()
+    assert result.outputs()["z"][:2].tolist() == [0, 8]
     assert result.capped == {1: ("count",)}
     assert [(lane, error.node) for lane, error in result.errors.items()] == [(2, "pick")]
 

@@ -17,7 +17,7 @@ import jaxplan_kernels
 from jaxplan.cli.commands import app
 from jaxplan.compiler import Diagnostic
 from jaxplan.graph.results import LoopResult, StreamResult
-from jaxplan.plan.diagram.display import DisplayGraph
+from jaxplan.plan.diagram.picture import DisplayGraph
 from jaxplan.shell.context import Event
 from jaxplan.store.questions import Question
 

@@ -1,6 +1,6 @@
-"""From a graph to a plan."""
+"""From a graph to a plan, in the passes that `pipeline.py` lists."""
 
 from jaxplan.compiler.diagnostics import Diagnostic
-from jaxplan.compiler.pipeline import Compiled, compile_graph
+from jaxplan.compiler.pipeline import PlannedGraph, plan_graph
 
-__all__ = ["Compiled", "Diagnostic", "compile_graph"]
+__all__ = ["Diagnostic", "PlannedGraph", "plan_graph"]

@@ -1,6 +1,6 @@
 """The plan for each kind of node."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxplan import plan
 from jaxplan.compiler.dag import Dag
@@ -8,7 +8,6 @@ from jaxplan.compiler.order import order
 from jaxplan.graph.nodes import (
     Body,
     Branch,
-    Definition,
     Grad,
     Loop,
     Map,
@@ -19,20 +18,27 @@ from jaxplan.graph.nodes import (
 )
 
 
-def emit_plan(definition: Definition, dags: Mapping[Body, Dag]) -> plan.ExecutionPlan:
+def emit_plan(top: Body, dags: Mapping[Body, Dag]) -> plan.ExecutionPlan:
     def of_body(body: Body, depth: int) -> plan.ExecutionPlan:
         def of_unit(unit: int, depth: int) -> plan.ExecutionPlan:
             nodes = [body.nodes[place] for place in dags[body].units[unit].places]
             if len(nodes) > 1:
                 return plan.Composite([node.id for node in nodes])
-            return _of_node(nodes[0], [of_body(inner, depth + 1) for inner in nodes[0].bodies])
+            return plan_of_node(nodes[0], [of_body(inner, depth + 1) for inner in nodes[0].bodies])
 
         return order(dags[body], of_unit, depth)
 
-    return of_body(definition.body, 0)
+    return of_body(top, 0).simplify()
 
 
-def _of_node(node: Node, bodies: list[plan.ExecutionPlan]) -> plan.ExecutionPlan:
+def in_order_made(nodes: Iterable[Node]) -> plan.ExecutionPlan:
+    """The plainest plan of `nodes`: one after another, with nothing fused."""
+    items = [plan_of_node(n, [in_order_made(body.nodes) for body in n.bodies]) for n in nodes]
+    return items[0] if len(items) == 1 else plan.Sequence(items)
+
+
+def plan_of_node(node: Node, bodies: Sequence[plan.ExecutionPlan]) -> plan.ExecutionPlan:
+    """The item that runs `node`, given a plan for each of its bodies."""
     match node:
         case Loop():
             return plan.Loop(node.id, bodies[0], node.max_iterations, _until(node), _carry(node))
@@ -52,6 +58,17 @@ def _of_node(node: Node, bodies: list[plan.ExecutionPlan]) -> plan.ExecutionPlan
             target = plan.WorkerId(node.worker) if node.worker else plan.Tag(str(node.tag))
             return plan.Remote(node.id, target, bodies[0])
     return plan.Execute(node.id)
+
+
+def body_plans(item: plan.ExecutionPlan, node: Node) -> list[plan.ExecutionPlan]:
+    """The plan that `item` has for each body of `node`. Arms may be listed in any order."""
+    if not node.bodies:
+        return []
+    if isinstance(item, plan.Stream):
+        return [plan.Execute(stage) for stage in item.node_ids[1:]]
+    children = dict(item.children())
+    is_labelled = isinstance(node, Branch | Step)
+    return [children[body.label if is_labelled else None] for body in node.bodies]
 
 
 def _until(node: Loop) -> plan.WhenSignaled | plan.Exhaust:

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 
+from jaxplan.compiler.pipeline import PlannedGraph
 from jaxplan.graph.kernels import Kernel
-from jaxplan.graph.nodes import Branch, Call, Definition, Grad, Loop, Node, Stream
+from jaxplan.graph.nodes import Branch, Call, Grad, Loop, Node, Stream
 from jaxplan.graph.template import Template
 from jaxplan.graph.walk import all_nodes, uses_of
+from jaxplan.plan.base import outline
 from jaxplan.plan.diagram.flow import Flow, Port, Wire
 
 
-def find_flow(definition: Definition, effectful: frozenset[str]) -> Flow:
+def find_flow(planned: PlannedGraph) -> Flow:
+    definition = planned.definition
     nodes = list(all_nodes(definition.body.nodes))
     params = {
         # A stream is drawn as one node, so what its stages are given comes from itself.
@@ -37,7 +40,7 @@ def find_flow(definition: Definition, effectful: frozenset[str]) -> Flow:
 
     inputs = {declared.id: declared.name for declared in definition.inputs}
     details = {node.id: detail for node in nodes if (detail := _detail(node))}
-    return Flow(inputs, definition.outputs, wires, effectful, details)
+    return Flow(outline(planned.partitioned), inputs, definition.outputs, wires, details)
 
 
 def _detail(node: Node) -> str | None:

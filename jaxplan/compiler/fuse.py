@@ -10,14 +10,14 @@ from collections.abc import Hashable, Mapping
 
 from jaxplan.compiler.dag import Dag, Unit
 from jaxplan.graph.kernels import Kernel
-from jaxplan.graph.nodes import Bind, Body, Call, Definition, Index, Node
+from jaxplan.graph.nodes import Bind, Body, Call, Index, Node
 from jaxplan.graph.walk import all_nodes, needs
 
 
-def fuse_calls(definition: Definition, effectful: frozenset[str]) -> dict[Body, Dag]:
+def fuse_calls(top: Body, effectful: frozenset[str]) -> dict[Body, Dag]:
     """For every body, what its plan has to order."""
-    inner = (body for node in all_nodes(definition.body.nodes) for body in node.bodies)
-    return {body: _fuse(body, effectful) for body in (definition.body, *inner)}
+    inner = (body for node in all_nodes(top.nodes) for body in node.bodies)
+    return {body: _fuse(body, effectful) for body in (top, *inner)}
 
 
 def _can_fuse(node: Node) -> bool:

@@ -20,8 +20,11 @@ _NOT_HISTORY = _accesses(LoopResult._fields, "carry", "iterations", "status")
 _NOT_OUTPUT = _accesses(StreamResult._fields, "states")
 
 
-def drop_dead_nodes(definition: Definition, effectful: frozenset[str]) -> Definition:
-    """One sweep from last to first: a node is made before its uses, so all are seen by then."""
+def drop_dead_nodes(definition: Definition, kept_anyway: frozenset[str]) -> Definition:
+    """One sweep from last to first: a node is made before its uses, so all are seen by then.
+
+    The nodes `kept_anyway` stay even if nothing uses them.
+    """
     taken: defaultdict[str, set[Access | None]] = defaultdict(set)
 
     def mark(templates: Iterable[Template]) -> None:
@@ -32,12 +35,12 @@ def drop_dead_nodes(definition: Definition, effectful: frozenset[str]) -> Defini
         mark(body.results)
         kept: list[Node] = []
         for node in reversed(body.nodes):
-            if node.id not in taken and node.id not in effectful:
+            if node.id not in taken and node.id not in kept_anyway:
                 continue
             if isinstance(node, Loop) and taken[node.id] <= _NOT_HISTORY and not node.save_every:
                 node = _without_record(node)
             if isinstance(node, Stream) and taken[node.id] <= _NOT_OUTPUT:
-                node = _without_output(node, effectful)
+                node = _without_output(node, kept_anyway)
             mark(node.args)
             kept.append(
                 replace(node, bodies=tuple(map(prune, node.bodies))) if node.bodies else node
@@ -53,10 +56,10 @@ def _without_record(node: Loop) -> Loop:
     return replace(node, bodies=(replace(node.body, results=results),))
 
 
-def _without_output(node: Stream, effectful: frozenset[str]) -> Stream:
+def _without_output(node: Stream, kept_anyway: frozenset[str]) -> Stream:
     stages = enumerate(node.kinds)
     n = 1 + max(
-        (i for i, k in stages if k == "evolving" or node.stage(i).id in effectful), default=-1
+        (i for i, k in stages if k == "evolving" or node.stage(i).id in kept_anyway), default=-1
     )
     args, bodies, kinds = node.args[: n + 1], node.bodies[:n], node.kinds[:n]
     return replace(node, has_output=False, args=args, bodies=bodies, kinds=kinds)

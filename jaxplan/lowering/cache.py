@@ -1,22 +1,26 @@
 """The executables of the whole process, keyed by relative form and not by graph."""
 
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from jaxplan.core.identity import fingerprint
-from jaxplan.core.values import Skeleton
+from jaxplan.core.lru import LRU
+from jaxplan.core.values import Skeleton, flatten
 from jaxplan.lowering.structure import Code
 from jaxplan.lowering.tracing.frame import Findings
 from jaxplan.lowering.tracing.slices import fit
 from jaxplan.lowering.tracing.unify import dtypes_in, gives_way
 
 MAX_EXECUTABLES = 256
+MAX_VARIANTS = 32
 MAX_REASONS = 1000
 
 
@@ -50,6 +54,39 @@ def relative_dims(shapes: Sequence[Sequence[int]]) -> tuple[list[tuple[int, ...]
     return [tuple(table.setdefault(n, len(table)) for n in shape) for shape in shapes], list(table)
 
 
+class FlatJit:
+    """`jax.jit(fn)`, traced now for `args`, with a second way in for flat arguments.
+
+    That way is the call's fast path: pytrees add half to a small call's time.
+
+    JAX traces again when its settings change. If by then `fn` is no longer `unchanged()`, because
+    a value that it captures was edited, the first trace is replayed instead.
+    """
+
+    def __init__(self, fn: Callable[..., Any], unchanged: Callable[[], bool], *args: Any) -> None:
+        leaves, in_tree = flatten(args)
+        out_trees: list[Any] = []
+        traces: list[Any] = []
+
+        def region(*leaves: Any) -> list[Any]:
+            if traces and not unchanged():
+                return jaxpr_as_fun(traces[0])(*leaves)
+            outs, out_tree = flatten(fn(*in_tree.unflatten(leaves)))
+            out_trees.append(out_tree)
+            return outs
+
+        self.flat = jax.jit(region)
+        traces.append(self.flat.trace(*leaves).jaxpr)
+        self.jaxpr = traces[0].jaxpr
+        self.out_tree = out_trees[0]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.out_tree.unflatten(self.flat(*jax.tree.leaves(args)))
+
+    def lower(self, *args: Any) -> jax.stages.Lowered:
+        return self.flat.lower(*jax.tree.leaves(args))
+
+
 @dataclass(frozen=True, eq=False)
 class Executable:
     """`function(data, leaves, seed, position) -> (leaves of the results, report)`."""
@@ -62,6 +99,8 @@ class Executable:
     jaxpr: Any = None
     digest: str = ""
     """Of what it traced to."""
+    variants: LRU[Hashable, Any] = field(default_factory=lambda: LRU(MAX_VARIANTS))
+    """What has been compiled from it, such as batches. They leave the cache when it does."""
 
     def fits(self, ranges: Sequence[slice]) -> bool:
         return all(fit(ranges[i], size) == fixed for i, size, fixed in self.findings.slices)
@@ -78,22 +117,30 @@ class Executable:
 
 
 class CacheInfo(NamedTuple):
+    """The state of the process's cache of executables.
+
+    Attributes:
+        hits: the calls that found an executable.
+        misses: the calls that had to compile one.
+        size: the executables that it holds.
+        max_size: how many it may hold. The least recently used goes first.
+        reasons: why each of the latest 1,000 misses was one, oldest first.
+        keys: the relative keys that have an executable.
+    """
+
     hits: int
     misses: int
     size: int
     max_size: int
     reasons: tuple[str, ...]
-    """Why each of the latest misses was one, oldest first."""
     keys: tuple[str, ...]
-    """The relative keys that have an executable."""
 
 
 class Cache:
     def __init__(self) -> None:
         self.hits = self.misses = 0
         self._reasons: deque[str] = deque(maxlen=MAX_REASONS)
-        self._by_key: dict[str, dict[Executable, Signature]] = {}
-        self._recent: OrderedDict[Executable, str] = OrderedDict()
+        self._executables: LRU[Executable, tuple[str, Signature]] = LRU(MAX_EXECUTABLES)
         # Held while tracing, so that threads that want one executable make it once.
         self._lock = threading.RLock()
 
@@ -106,32 +153,24 @@ class Cache:
         """
         key = signature.key()
         with self._lock:
-            executable = trace()
-            for old, known in self._by_key.get(key, {}).items():
-                if old.digest != executable.digest or _differences(old, known, signature, ranges):
-                    continue
-                if old.unchanged():
+            new = trace()
+            for old, (old_key, known) in self._executables.items():
+                is_alike = (old_key, old.digest) == (key, new.digest)
+                if is_alike and not _differences(old, known, signature, ranges) and old.unchanged():
                     self.hits += 1
-                    self._recent.move_to_end(old)
+                    self._executables.get(old)  # This counts as a use.
                     return old
             self.misses += 1
-            self._reasons.append(self._reason(signature, ranges, executable.digest))
-            self._by_key.setdefault(key, {})[executable] = signature
-            self._recent[executable] = key
-            if len(self._recent) > MAX_EXECUTABLES:
-                oldest, key = self._recent.popitem(last=False)
-                del self._by_key[key][oldest]
-                if not self._by_key[key]:
-                    del self._by_key[key]
-            return executable
+            self._reasons.append(self._reason(signature, ranges, new.digest))
+            self._executables.put(new, (key, signature))
+            return new
 
     def _reason(self, signature: Signature, ranges: Sequence[slice], digest: str) -> str:
         # With no difference left, a static value is the same object, but holds something else.
         differences = [
             _differences(executable, known, signature, ranges)
             or ["static_values" if executable.digest == digest else "trace"]
-            for entries in self._by_key.values()
-            for executable, known in entries.items()
+            for executable, (_, known) in self._executables.items()
             if known.structure.digest == signature.structure.digest
         ]
         nearest = min(differences, key=len, default=["structure"])
@@ -139,8 +178,9 @@ class Cache:
 
     def info(self) -> CacheInfo:
         with self._lock:
-            counts = self.hits, self.misses, len(self._recent), MAX_EXECUTABLES
-            return CacheInfo(*counts, tuple(self._reasons), tuple(self._by_key))
+            keys = [key for _, (key, _) in self._executables.items()]
+            counts = self.hits, self.misses, len(keys), MAX_EXECUTABLES
+            return CacheInfo(*counts, tuple(self._reasons), tuple(dict.fromkeys(keys)))
 
 
 def _differences(
@@ -148,8 +188,8 @@ def _differences(
 ) -> list[str]:
     """Why an executable of the right structure cannot serve a call."""
     fields = zip(Signature._fields[1:], known[1:], wanted[1:], strict=True)
-    if found := [name for name, a, b in fields if a != b]:
-        return found
+    if names := [name for name, a, b in fields if a != b]:
+        return names
     if not executable.ignores_weakness(
         {d for _, d in known.structure.weak ^ wanted.structure.weak}
     ):
@@ -161,5 +201,17 @@ CACHE = Cache()
 
 
 def cache_info() -> CacheInfo:
-    """The executable cache's hits, misses and size, and the reason for each miss."""
+    """The hits, misses and size of the cache of executables, and the reason for each miss.
+
+    Graphs that differ only in their names and numbers share an executable, so this shows what
+    makes a program compile again.
+
+    Example:
+        >>> g = jp.Graph()
+        >>> g.output(y=g.input("x") * 2.0)
+        >>> program = jp.compile(g)
+        >>> _ = program(x=jnp.ones(41)), program(x=jnp.ones(43))
+        >>> jp.cache_info().reasons[-1]
+        'new shapes'
+    """
     return CACHE.info()

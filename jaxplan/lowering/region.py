@@ -1,249 +1,109 @@
-"""A region: pure nodes that run as one XLA computation."""
+"""A region as the shell calls it: on the values that the nodes before it have given."""
 
-from collections import ChainMap
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-import jax
 import numpy as np
 
-from jaxplan.control.tracing.staging import Arrays
-from jaxplan.core.errors import JaxplanError
-from jaxplan.core.identity.reads import Reads, States, note_reads, watching
-from jaxplan.core.numerics import current_numerics
-from jaxplan.core.settings import current_backend
-from jaxplan.core.status import Unfinished
-from jaxplan.core.values import Skeleton, split
+from jaxplan.compiler.emit import in_order_made
+from jaxplan.core.values import PyTree, narrow_wide
 from jaxplan.graph import nodes
-from jaxplan.graph.semantics import rules
-from jaxplan.lowering.cache import CACHE, Executable, Signature
-from jaxplan.lowering.flat_jit import FlatJit
-from jaxplan.lowering.guard import guard
-from jaxplan.lowering.lifted import LITERALS, Data, Lifted
-from jaxplan.lowering.report import Fault, Report
-from jaxplan.lowering.saved.pieces import unwrapped
-from jaxplan.lowering.structure import Structure
-from jaxplan.lowering.traces import trace_digest
-from jaxplan.lowering.tracing.frame import Context, Findings, Frame
-from jaxplan.lowering.tracing.walk import evaluate
-
-MAX_REMEMBERED = 32
-"""Executables that one region keeps at hand, beside the shared cache."""
+from jaxplan.graph.template import Leaf, Template, Use
+from jaxplan.graph.walk import free_uses, rewrite
+from jaxplan.lowering.function import Arguments, Prepared, RegionFunction
+from jaxplan.plan import ExecutionPlan
 
 
-class Arguments(NamedTuple):
-    """A call of a region. Python and NumPy numbers in it must be strongly typed already."""
+class LoweredRegion:
+    """The pure nodes `members`, as a function of the values around them that gives `results`.
 
-    leaves: Arrays
-    seed: Any
-    position: tuple[Any, ...]
-    lane: Any = None
-    """For a region with saved loops: a number, which has to differ between lanes."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Prepared:
-    """A region's executable for one signature, with the region's own numbers."""
-
-    region: "Region"
-    executable: Executable
-    data: Data
-    reads: States = field(default_factory=dict)
-    """The files that its kernels opened as they were traced."""
-
-    def run(self, arguments: Arguments) -> tuple[Arrays, Report]:
-        """The data leaves of the results, and what went wrong. Nothing is raised."""
-        return self.executable.function(self.data, *arguments)
-
-    def checked(self, outs: Arrays, report: Report) -> list[Any]:
-        """The results, unless there was a fault."""
-        if report.fault is not None or report.capped:
-            outs = guard(report, outs, self._react)
-        return self.executable.results.fill(outs)
-
-    def _react(self, report: Report) -> None:
-        """Raise the fault of the first lane that has one, or else give the warnings."""
-        if report.fault is not None and (sites := report.fault[..., 0]).any():
-            lane = tuple(map(int, np.argwhere(sites)[0]))
-            lanes = int((sites == sites[lane]).sum()), sites.size
-            raise self.explain(Fault(*report.fault[lane].tolist()), lane, lanes)
-        for site, counts in report.capped.items():
-            if counts.any():
-                rows = self.executable.findings.rows.get(site, 1 if counts.ndim else None)
-                share = None if rows is None else (int(counts.sum()), rows * counts.size)
-                rules.warn_of([self._unfinished(site, share)])
-
-    def _unfinished(self, site: int, rows: tuple[int, int] | None) -> Unfinished:
-        node = self.region.node_at(site)
-        return Unfinished(node.id, rows, getattr(node, "on_cap", None) == "warn")
-
-    def unfinished(self, site: int, count: int) -> Unfinished:
-        """The loop at `site`, which a report has `count` for."""
-        rows = self.executable.findings.rows.get(site)
-        return self._unfinished(site, None if rows is None else (int(count), rows))
-
-    def by_lane(self, report: Report) -> tuple[dict[int, JaxplanError], dict[int, tuple[str, ...]]]:
-        """From a report with lanes: the error of each that has one, and its unfinished loops."""
-        errors: dict[int, JaxplanError] = {}
-        if report.fault is not None:
-            faults = np.asarray(report.fault)
-            for lane in np.flatnonzero(faults[:, 0]).tolist():
-                errors[lane] = self.explain(Fault(*faults[lane].tolist()))
-        capped: dict[int, tuple[str, ...]] = {}
-        for site, counts in report.capped.items():
-            counts = np.asarray(counts)
-            for lane in np.flatnonzero(counts).tolist():
-                capped[lane] = (*capped.get(lane, ()), self.unfinished(site, counts[lane]))
-            if counts.any():
-                rules.warn_of([self._unfinished(site, None)])
-        return errors, capped
-
-    def explain(
-        self, fault: Fault, lane: tuple[int, ...] = (), lanes: tuple[int, int] | None = None
-    ) -> JaxplanError:
-        """`lanes`: how many of how many have a fault at the same node."""
-        node, findings = self.region.node_at(fault.site), self.executable.findings
-        place = describe_place(fault.turn, fault.row, lane)
-        if fault.site in findings.rows and not isinstance(node, nodes.Index | nodes.Branch):
-            place += f", in {fault.rows:,} of the {findings.rows[fault.site]:,} rows of its map"
-        if lane and lanes:
-            place += f", in {lanes[0]:,} of {lanes[1]:,} lanes"
-        if isinstance(node, nodes.Index):
-            return rules.outside_axis(node.id, fault.detail, fault.cause, place)
-        if not isinstance(node, nodes.Branch):
-            return rules.unfinished(node.id, fault.cause, fault.detail, place)
-        kind = findings.selectors[fault.site]
-        selector = kind if isinstance(kind, str) else kind(fault.detail)
-        return rules.no_arm(node.id, node.labels, selector, place)
-
-
-def describe_place(turn: int, row: int, lane: tuple[int, ...] = ()) -> str:
-    """Where a fault happened, for its message. `turn` and `row` are as in `Fault`."""
-    places = [f"pass {turn - 1}"] * (turn > 0)
-    places += [f"lane {row - 1} of its map"] * (row > 0)
-    places += [f"lane {lane[0] if len(lane) == 1 else lane}"] if lane else []
-    return f" (in {', '.join(places)})" if places else ""
-
-
-class Region:
-    """`body` as a function of the values that it takes from outside, whose ids are `inputs`.
-
-    With `reports_caps`, its report also has the unfinished loops whose status is used. If it has
-    `saved` loops, given by id, its function can only be run as `Pieces`.
+    Args:
+        plan: their order. By default, the order in which they were made.
+        saving: whether the run has a store, so that loops with `save_every` run in segments.
     """
 
     def __init__(
         self,
-        body: nodes.Body,
-        inputs: Sequence[str],
-        reports_caps: bool = False,
-        saved: Collection[str] = (),
+        members: Sequence[nodes.Node],
+        results: Sequence[Template],
+        plan: ExecutionPlan | None = None,
+        saving: bool = False,
     ) -> None:
-        self.lifted = Lifted(body, inputs)
-        self.structure = Structure(self.lifted)
-        self._reports_caps = reports_caps
-        self._saved = frozenset(saved)
-        self._data: dict[bool, Data] = {}
-        self._remembered: dict[Hashable, Prepared] = {}
+        self._body = nodes.Body((), tuple(members), tuple(results))
+        self._plan = in_order_made(members) if plan is None else plan
+        self._uses = list(dict.fromkeys(free_uses(self._body)))
+        self.saved, self.unsaved = saved_loops(members) if saving else ([], {})
+        self._functions: dict[tuple[int, ...], tuple[RegionFunction, list[int]]] = {}
 
-    def node_at(self, site: int) -> nodes.Node:
-        return self.lifted.nodes[site - 1]
+    @classmethod
+    def for_outputs(cls, members: Sequence[nodes.Node]) -> "LoweredRegion":
+        """The region whose results are the values of all its members."""
+        return cls(members, [Template.of(Use(node.id)) for node in members])
 
     def prepare(
-        self, values: Sequence[Any], seed: Any, position: Sequence[Any] = (), named: bool = False
+        self, values: Mapping[str, PyTree], seed: Any, position: Sequence[int] = ()
     ) -> tuple[Prepared, Arguments]:
-        """Find or trace the executable for these values.
+        """Find or trace its executable.
 
-        Args:
-            position: the enclosing passes and rows, as int32 arrays, for keys.
-            named: share no executable with a graph that has other ids. That is implied under a
-                transformation, where ids reach the caller's profiles and errors.
+        It takes only the parts of `values` that it uses, so a changing label beside them is free.
         """
-        leaves, skeleton = split(list(values))
-        has_keys = bool(self.lifted.keys)
-        lane = np.int32(0) if self._saved else None
-        arguments = Arguments(leaves, seed if has_keys else None, tuple(position) * has_keys, lane)
-        flat = jax.tree.leaves(arguments)
-        named = named or any(isinstance(x, jax.core.Tracer) for x in flat)
-        backend = current_backend()
-        settings = (jax.enable_x64.value, current_numerics(), backend, skeleton)
-        call = (*settings, *map(jax.typeof, flat))
-        if (prepared := self._recall(call, named)) is not None:
-            CACHE.hits += 1
-            note_reads(prepared.reads)
-            return prepared, arguments
+        parts = [_descend(values[use.node], use) for use in self._uses]
+        depths = tuple(depth for _, depth in parts)
+        if depths not in self._functions:
+            self._functions.setdefault(depths, self._function(depths))
+        function, places = self._functions[depths]
+        taken = ((parts[i][0], self._uses[i].node) for i in places)
+        inputs = [narrow_wide(part, f"the value of node {id!r}", id) for part, id in taken]
+        return function.prepare(inputs, seed, list(map(np.int32, position)))
 
-        if jax.enable_x64.value not in self._data:
-            self._data[jax.enable_x64.value] = self.lifted.pack()
-        data = self._data[jax.enable_x64.value]
-        types = [jax.typeof(x) for x in (*data.arrays, *flat)]
-        names = tuple(node.id for node in self.lifted.nodes) if named else None
-        signature = Signature(
-            self.structure.key(),
-            jax.enable_x64.value,
-            (self._reports_caps, bool(self._saved), names),
-            skeleton,
-            tuple((t.dtype, t.weak_type) for t in types),
-            tuple(t.shape for t in types),
-            backend,
-        )
-        with watching(reads := Reads()):
-            executable = CACHE.get(
-                signature, self.lifted.ranges, lambda: self._trace(signature, data, arguments)
-            )
-        prepared = Prepared(self, executable, data, reads.found())
-        other = self._remembered.get((call, not named))
-        if other and other.executable.digest != executable.digest:
-            prepared = other  # As in `_recall`, after an edit to a file that a kernel reads.
-        note_reads(prepared.reads)
-        if len(self._remembered) >= MAX_REMEMBERED:
-            self._remembered.clear()
-        self._remembered[call, named] = prepared
-        return prepared, arguments
+    def _function(self, depths: tuple[int, ...]) -> tuple[RegionFunction, list[int]]:
+        """The function whose inputs are the uses, followed so deep; and which uses those are."""
+        inputs: dict[str, int] = {}
+        renamed: dict[Leaf, Leaf] = {}
+        for place, (use, depth) in enumerate(zip(self._uses, depths, strict=True)):
+            id = f"({Use(use.node, use.path[:depth])})" if depth else use.node
+            inputs.setdefault(id, place)
+            renamed[use] = Use(id, use.path[depth:])
+        body = rewrite(self._body, on_leaf=lambda leaf: renamed.get(leaf, leaf))
+        function = RegionFunction(body, self._plan, list(inputs), True, self.saved)
+        return function, list(inputs.values())
 
-    def _recall(self, call: Hashable, named: bool) -> Prepared | None:
-        """A value and its gradient must agree, even if a captured value is edited between them."""
-        if (prepared := self._remembered.get((call, named))) is not None:
-            return prepared
-        other = self._remembered.get((call, not named))
-        return other if other and not other.executable.unchanged() else None
 
-    def _trace(self, signature: Signature, data: Data, arguments: Arguments) -> Executable:
-        structure, code, skeleton = self.structure, signature.structure, signature.static_values
-        lifted, reports_caps, findings = self.lifted, self._reports_caps, Findings()
-        saved = self._saved
-        found: list[Skeleton] = []
+def saved_loops(members: Iterable[nodes.Node]) -> tuple[list[str], dict[str, str]]:
+    """Among pure nodes: the loops whose `save_every` can be honoured, and why others cannot."""
+    saved: list[str] = []
+    unsaved: dict[str, str] = {}
 
-        def region(
-            data: Data, leaves: Arrays, seed: Any, position: Any, lane: Any = None
-        ) -> tuple[Arrays, Report]:
-            context = Context(
-                evaluate=evaluate,
-                sites={node.id: site for site, node in enumerate(lifted.nodes, 1)},
-                first_range=lifted.first_range,
-                starts=data.starts,
-                salts={id: data.salts[i] for i, id in enumerate(lifted.keys)},
-                seed=seed,
-                reports_caps=reports_caps,
-                findings=findings,
-                saved=saved,
-                lane=lane,
-                code=code.digest,
-            )
-            values = dict(zip(lifted.inputs, skeleton.fill(leaves), strict=True))
-            frame = Frame(context, ChainMap(values | {LITERALS: lifted.unpack(data)}), position)
-            outs, results = split(frame.evaluate(lifted.body))
-            found[:] = [results]
-            return outs, frame.report
+    def visit(node: nodes.Node, obstacle: nodes.Node | None) -> None:
+        kind = type(node).__name__.lower()
+        if getattr(node, "save_every", None) is not None:
+            if obstacle is None and isinstance(node, nodes.Loop):
+                saved.append(node.id)
+            else:
+                cause = "it" if obstacle is None else f"{obstacle.id!r}, which it is inside,"
+                unsaved[node.id] = (
+                    f"save_every of {kind} {node.id!r} is not honoured, so it has no checkpoints: "
+                    f"{cause} runs on the device as a whole."
+                )
+        for inner in (inner for body in node.bodies for inner in body.nodes):
+            visit(inner, obstacle or (None if isinstance(node, nodes.Map) else node))
 
-        def unchanged() -> bool:
-            return structure.key() == code
+    for node in members:
+        visit(node, None)
+    return saved, unsaved
 
-        if saved:
-            replay = unwrapped(region, data, *arguments)
-            digest = trace_digest(jax.make_jaxpr(replay)(data, *arguments))
-            return Executable(replay, found[0], findings, unchanged, None, digest)
-        function = FlatJit(region, unchanged, data, *arguments)
-        digest = trace_digest(function.flat.trace(*jax.tree.leaves((data, *arguments))).jaxpr)
-        return Executable(function, found[0], findings, unchanged, function.jaxpr, digest)
+
+def _descend(value: Any, use: Use) -> tuple[Any, int]:
+    """Follow `use` for as long as that only picks from containers. Also: how many steps that is."""
+    for depth, (kind, key) in enumerate(use.path):
+        if isinstance(value, dict) and kind != "unpack" and key in value:
+            value = value[key]
+        elif isinstance(value, list | tuple) and kind == "unpack" and len(value) == key:
+            continue
+        elif isinstance(value, list | tuple) and kind == "item" and key in range(len(value)):
+            value = value[key]  # type: ignore[call-overload]
+        elif isinstance(value, tuple) and kind == "field" and key in getattr(value, "_fields", ()):
+            value = getattr(value, str(key))
+        else:
+            return value, depth
+    return value, len(use.path)

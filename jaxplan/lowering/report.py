@@ -13,7 +13,7 @@ class Fault(NamedTuple):
 
     site: int
     """The node's number in its region, from 1."""
-    turn: int
+    pass_number: int
     """The pass of the innermost loop around the node, from 1; or 0."""
     row: int
     """The row of the innermost map around the node, from 1; or 0."""

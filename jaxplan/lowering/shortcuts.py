@@ -15,7 +15,7 @@ from jaxplan.core.narrowing import DoesNotFit, narrow
 from jaxplan.core.settings import BACKEND
 from jaxplan.core.values import flatten, is_array, is_number, split, static_key
 from jaxplan.lowering.cache import CACHE
-from jaxplan.lowering.region import Prepared
+from jaxplan.lowering.function import Prepared
 
 MAX_SHORTCUTS = 8
 

@@ -1,13 +1,12 @@
 """In what order a graph runs. A plan is frozen data: it holds node ids, and nothing to call."""
 
 from jaxplan.plan.base import ExecutionPlan, PlanSummary
+from jaxplan.plan.fields import BodyTerminal, Exhaust, Tag, WhenSignaled, WorkerId
 from jaxplan.plan.variants import (
-    BodyTerminal,
     Branch,
     Composite,
     Empty,
     Execute,
-    Exhaust,
     Grad,
     Loop,
     Map,
@@ -16,9 +15,6 @@ from jaxplan.plan.variants import (
     Sequence,
     Step,
     Stream,
-    Tag,
-    WhenSignaled,
-    WorkerId,
 )
 
 __all__ = [

@@ -1,40 +1,47 @@
 """What every plan can do, written over `children()`."""
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jaxplan.core.errors import PlanError
-
-if TYPE_CHECKING:
-    from jaxplan.plan.diagram.display import DisplayGraph
-    from jaxplan.plan.diagram.flow import Flow
-
-MAX_DEPTH = 128
-"""How deeply plans may nest. No deeper plan can be made, so code that walks one may recurse."""
+from jaxplan.plan import codec
+from jaxplan.plan.diagram.flow import Flow, Outline
+from jaxplan.plan.diagram.picture import DisplayGraph, draw
+from jaxplan.plan.fields import MAX_DEPTH, too_deep
 
 
 @dataclass(frozen=True)
 class PlanSummary:
-    """`cached_nodes` is always 0: cached results are looked up while running, not planning."""
+    """The size of a plan.
+
+    Attributes:
+        total_nodes: its `node_count()`.
+        cached_nodes: always 0, since cached results are looked up while running, not planning.
+        parallel_branches: its `parallel_branch_count()`.
+    """
 
     total_nodes: int
     cached_nodes: int
     parallel_branches: int
 
 
-def too_deep(place: str) -> PlanError:
-    return PlanError(
-        f"{place} nests more than {MAX_DEPTH} plans deep.",
-        "Put consecutive items in one Sequence, and independent ones in one Parallel.",
-    )
-
-
 class ExecutionPlan:
-    """The base of all variants."""
+    """In what order a graph's nodes run, with loops' caps, stop signals and placements.
+
+    A plan is a tree of frozen dataclasses that hold node ids; this is their base. `program.plan`
+    is one, and `jp.compile(graph, plan=plan)` runs one. `str(plan)` gives it as indented text.
+
+    Example:
+        >>> plan = jp.plan.Sequence([jp.plan.Execute("a"), jp.plan.Execute("b")])
+        >>> plan.node_ids()
+        ['a', 'b']
+        >>> jp.plan.ExecutionPlan.from_json(plan.to_json()) == plan
+        True
+    """
 
     _depth: int
-    _find_flow: "Callable[[], Flow] | None" = None
+    _find_flow: Callable[[], Flow] | None = None
 
     def __post_init__(self) -> None:
         depth = 1 + max((child._depth for _, child in self.children()), default=0)
@@ -47,20 +54,15 @@ class ExecutionPlan:
         return {name: value for name, value in vars(self).items() if name != "_find_flow"}
 
     def children(self) -> Iterator[tuple[str | None, "ExecutionPlan"]]:
-        """Each plan directly inside this one, with its label if it is an arm or a handoff."""
+        """Each plan directly inside this one, after its label if it is an arm or a handoff."""
         return iter(())
 
-    def _own_ids(self) -> Iterable[str]:
-        return ()
-
     def node_ids(self) -> list[str]:
-        """Every node's id, each before those nested in it."""
-        ids = list(self._own_ids())
-        for _, child in self.children():
-            ids += child.node_ids()
-        return ids
+        """Every node's id, each before those nested in it. A `Remote` adds none of its own."""
+        return [*self._ids(), *(id for _, child in self.children() for id in child.node_ids())]
 
     def node_count(self) -> int:
+        """The number of `node_ids()`."""
         return len(self.node_ids())
 
     def parallel_branch_count(self) -> int:
@@ -68,37 +70,70 @@ class ExecutionPlan:
         return 0
 
     def summary(self) -> PlanSummary:
+        """The plan's counts of nodes and of parallel branches."""
         return PlanSummary(self.node_count(), 0, self.parallel_branch_count())
 
     def simplify(self) -> "ExecutionPlan":
-        """Drop `Empty`, unwrap single items and splice like into like, at every depth."""
+        """The plan with `Empty` dropped, single items unwrapped and like spliced into like."""
         return self
 
     def to_json(self) -> str:
-        from jaxplan.plan.codec import to_json
-
-        return to_json(self)
+        """The plan as JSON text, which `from_json` reads."""
+        return codec.to_json(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> "ExecutionPlan":
         """The plan that `text` holds. Raises `PlanError`, naming the place, if it is malformed."""
-        from jaxplan.plan.codec import from_json
+        return codec.from_json(text)
 
-        return from_json(text)
-
-    def to_graph(self) -> "DisplayGraph":
-        """The picture: of data flow for a program's own plan, and of order for any other."""
-        from jaxplan.plan.diagram.picture import draw
-
-        return draw(self, self._find_flow() if self._find_flow else None)
+    def to_graph(self) -> DisplayGraph:
+        """The picture: of regions and data flow for a program's plan, and of order for others."""
+        flow = self._find_flow() if self._find_flow else None
+        return draw(flow.outline if flow else outline(self), flow)
 
     def to_mermaid(self) -> str:
+        """The picture as the text of a Mermaid flowchart."""
         return self.to_graph().to_mermaid()
 
     def _repr_svg_(self) -> str:
         return self.to_graph().to_svg()
 
     def __str__(self) -> str:
-        from jaxplan.plan.text import to_text
+        return "".join(f"{line}\n" for line in self._lines(""))
 
-        return to_text(self)
+    def _lines(self, indent: str) -> Iterator[str]:
+        yield indent + self._heading()
+        for label, child in self.children():
+            if label is not None:
+                yield f"{indent}  {self._label.format(label)}:"
+            yield from child._lines(indent + ("  " if label is None else "    "))
+
+    # What a variant says of itself in text and pictures.
+
+    _label = "[{}]"
+
+    def _ids(self) -> Iterable[str]:
+        return ()
+
+    def _heading(self) -> str:
+        return type(self).__name__ + "".join(f"({id})" for id in self._ids()) + ":"
+
+    def _details(self) -> list[str]:
+        return [type(self).__name__.lower()]
+
+    def _ending(self) -> str:
+        return "result"
+
+
+def outline(plan: ExecutionPlan) -> Outline:
+    """What a picture shows of `plan`."""
+    children = [(label, outline(child)) for label, child in plan.children()]
+    kind = type(plan).__name__.lower()
+    return Outline(kind, list(plan._ids()), plan._details(), plan._ending(), children)
+
+
+def with_flow(plan: ExecutionPlan, find: Callable[[], Flow]) -> ExecutionPlan:
+    """An equal plan whose pictures show what `find` gives. Only drawing it calls `find`."""
+    drawn = copy(plan)
+    object.__setattr__(drawn, "_find_flow", find)
+    return drawn

@@ -3,24 +3,25 @@
 import json
 import reprlib
 from collections.abc import Mapping
-from dataclasses import astuple, fields
-from typing import Any
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar
 
 from jaxplan.core.errors import PlanError, suggest
-from jaxplan.plan import variants as v
-from jaxplan.plan.base import MAX_DEPTH, ExecutionPlan, too_deep
-
-
-def _by_name(*classes: type) -> dict[str, Any]:
-    return {cls.__name__: cls for cls in classes}
-
-
-_GROUPS = _by_name(v.Sequence, v.Parallel)
-_VARIANTS = _GROUPS | _by_name(
-    v.Execute, v.Step, v.Loop, v.Branch, v.Remote, v.Composite, v.Stream, v.Map, v.Grad
+from jaxplan.plan.fields import (
+    MAX_DEPTH,
+    BodyTerminal,
+    Exhaust,
+    Tag,
+    WhenSignaled,
+    WorkerId,
+    too_deep,
 )
-_CONDITIONS = _by_name(v.WhenSignaled, v.Exhaust, v.BodyTerminal)
-_TARGETS = _by_name(v.WorkerId, v.Tag)
+
+T = TypeVar("T", bound=type)
+_VARIANTS: dict[str, Any] = {}
+_GROUPS = ("Sequence", "Parallel")
+_CONDITIONS = {cls.__name__: cls for cls in (WhenSignaled, Exhaust, BodyTerminal)}
+_TARGETS = {cls.__name__: cls for cls in (WorkerId, Tag)}
 _DEFAULTS: dict[str, Any] = {
     "handoffs": [],
     "until": {"type": "BodyTerminal"},
@@ -29,35 +30,33 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-def to_json(plan: ExecutionPlan) -> str:
+def variant(cls: T) -> T:
+    """Give a variant its form in JSON, which is made of its name and its fields."""
+    _VARIANTS[cls.__name__] = cls
+    return cls
+
+
+def to_json(plan: object) -> str:
     return json.dumps(_encode(plan))
 
 
 def _encode(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_encode, value))
+    if not is_dataclass(value):
+        return value
     name = type(value).__name__
-    match value:
-        case v.Empty():
-            return name
-        case v.Sequence(plans) | v.Parallel(plans):
-            return {name: _encode(plans)}
-        case v.Step(node_id, ()):
-            return {name: {"node_id": node_id}}
-        case ExecutionPlan():
-            return {name: _encode_fields(value)}
-        case v.WhenSignaled() | v.Exhaust() | v.BodyTerminal():
-            return {"type": name} | _encode_fields(value)
-        case v.WorkerId() | v.Tag():
-            return {name: astuple(value)[0]}
-        case tuple():
-            return list(map(_encode, value))
-    return value
+    content = {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
+    if name in _CONDITIONS:
+        return {"type": name} | content
+    if name in _GROUPS or name in _TARGETS:
+        return {name: content.popitem()[1]}
+    if content.get("handoffs") == []:
+        del content["handoffs"]
+    return {name: content} if content else name
 
 
-def _encode_fields(value: Any) -> dict[str, Any]:
-    return {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
-
-
-def from_json(text: str | bytes) -> ExecutionPlan:
+def from_json(text: str | bytes) -> Any:
     if not isinstance(text, str | bytes | bytearray):
         raise _expected("plan", "JSON text", text)
     try:
@@ -96,7 +95,7 @@ def _make(cls: Any, place: str, *values: Any) -> Any:
     try:
         return cls(*values)
     except PlanError as error:
-        raise PlanError(f"at {place}: {error}") from None
+        raise PlanError(f"at {place}: {error.problem}", error.remedy) from None
 
 
 def _items(data: Any, place: str) -> list[tuple[Any, str]]:
@@ -105,13 +104,14 @@ def _items(data: Any, place: str) -> list[tuple[Any, str]]:
     return [(item, f"{place}[{i}]") for i, item in enumerate(data)]
 
 
-def _plan(data: Any, place: str, depth: int) -> ExecutionPlan:
+def _plan(data: Any, place: str, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise too_deep(f"at {place[:60]}...{place[-60:]}: the plan")
     if data == "Empty":
-        return v.Empty()
-    cls, content, place = _tagged(_VARIANTS, data, place, "variants")
-    if cls in _GROUPS.values():
+        return _VARIANTS[data]()
+    with_fields = {name: cls for name, cls in _VARIANTS.items() if name != "Empty"}
+    cls, content, place = _tagged(with_fields, data, place, "variants")
+    if cls.__name__ in _GROUPS:
         return cls([_plan(item, where, depth + 1) for item, where in _items(content, place)])
     return _record(cls, content, place, depth)
 

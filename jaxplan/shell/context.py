@@ -1,43 +1,61 @@
-"""Where the walk stands, and what one run shares."""
+"""What one call of a run shares, and where in the plan a part of it stands."""
 
-import functools
 import logging
 import threading
+import uuid
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-from urllib.parse import quote
+from typing import Any, NamedTuple, TypeVar
 
-from jaxplan.core.errors import ReplayError
-from jaxplan.core.identity.data import digest
+import jax
+
+from jaxplan.core.errors import GraphError
+from jaxplan.core.host import keep_wide, to_jax_unless_wide
 from jaxplan.core.threads.cancelling import Cancelled, CancelScope
 from jaxplan.core.threads.signals import Interrupts
 from jaxplan.core.threads.waiting import EventLoop
-from jaxplan.core.values import to_jax
-from jaxplan.graph.nodes import Body, Node
+from jaxplan.core.values import PyTree, normalise, to_jax
+from jaxplan.graph.nodes import Body, Loop, Stream
 from jaxplan.graph.semantics import rules
+from jaxplan.graph.semantics.bindings import Bound
 from jaxplan.graph.template import Template
-from jaxplan.store.checkpoints import Checkpoints
-from jaxplan.store.journal import Entry, Journal
-from jaxplan.store.values.codec import Codec, Unstorable
-from jaxplan.store.values.exact import ExactCodec
-
-if TYPE_CHECKING:
-    from jaxplan.shell.children.batch import ChildExecutor
-    from jaxplan.shell.script import CompiledGraph
+from jaxplan.lowering.compiled import CompiledGraph
+from jaxplan.plan import ExecutionPlan
+from jaxplan.store.checkpoints import Checkpoints, Records
+from jaxplan.store.journal import Journal
+from jaxplan.store.replay import JournalEntry, escaped
 
 T = TypeVar("T")
 
+enclosing_scope: ContextVar[CancelScope | None] = ContextVar("enclosing_scope", default=None)
+"""That of the running effect, so that a program which it calls stops with it."""
+
+
+class Failure(Exception):
+    """A request failed with `error`, which its step may catch. `effect` names an effect's."""
+
+    def __init__(self, error: Exception, effect: str | None = None) -> None:
+        self.error, self.effect = error, effect
+
 
 class Event(NamedTuple):
-    """Something that happened in a run."""
+    """Something that happened in a run.
+
+    Attributes:
+        kind: such as `"effect"`, `"progress"` or `"warning"`.
+        node: the id of the node that it happened at.
+        path: that node with its passes and rows, after the children that it is in.
+        message: a line for people.
+        data: the details, which depend on the kind.
+    """
 
     kind: str
     node: str
     path: str
-    """The node with its passes and rows, after the children that it is in."""
     message: str
     data: dict[str, Any]
 
@@ -46,13 +64,16 @@ class Event(NamedTuple):
 class Session:
     """One call of a run."""
 
-    walk: Callable[["RunContext", Body], list[Any]]
+    walk: "Walk"
     scope: CancelScope
     interrupts: Interrupts
-    executor: "ChildExecutor"
     name: str
     """What makes its effect ids its own."""
+    executor: Any = None
+    """A `ChildExecutor`, or None to run children inline."""
     journal: Journal | None = None
+    keeps_wide: bool = True
+    """Whether 64-bit values pass unchanged from one piece of host code to the next."""
     on_event: Callable[[Event], object] | None = None
     allow_code_change: bool = False
     events: list[Event] = field(default_factory=list)
@@ -77,30 +98,51 @@ class Session:
                 raise Cancelled from None
 
 
-@functools.lru_cache(4096)
-def escaped(text: str) -> str:
-    return quote(text, safe="/ ", errors="surrogatepass")
-
-
 class RunContext(NamedTuple):
+    """The values that a body can see, and its place in the run."""
+
     session: Session
-    script: "CompiledGraph"
+    compiled: CompiledGraph
     scope: CancelScope
     values: ChainMap[str, Any]
     seed: Any
     position: tuple[int, ...] = ()
     """The enclosing passes and rows, outermost first."""
-    turn: int = 0
+    pass_number: int = 0
     """The innermost pass, from 1, as in a `Fault`."""
     row: int = 0
     ancestry: tuple[str, ...] = ()
     """The key of each child that this is in, within its parent."""
 
-    def read(self, template: Template) -> Any:
+    def read(self, template: Template) -> PyTree:
         return template.fill(self.values, to_jax)
 
-    def run(self, body: Body, *operands: Any) -> list[Any]:
-        return self.session.walk(self.inside(body, *operands), body)
+    def read_wide(self, template: Template) -> PyTree:
+        """As `read`, for host code."""
+        return template.fill_wide(self.values) if self.session.keeps_wide else self.read(template)
+
+    def read_held(self, template: Template) -> PyTree:
+        """As `read`, on the way into or out of a body that has host code."""
+        literal = to_jax_unless_wide if self.session.keeps_wide else to_jax
+        return self.hold(template.fill(self.values, literal))
+
+    def hold(self, tree: PyTree, what: str = "a value") -> PyTree:
+        """`tree` as the shell holds it between nodes."""
+        return keep_wide(tree, what) if self.session.keeps_wide else normalise(tree, what)
+
+    def run(self, body: Body, plan: ExecutionPlan) -> list[PyTree]:
+        """The results of `body`, whose parameters this context has, by its partitioned `plan`."""
+        results = self.session.walk(self, body, plan)
+        return list(map(self.read_held, body.results)) if results is None else results
+
+    def run_graph(self) -> dict[str, PyTree]:
+        """The outputs of the whole graph, whose inputs this context has."""
+        names, body = self.compiled.definition.outputs, self.compiled.definition.body
+        plan = self.compiled.partitioned(saving=self.session.journal is not None)
+        if (results := self.session.walk(self, body, plan)) is None:
+            outputs = zip(names, body.results, strict=True)
+            results = [normalise(self.read(out), f"output {name!r}", name) for name, out in outputs]
+        return dict(zip(names, results, strict=True))
 
     def inside(self, body: Body, *operands: Any) -> "RunContext":
         values: dict[str, Any] = {}
@@ -109,7 +151,7 @@ class RunContext(NamedTuple):
         return self._replace(values=self.values.new_child(values))
 
     def at_pass(self, index: int) -> "RunContext":
-        return self._replace(position=(*self.position, index), turn=index + 1)
+        return self._replace(position=(*self.position, index), pass_number=index + 1)
 
     def at_row(self, index: int) -> "RunContext":
         return self._replace(position=(*self.position, index), row=index + 1)
@@ -144,54 +186,45 @@ class RunContext(NamedTuple):
             self.emit("capped", str(loop), rules.describe_unfinished(loop))
             rules.warn_of([loop])
 
-    def checkpoints(self, node: Node) -> Checkpoints | None:
+    def checkpoints(self, node: Loop | Stream) -> Checkpoints | None:
         journal = self.session.journal
-        return Checkpoints(journal.store, journal.run, self.key(node.id)) if journal else None
+        if journal is None or not node.save_every:
+            return None
+        return Checkpoints(journal.store, journal.run, self.key(node.id))
 
-    def slot(self, node: str, name: str, args: Any, within: str = "") -> "JournalEntry":
+    def warn_if_damaged(self, node: Loop | Stream, saved: Checkpoints | None) -> None:
+        if saved and saved.damage:
+            kind = type(node).__name__.lower()
+            self.warn(node.id, f"{kind} {node.id!r} goes back: {saved.damage}")
+
+    def emit_passes(self, loop: str, passes: int, total: int | None, records: Records) -> None:
+        message = f"loop {loop!r} has taken {passes} passes"
+        self.emit("progress", loop, message, passes=passes, total=total, records=records)
+
+    def entry(self, node: str, name: str, args: Any, within: str = "") -> JournalEntry:
         return JournalEntry(self.session.journal, node, self.key(node) + within, name, args)
 
-    def recorded(self, node: Node, name: str, args: Any, compute: Callable[[], T]) -> T:
-        """What the journal has for `node` here, or else `compute()`, recorded."""
-        slot = self.slot(node.id, name, args)
-        return slot.load() if slot.is_filled else slot.save(compute())
+
+Walk = Callable[[RunContext, Body, ExecutionPlan], list[PyTree] | None]
+"""`walk.walk`. Constructs reach it through their context, since it is built on them."""
 
 
-class JournalEntry:
-    """The journal's place for one request: a call of `name` on `args`. It may have no journal."""
-
-    def __init__(self, journal: Journal | None, node: str, key: str, name: str, args: Any) -> None:
-        self.key, self._journal, self._node, self._name = key, journal, node, name
-        self._entry = journal.get(key) if journal else None
-        self.is_filled = self._entry is not None
-        if journal is not None:
-            self.request = f"{escaped(name)} {digest(args)}"
-            self.codec: Codec = ExactCodec(journal.store.folder, args)
-            if self._entry is not None and self._entry.request != self.request:
-                raise self._diverged(journal.run, self._entry.request.rpartition(" ")[0])
-
-    def load(self) -> Any:
-        assert self._entry is not None
-        return self.codec.decode(self._entry.value)
-
-    def save(self, value: T) -> T:
-        if self._journal is not None:
-            self._journal.record([self.entry(value)])
-        return value
-
-    def entry(self, value: Any) -> Entry:
-        try:
-            return Entry(self.key, self.request, self.codec.encode(value))
-        except Unstorable as error:
-            message = f"node {self._node!r} cannot record what {self._name} gave: {error}"
-            raise Unstorable(message, node=self._node) from None
-
-    def _diverged(self, run: str, recorded: str) -> ReplayError:
-        found = "it with other arguments" if recorded == escaped(self._name) else recorded
-        return ReplayError(
-            f"at {self.key}, node {self._node!r} asks for {self._name}, but run {run!r} recorded "
-            f"{found}.",
-            "A step has to ask for the same things each time: get clocks, random numbers and "
-            "files through jp.Effect. To start afresh, use a new run_id.",
-            self._node,
-        )
+@contextmanager
+def entered(
+    walk: Walk, compiled: CompiledGraph, bound: Bound, cancel: threading.Event | None = None
+) -> Iterator[RunContext]:
+    """The context at the top of a run that has no store yet."""
+    probe = jax.device_put(0)  # A tracer under `jit`, even if no input is one.
+    if any(isinstance(x, jax.core.Tracer) for x in (probe, *jax.tree.leaves(list(bound)))):
+        compiled.check_pure()
+        raise GraphError("JAX cannot transform program.run.", "Transform program(...) instead.")
+    compiled.check_kernels()
+    scope = CancelScope(enclosing_scope.get(), cancel)
+    session = Session(walk, scope, Interrupts(scope), uuid.uuid4().hex)
+    try:
+        values = ChainMap(compiled.on_device(bound.values))
+        yield RunContext(session, compiled, scope, values, bound.seed)
+    finally:
+        session.is_over = True
+        scope.cancel()
+        session.event_loop.close()

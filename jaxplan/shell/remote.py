@@ -10,6 +10,7 @@ from jaxplan.core.status import Unfinished
 from jaxplan.core.values import normalise, split, weaken
 from jaxplan.graph.nodes import Remote
 from jaxplan.graph.walk import all_nodes, free_uses
+from jaxplan.plan import ExecutionPlan
 from jaxplan.shell.context import RunContext
 from jaxplan.store.values.codec import Unstorable
 
@@ -18,31 +19,31 @@ _told: WeakSet[Any] = WeakSet()
 """The programs that have logged it."""
 
 
-def run_remote(node: Remote, place: RunContext) -> Any:
-    operand = normalise(place.read(node.args[0]))
+def run_remote(node: Remote, plan: ExecutionPlan, context: RunContext) -> Any:
+    operand = normalise(context.read(node.args[0]))
     scope = node.body.params[0].match(operand)
-    scope |= {use.node: place.values[use.node] for use in free_uses(node.body)}
-    slot = place.slot(node.id, "a remote body", list(scope.values()))
-    if slot.is_filled:
-        return _replay(place, *slot.load())
+    scope |= {use.node: context.values[use.node] for use in free_uses(node.body)}
+    entry = context.entry(node.id, "a remote body", list(scope.values()))
+    if entry.is_filled:
+        return _replay(context, *entry.load())
     if _is_connected():
-        value = _on_cluster(node, place, scope)
+        value = _on_cluster(node, plan, context, scope)
     else:
-        _say_local(node, place)
-        value = place.run(node.body, operand)[0]
+        _say_local(node, context)
+        value = context.inside(node.body, operand).run(node.body, plan)[0]
     value = normalise(value)
-    if place.session.journal is not None:
+    if context.session.journal is not None:
         weak = [jax.typeof(leaf).weak_type for leaf in split(value)[0]]
         inside = {each.id for each in all_nodes(node.body.nodes)}
         capped = [
             (str(loop), getattr(loop, "rows", None), getattr(loop, "warns", False))
-            for loop in list(place.session.capped)
+            for loop in list(context.session.capped)
             if loop in inside
         ]
         try:
-            slot.save((value, weak, capped))
+            entry.save((value, weak, capped))
         except Unstorable as error:
-            place.warn(node.id, f"a resumed run will repeat a remote body: {error}")
+            context.warn(node.id, f"a resumed run will repeat a remote body: {error.problem}")
     return value
 
 
@@ -51,31 +52,33 @@ def _is_connected() -> bool:
     return is_initialized is not None and is_initialized()
 
 
-def _on_cluster(node: Remote, place: RunContext, scope: dict[str, Any]) -> Any:
+def _on_cluster(
+    node: Remote, plan: ExecutionPlan, context: RunContext, scope: dict[str, Any]
+) -> Any:
     from jaxplan.shell.remote_call import call_worker
 
-    for inner in all_nodes(node.body.nodes) if place.session.journal else ():
+    for inner in all_nodes(node.body.nodes) if context.session.journal else ():
         if getattr(inner, "save_every", None) is not None:
-            place.warn(
+            context.warn(
                 inner.id, f"save_every of {inner.id!r} is not honoured: a worker has no store."
             )
-    return call_worker(node, place, scope)
+    return call_worker(node, plan, context, scope)
 
 
-def _say_local(node: Remote, place: RunContext) -> None:
+def _say_local(node: Remote, context: RunContext) -> None:
     """Each run has the event, but a program that is called in a loop logs it once."""
-    if place.script not in _told:
-        _told.add(place.script)
-        place.warn(node.id, _LOCAL)
-    elif _LOCAL not in place.session.warned:
-        place.session.warned.add(_LOCAL)
-        place.emit("warning", node.id, _LOCAL)
+    if context.compiled not in _told:
+        _told.add(context.compiled)
+        context.warn(node.id, _LOCAL)
+    elif _LOCAL not in context.session.warned:
+        context.session.warned.add(_LOCAL)
+        context.emit("warning", node.id, _LOCAL)
 
 
-def _replay(place: RunContext, value: Any, weak: list[bool], capped: list[Any]) -> Any:
+def _replay(context: RunContext, value: Any, weak: list[bool], capped: list[Any]) -> Any:
     """The store does not keep weak types, and they decide the precision of what comes next."""
     for loop in capped:
-        place.report_cap(Unfinished(loop) if isinstance(loop, str) else Unfinished(*loop))
+        context.report_cap(Unfinished(loop) if isinstance(loop, str) else Unfinished(*loop))
     data, skeleton = split(normalise(value))
     return skeleton.fill(
         [weaken(x) if is_weak else x for x, is_weak in zip(data, weak, strict=True)]

@@ -24,6 +24,7 @@ from jaxplan.core.values import split
 from jaxplan.graph.nodes import Body, Remote
 from jaxplan.graph.walk import all_nodes
 from jaxplan.lowering.relative import relativize_body
+from jaxplan.plan import ExecutionPlan
 from jaxplan.shell.context import RunContext
 from jaxplan.shell.remote_worker import GRAPHS_KEPT, Call, Effectful, Pure, Reply, Worker
 
@@ -60,9 +61,11 @@ _linking = threading.Lock()
 _numbers = itertools.count()
 
 
-def call_worker(node: Remote, place: RunContext, scope: dict[str, Any]) -> Any:
+def call_worker(
+    node: Remote, plan: ExecutionPlan, context: RunContext, scope: dict[str, Any]
+) -> Any:
     """The value of the node's body, which takes `scope`."""
-    call = _RemoteCall(node, place, scope)
+    call = _RemoteCall(node, plan, context, scope)
     for attempt in range(1, ATTEMPTS + 1):
         with _link_for(node) as link:
             try:
@@ -76,7 +79,7 @@ def call_worker(node: Remote, place: RunContext, scope: dict[str, Any]) -> Any:
                         "Check that it has jaxplan and enough memory. Ray's logs there say more.",
                         node.id,
                     ) from error
-        place.emit("retry", node.id, f"{problem}, and is tried again", attempt=attempt)
+        context.emit("retry", node.id, f"{problem}, and is tried again", attempt=attempt)
 
 
 @contextmanager
@@ -137,23 +140,33 @@ def _drop(link: _Link) -> None:
 
 
 class _RemoteCall:
-    def __init__(self, node: Remote, place: RunContext, scope: dict[str, Any]) -> None:
-        self._node, self._place = node, place
+    def __init__(
+        self, node: Remote, plan: ExecutionPlan, context: RunContext, scope: dict[str, Any]
+    ) -> None:
+        self._node, self._context = node, context
         body = Body((), node.body.nodes, node.body.results)
         self._ids = [inner.id for inner in all_nodes(body.nodes)]
         self._graph: Pure | Effectful
         self._key: Hashable
-        if effectful := place.script.compiled.effectful.intersection(self._ids):
+        if context.compiled.effectful.intersection(self._ids):
             # What effects capture may change between calls, so only their pickle identifies them.
             bindings, (data, skeleton) = None, split(scope)
-            self._graph = Effectful(body, skeleton, effectful, place.script.registry)
+            self._graph = Effectful(
+                body, plan.simplify(), skeleton, context.compiled.registry, context.session.walk
+            )
             self._key = hashlib.sha256(self._pack(self._graph)[0]).digest()
         else:
             relative, bindings, values = relativize_body(body, [], scope)
             data, self._graph = split(values)[0], Pure(relative)
             self._key = relative.key, relative.skeleton
-        where = place.position, place.turn, place.row, place.ancestry, place.session.name
-        self._call = self._pack(Call(bindings, data, place.seed, *where))[0]
+        where = (
+            context.position,
+            context.pass_number,
+            context.row,
+            context.ancestry,
+            context.session.name,
+        )
+        self._call = self._pack(Call(bindings, data, context.seed, *where))[0]
 
     def run(self, link: _Link) -> Any:
         settings = JaxSettings.portable()
@@ -173,7 +186,7 @@ class _RemoteCall:
     def _await_gpu(self, link: _Link) -> None:
         started, deadline = link.actor.ready.remote(), time.monotonic() + GPU_SECONDS
         while not ray.wait([started], timeout=0.1)[0]:
-            self._place.scope.check()
+            self._context.scope.check()
             if time.monotonic() > deadline:
                 _drop(link)
                 raise ExecutionError(
@@ -195,7 +208,7 @@ class _RemoteCall:
             if len(link.sent) > GRAPHS_KEPT:
                 del link.sent[next(iter(link.sent))]
         message = f"its graph was sent to Ray node {link.machine}"
-        self._place.emit("sent", self._node.id, message, machine=link.machine.id, size=len(graph))
+        self._context.emit("sent", self._node.id, message, machine=link.machine.id, size=len(graph))
         return sent
 
     def _pack(self, value: Any) -> tuple[bytes, list[Any]]:
@@ -211,16 +224,20 @@ class _RemoteCall:
     def _wait(self, ref: Any) -> bytes | None:
         future = ref.future()
         try:
-            return self._place.wait(future)
+            return self._context.wait(future)
         except (Cancelled, KeyboardInterrupt) as stop:
             ray.cancel(ref)
             if isinstance(stop, Cancelled) and isinstance(self._graph, Effectful):
-                self._place.scope.drain([future])
+                self._context.scope.drain([future])
             raise
 
     def _read(self, reply: Reply | Exception, sent: _Sent, machine: Machine) -> Any:
         """The worker speaks of the graph that it was sent, which may have had other ids."""
-        ours, place, id = dict(zip(sent.ids, self._ids, strict=True)), self._place, self._node.id
+        ours, context, id = (
+            dict(zip(sent.ids, self._ids, strict=True)),
+            self._context,
+            self._node.id,
+        )
         if isinstance(reply, JaxplanError):
             quoted = {repr(theirs): repr(mine) for theirs, mine in ours.items() if theirs != mine}
             if quoted:
@@ -237,11 +254,11 @@ class _RemoteCall:
             ) from reply
         for event in reply.events:
             if event.kind == "warning":
-                place.warn(event.node, event.message)
+                context.warn(event.node, event.message)
             elif event.kind != "capped":
-                place.session.emit(event)
+                context.session.emit(event)
         for loop in reply.capped:
             rows, warns = getattr(loop, "rows", None), getattr(loop, "warns", False)
-            place.report_cap(Unfinished(ours.get(loop, loop), rows, warns))
-        place.emit("remote", id, f"it has run on Ray node {machine}", machine=machine.id)
+            context.report_cap(Unfinished(ours.get(loop, loop), rows, warns))
+        context.emit("remote", id, f"it has run on Ray node {machine}", machine=machine.id)
         return reply.value

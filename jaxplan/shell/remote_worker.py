@@ -7,7 +7,7 @@ import traceback
 from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,13 +23,12 @@ from jaxplan.core.threads.waiting import start
 from jaxplan.core.values import Skeleton
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.kernels import KernelRegistry
-from jaxplan.graph.nodes import Body
+from jaxplan.graph.nodes import Body, Definition
 from jaxplan.graph.semantics.bindings import Bound
+from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.lowering.relative import GraphBindings, RelativeGraph, prepare
-from jaxplan.lowering.report import Fault
-from jaxplan.shell.context import Event
-from jaxplan.shell.run import entered
-from jaxplan.shell.script import CompiledGraph
+from jaxplan.plan import ExecutionPlan
+from jaxplan.shell.context import Event, Walk, entered
 
 GRAPHS_KEPT = 64
 
@@ -41,7 +40,7 @@ class Call(NamedTuple):
     data: list[Any]
     seed: Any
     position: tuple[int, ...]
-    turn: int
+    pass_number: int
     row: int
     ancestry: tuple[str, ...]
     session: str
@@ -62,14 +61,8 @@ class Pure:
         assert bindings is not None
         values, position = relative.skeleton.fill(call.data), list(map(np.int32, call.position))
         prepared, arguments = prepare(relative, bindings, values, call.seed, position, True)
-        outs, report = prepared.run(arguments)
-        if report.fault is not None and (fault := Fault(*np.asarray(report.fault).tolist())).site:
-            turn, row = fault.turn or call.turn, fault.row or call.row
-            raise prepared.explain(fault._replace(turn=turn, row=row))
-        capped = [
-            prepared.unfinished(site, count) for site, count in report.capped.items() if count
-        ]
-        return Reply(prepared.executable.results.fill(outs)[0], capped, [])
+        results, capped = prepared.on_host(*prepared.run(arguments), call.pass_number, call.row)
+        return Reply(results[0], capped, [])
 
 
 @dataclass(frozen=True)
@@ -77,27 +70,28 @@ class Effectful:
     """A body that the worker's own shell walks, with no store. `skeleton` is of its scope."""
 
     body: Body
+    plan: ExecutionPlan
     skeleton: Skeleton
-    effectful: frozenset[str]
     registry: KernelRegistry
+    walk: Walk
 
     @cached_property
-    def script(self) -> CompiledGraph:
-        script = CompiledGraph(Graph("remote"), self.registry)
-        script.compiled = replace(script.compiled, effectful=self.effectful)
-        return script
+    def compiled(self) -> CompiledGraph:
+        source = Definition("remote", (), self.body, ("value",))
+        return CompiledGraph(Graph("remote"), self.registry, self.plan, source)
 
     def run(self, call: Call, cancel: threading.Event) -> Reply:
-        with entered(self.script, Bound({}, call.seed), cancel) as top:
+        with entered(self.walk, self.compiled, Bound({}, call.seed), cancel) as top:
             top.session.name = call.session
-            place = top._replace(
+            context = top._replace(
                 values=ChainMap(self.skeleton.fill(call.data)),
                 position=call.position,
-                turn=call.turn,
+                pass_number=call.pass_number,
                 row=call.row,
                 ancestry=call.ancestry,
             )
-            return Reply(place.run(self.body)[0], list(top.session.capped), top.session.events)
+            (value,) = context.run(self.compiled.definition.body, self.compiled.partitioned())
+            return Reply(value, list(top.session.capped), top.session.events)
 
 
 class _Kept:

@@ -1,73 +1,105 @@
-"""The one walk over a plan."""
+"""The shell's walk over a partitioned plan: it calls the regions, and runs what is between them."""
 
 from functools import partial
-from typing import Any
 
+from jaxplan.compiler.emit import body_plans
+from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.threads.cancelling import CancelScope, Suspended
 from jaxplan.core.threads.waiting import gather
-from jaxplan.core.values import normalise
+from jaxplan.core.values import PyTree
 from jaxplan.graph import nodes
+from jaxplan.lowering.saved.loop import SavedLoop
+from jaxplan.plan import ExecutionPlan, Parallel, Sequence
+from jaxplan.plan.variants import Region, own_ids
 from jaxplan.shell.context import RunContext
 from jaxplan.shell.control import run_branch, run_map
 from jaxplan.shell.loop import run_loop
 from jaxplan.shell.remote import run_remote
-from jaxplan.shell.schedule import Schedule, Together
 from jaxplan.shell.steps.effects import run_kernel
 from jaxplan.shell.steps.generator import run_step
 from jaxplan.shell.streams.run import run_stream
-from jaxplan.shell.stretch import Stretch
-from jaxplan.shell.wide import read_held
+from jaxplan.store.segments import Segments
 
 
-def walk(place: RunContext, body: nodes.Body) -> list[Any]:
-    """The results of `body`, whose parameters `place` has."""
-    place.check()
-    schedule = place.script.schedule(body, place.session.journal is not None)
-    if isinstance(schedule, Stretch):
-        return schedule.run(place)
-    _follow(place, schedule)
-    if body is place.script.definition.body:
-        outputs = zip(place.script.definition.outputs, body.results, strict=True)
-        return [normalise(place.read(out), f"output {name!r}", name) for name, out in outputs]
-    return [read_held(place, result) for result in body.results]
+def walk(context: RunContext, body: nodes.Body, plan: ExecutionPlan) -> list[PyTree] | None:
+    """Run `plan`, which is all or part of that of `body`, and put its values in `context`.
+
+    If one region is the whole body, it gives the body's results, and they are returned instead.
+    """
+    context.check()
+    match plan:
+        case Region(gives=None):
+            return _call_region(context, body, plan)
+        case Region(gives=tuple(ids)):
+            context.values.update(zip(ids, _call_region(context, body, plan), strict=True))
+        case Sequence(items):
+            for item in items:
+                walk(context, body, item)
+        case Parallel(items):
+            inner = context._replace(scope=CancelScope(context.scope))
+            gather(inner.scope, [partial(_beside_others, inner, body, item) for item in items])
+        case _:
+            for node in map(context.compiled.by_id.__getitem__, own_ids(plan)):
+                context.values[node.id] = _evaluate(node, body_plans(plan, node), context)
+    return None
 
 
-def _follow(place: RunContext, schedule: Schedule) -> None:
-    for item in schedule:
-        place.check()
-        if isinstance(item, Stretch):
-            place.values.update(zip(item.gives, item.run(place), strict=True))
-        elif isinstance(item, Together):
-            inner = place._replace(scope=CancelScope(place.scope))
-            gather(inner.scope, [partial(_branch, inner, branch) for branch in item.branches])
-        else:
-            place.values[item.id] = _evaluate(item, place)
-
-
-def _branch(place: RunContext, schedule: Schedule) -> None:
-    """A failure stops the other branches. A question does not."""
+def _beside_others(context: RunContext, body: nodes.Body, plan: ExecutionPlan) -> None:
+    """A failure stops the other items of a `Parallel`. A question does not."""
     try:
-        _follow(place, schedule)
+        walk(context, body, plan)
     except BaseException as error:
         if not isinstance(error, Suspended):
-            place.scope.cancel()
+            context.scope.cancel()
         raise
 
 
-def _evaluate(node: nodes.Node, place: RunContext) -> Any:
+def _evaluate(node: nodes.Node, plans: list[ExecutionPlan], context: RunContext) -> PyTree:
+    """The value of `node`. `plans` has one for each of its bodies."""
     match node:
         case nodes.Call():
-            return run_kernel(node, place)
+            return run_kernel(node, context)
         case nodes.Step():
-            return run_step(node, place)
+            return run_step(node, plans, context)
         case nodes.Loop():
-            return run_loop(node, place)
+            return run_loop(node, plans[0], context)
         case nodes.Branch():
-            return run_branch(node, place)
+            return run_branch(node, plans, context)
         case nodes.Map():
-            return run_map(node, place)
+            return run_map(node, plans[0], context)
         case nodes.Stream():
-            return run_stream(node, place)
+            return run_stream(node, context)
         case nodes.Remote():
-            return run_remote(node, place)
+            return run_remote(node, plans[0], context)
     raise AssertionError(f"the shell cannot run node {node.id!r}")
+
+
+def _call_region(context: RunContext, body: nodes.Body, region: Region) -> list[PyTree]:
+    lowered = context.compiled.lowered(region, body, saving=context.session.journal is not None)
+    prepared, arguments = lowered.prepare(context.values, context.seed, context.position)
+    for id, message in lowered.unsaved.items():
+        context.warn(id, message)
+
+    def drive(loop: SavedLoop, operands: Arrays, carry: Arrays) -> Arrays:
+        node = prepared.region.node_at(loop.site)
+        assert isinstance(node, nodes.Loop)
+        # While the code is the same, the loop has to be reached with the same values.
+        code = context.compiled.code.digest
+        entry = context.entry(node.id, "a saved loop", arguments.leaves, f"@{code}")
+        if not entry.is_filled:
+            entry.save(None)
+        saved = context.checkpoints(node)
+        segments = Segments(node.id, loop, operands, carry, [saved])
+        context.warn_if_damaged(node, saved)
+        while not segments.is_finished:
+            context.check()
+            with context.session.interrupts.sheltered():
+                passes, added = segments.advance()
+            context.emit_passes(node.id, passes, loop.iteration.limit, added[0])
+        return segments.results()
+
+    ran = prepared.run_saved(arguments, drive) if lowered.saved else prepared.run(arguments)
+    results, unfinished = prepared.on_host(*ran, context.pass_number, context.row)
+    for loop in unfinished:
+        context.report_cap(loop)
+    return results

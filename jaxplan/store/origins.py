@@ -92,12 +92,6 @@ def journaled_trials(store: Store, sweep: int) -> list[tuple[str, Any, int]]:
     return [(trial, store.codec.decode(params), int(seed)) for trial, params, seed in rows]
 
 
-def erase_cached(store: Store, key: str) -> None:
-    if store.has_table("cache"):
-        with store.transaction() as connection:
-            connection.execute("DELETE FROM cache WHERE key = ?", (key,))
-
-
 def erase_runs(store: Store, runs: Iterable[str]) -> None:
     """Delete all that these runs have stored, so that they start afresh."""
     runs = list(runs)

@@ -6,15 +6,13 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
-from jaxplan.compiler import compile_graph
-from jaxplan.graph.builder import definition
 
 host_sin = jp.kernel(host=True)(np.sin)
 TABLE = np.zeros((1000, 500), np.float32)
 
 
 def compiled(graph, registry=None):
-    return compile_graph(definition(graph), registry)
+    return jp.compile(graph, registry)
 
 
 def warnings_of(graph):

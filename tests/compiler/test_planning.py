@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxplan as jp
-from jaxplan.compiler import compile_graph
+from jaxplan.compiler import plan_graph
 from jaxplan.graph.builder import definition
 from jaxplan.graph.nodes import MAX_DEPTH
 from jaxplan.plan import (
@@ -35,7 +35,7 @@ a, b, c, d, e = map(Execute, "abcde")
 
 
 def plan_of(graph):
-    return compile_graph(definition(graph)).plan
+    return plan_graph(definition(graph)).plan
 
 
 def build(parents, kernels=None, default=STAYS):

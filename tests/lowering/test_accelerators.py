@@ -108,9 +108,11 @@ def test_the_accelerator_layout_is_wide_and_gives_the_same_values_and_gradients(
 
 
 SHARDED = """
-import contextlib, jax, numpy as np, pytest, jaxplan as jp
+import contextlib, sys, tempfile, jax, numpy as np, pytest, jaxplan as jp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-from jaxplan.sweep.executable import Batch
+from jaxplan.lowering.batch import Batch, Lanes
+from jaxplan.store import Store
+from jaxplan.store.segments import LaneCheckpoints
 
 g = jp.Graph()
 n, step = g.input("n", shape=()), g.input("step", shape=())
@@ -119,11 +121,31 @@ g.output(passes=loop.iterations, rest=loop.carry)
 program = jp.compile(g)
 
 lanes = {"n": np.float32([2, 4, 6, 8, 10, 12, 99, 14, 16, 18, 2])}
-batch = Batch(program, {"step": 2.0}, lanes)
-assert len(batch._lanes._compiled.output_shardings[0][0].device_set) == 4
-result = batch(lanes)
-assert result.outputs["passes"].tolist() == [1, 2, 3, 4, 5, 6, 9, 7, 8, 9, 1]
+batch = Batch(Lanes.stacked(program.compiled, {"step": 2.0}, lanes))
+assert len(batch._run.output_shardings[0][0].device_set) == 4
+result = batch()
+assert result.outputs()["passes"].tolist() == [1, 2, 3, 4, 5, 6, 9, 7, 8, 9, 1]
 assert list(result.errors) == [6]
+
+# Saved loops get the same devices. The first device's lanes end long before the others.
+g = jp.Graph()
+n, step = g.input("n", shape=()), g.input("step", shape=())
+def body(x):
+    return jp.Next(x - g.call(abs, step), until=x <= step, record=x)
+def saved(x):
+    return g.loop(body, x, max_iterations=9, on_cap="raise", save_every=2)
+first, rows = saved(n), g.map(lambda r: saved(r * n).iterations, np.float32([0.5, 1]))
+g.output(passes=first.iterations, history=first.history, rows=rows, sum=first.carry + n)
+compiled, seen = jp.compile(g).compiled, []
+whole = Batch(Lanes.stacked(compiled, {"step": 2.0}, lanes))()
+with Store(tempfile.mkdtemp(dir=sys.argv[1]), write=True) as store:
+    def drive(node, loop, operands, carry, inner=LaneCheckpoints(store, "abcdefghijk")):
+        seen.append(len(carry[0].sharding.device_set))
+        return inner(node, loop, operands, carry)
+    result = Batch(Lanes.stacked(compiled, {"step": 2.0}, lanes), checkpointed=True)(None, drive)
+assert seen == [4, 4] and list(result.errors) == [6]
+for lane in {*range(11)} - {6}:
+    jax.tree.map(np.testing.assert_array_equal, result.outputs(lane), whole.outputs(lane))
 
 rests = jax.shard_map(
     jax.vmap(lambda n, step: program(n=n, step=step)["rest"], (0, None)),
@@ -146,7 +168,9 @@ for context in (contextlib.nullcontext, jax.set_mesh):
 """
 
 
-def test_lanes_shard_over_four_devices_and_their_faults_are_raised():
+def test_lanes_shard_over_four_devices_and_their_faults_are_raised(tmp_path):
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    done = subprocess.run([sys.executable, "-c", SHARDED], env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", SHARDED, tmp_path], env=env, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr

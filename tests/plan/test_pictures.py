@@ -25,9 +25,9 @@ from jaxplan.plan import (
     Stream,
     Tag,
 )
-from jaxplan.plan.base import MAX_DEPTH
 from jaxplan.plan.diagram import layout
 from jaxplan.plan.diagram.display import Box
+from jaxplan.plan.fields import MAX_DEPTH
 from tests.support.random_graphs import build, recipes
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -29,7 +29,7 @@ from jaxplan.plan import (
     WhenSignaled,
     WorkerId,
 )
-from jaxplan.plan.base import MAX_DEPTH
+from jaxplan.plan.fields import MAX_DEPTH
 
 a, b, c = map(Execute, "abc")
 ids = st.text(max_size=3)

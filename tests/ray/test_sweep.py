@@ -14,7 +14,7 @@ import jaxplan as jp
 from jaxplan.core.settings import BACKENDS
 from jaxplan.core.threads.cores import cores
 from jaxplan.sweep.config.read import read_config
-from jaxplan.sweep.run.driver import Progress, run_sweep
+from jaxplan.sweep.run.driver import SweepListener, run_sweep
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -161,7 +161,7 @@ def test_a_node_killed_mid_sweep_loses_and_doubles_no_trial(cluster, tmp_path):
     )
     stalled, saved = tmp_path / cluster.w2, []
 
-    class Killer(Progress):
+    class Killer(SweepListener):
         def trials(self, done, total):
             saved.append(done)
             if done == 2:

@@ -9,8 +9,10 @@ import pytest
 
 import jaxplan as jp
 from jaxplan.core.threads.cancelling import Cancelled
-from jaxplan.shell.lanes import SavedBatch, saved_loops
+from jaxplan.lowering.batch import Batch, Lanes
+from jaxplan.lowering.region import saved_loops
 from jaxplan.store import Store, checkpoints
+from jaxplan.store.segments import LaneCheckpoints
 from tests.support.shell import Crash, crash_at, graph_of, progress, through_host
 
 
@@ -123,14 +125,15 @@ def test_a_run_says_where_save_every_is_not_honoured(tmp_path, caplog):
     assert [(event.kind, event.node) for event in run.events] == [("warning", "inner")]
     assert "save_every of loop 'inner' is not honoured" in caplog.text
     assert "no store" in jp.compile(graph).run().events[0].message
-    assert "'slope'" in saved_loops(jp.compile(graph).definition)[1]["inner"]
+    assert "'slope'" in saved_loops(jp.compile(graph).definition.body.nodes)[1]["inner"]
 
 
 def test_trials_resume_in_other_lanes_and_can_be_stopped(tmp_path):
     def lanes(*stops):
         return {"stop": np.array(stops, np.int32)}
 
-    batch, cancel, seen = SavedBatch(CHAOS._script, {}, lanes(0, 0, 0), True), threading.Event(), []
+    batch = Batch(Lanes.stacked(CHAOS.compiled, {}, lanes(0, 0, 0)), True, stoppable=True)
+    cancel, seen = threading.Event(), []
 
     def watch(segment):
         seen.append((segment.passes, segment.lanes, segment.running))
@@ -139,17 +142,17 @@ def test_trials_resume_in_other_lanes_and_can_be_stopped(tmp_path):
 
     with Store(tmp_path, write=True) as store:
         with pytest.raises(Cancelled):
-            batch(lanes(35, 5, 5), store, ["a", "b", None], lambda _: cancel.set(), cancel)
-        result = batch(lanes(99, 48, 35), store, ["c", "d", "a"], watch)
-        fresh = batch(lanes(99, 48, 35), store, ["e", "f", "g"])
+            batch(lanes(35, 5, 5), LaneCheckpoints(store, "ab", lambda _: cancel.set(), cancel))
+        result = batch(lanes(99, 48, 35), watched := LaneCheckpoints(store, "cda", watch))
+        fresh = batch(lanes(99, 48, 35), LaneCheckpoints(store, "efg"))
         checkpoints.forget(store, "abcdefg")
         assert checkpoints.curves(store, "d")["chaos"]["pass"].tolist() == list(range(0, 30, 3))
     everyone = [0, 1, 2]
     assert seen[:3] == [(10, [0, 1], [0, 1]), (20, everyone, everyone), (30, everyone, everyone)]
     assert seen[3:] == [(40, [0, 2], [0]), (50, [0], [])]
-    assert (result.stopped, result.capped, result.errors) == ({1: 30}, {0: ("chaos",)}, {})
-    assert result.outputs["y"].iterations.tolist() == [50, 30, 35]
-    assert_identical(*(jax.tree.map(lambda x: x[::2], r.outputs) for r in (result, fresh)))
+    assert (watched.stopped, result.capped, result.errors) == ({1: 30}, {0: ("chaos",)}, {})
+    assert result.outputs()["y"].iterations.tolist() == [50, 30, 35]
+    assert_identical(*(jax.tree.map(lambda x: x[::2], r.outputs()) for r in (result, fresh)))
 
 
 def test_lanes_in_step_keep_their_own_faults(tmp_path):
@@ -161,10 +164,10 @@ def test_lanes_in_step_keep_their_own_faults(tmp_path):
 
     lanes = {"n": np.array([1, 2, 0], np.int32)}
     with Store(tmp_path, write=True) as store:
-        result = SavedBatch(jp.compile(graph_of(build, n=0))._script, {}, lanes)(
-            lanes, store, "abc"
+        result = Batch(Lanes.stacked(jp.compile(graph_of(build, n=0)).compiled, {}, lanes), True)(
+            lanes, LaneCheckpoints(store, "abc")
         )
-    assert result.outputs["y"][::2].tolist() == [100, 50]
+    assert result.outputs()["y"][::2].tolist() == [100, 50]
     assert {lane: type(error) for lane, error in result.errors.items()} == {1: jp.BranchError}
 
 

@@ -13,7 +13,7 @@ import jaxplan as jp
 from jaxplan.core.threads.cores import BUDGET
 from jaxplan.sweep.config.read import read_config
 from jaxplan.sweep.run.answers import keep_answer
-from jaxplan.sweep.run.driver import Progress, run_sweep
+from jaxplan.sweep.run.driver import SweepListener, run_sweep
 
 DECAY = """
 import jaxplan as jp
@@ -39,7 +39,7 @@ sweep:
 """
 
 
-class Passes(Progress):
+class Passes(SweepListener):
     def __init__(self):
         self.seen, self.total = set(), None
 
@@ -102,9 +102,9 @@ KILLER = """
 import os, signal, threading
 from jaxplan.core.threads.cores import BUDGET
 from jaxplan.sweep.config import read_config
-from jaxplan.sweep.run import Progress, run_sweep
+from jaxplan.sweep.run.driver import SweepListener, run_sweep
 
-class Killer(Progress):
+class Killer(SweepListener):
     stored, segments = threading.Event(), 0
 
     def trials(self, done, total):

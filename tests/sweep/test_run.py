@@ -73,12 +73,12 @@ def run(tmp_path, monkeypatch):
     (tmp_path / "c.yaml").write_text("experiment: e.py:build")
     monkeypatch.chdir(tmp_path)
 
-    class Counted(lanes.Batch):
-        def __init__(self, program, shared, stacked):
-            run.batches.append((sorted(shared), sorted(stacked)))
-            run.widths += [len(x) for x in jax.tree.leaves(stacked)[:1]]
-            super().__init__(program, shared, stacked)
+    def noted(graph, shared, stacked, make=lanes.Lanes.stacked):
+        run.batches.append((sorted(shared), sorted(stacked)))
+        run.widths += [len(x) for x in jax.tree.leaves(stacked)[:1]]
+        return make(graph, shared, stacked)
 
+    class Counted(lanes.Batch):
         def __call__(self, stacked):
             if len(stacked.get("x", ())) > run.most:
                 raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
@@ -93,6 +93,7 @@ def run(tmp_path, monkeypatch):
 
     run.most = math.inf
     monkeypatch.setattr(lanes, "Batch", Counted)
+    monkeypatch.setattr(lanes.Lanes, "stacked", noted)
     monkeypatch.setattr(BUDGET, "cores", 2)
     return run
 
@@ -201,7 +202,7 @@ def test_jobs_that_run_side_by_side_cost_alike_and_survive_pickling(run, monkeyp
                 costs.append(job.lanes["x"].sum())
                 with imported(job.spec.source) as build:
                     graph = build_graph(build, job.spec.arguments)
-                    worker = worker or lanes.Worker(job.spec, jp.compile(graph))
+                    worker = worker or lanes.Worker(job.spec, jp.compile(graph).compiled)
                     yield worker.run(job)
 
     costs = []

@@ -12,7 +12,7 @@ import pytest
 import jaxplan as jp
 from jaxplan.sweep.config.read import read_config
 from jaxplan.sweep.run.answers import keep_answer
-from jaxplan.sweep.run.driver import Progress, run_sweep
+from jaxplan.sweep.run.driver import SweepListener, run_sweep
 from jaxplan.sweep.run.examine import examples
 
 HEAD = "import importlib, os, pathlib\nimport jax, jax.numpy as jnp, numpy as np, jaxplan as jp\n"
@@ -48,7 +48,7 @@ def outputs(results):
     return [trial.output("y").item() for trial in results]
 
 
-class Counting(Progress):
+class Counting(SweepListener):
     def trials(self, done, total):
         self.total = total
 
@@ -129,7 +129,7 @@ def test_trials_of_an_array_that_is_saved_again_while_they_run_are_not_stored(pr
     project(HEAD + CALLED.format(factor=1, how="jnp.sum"), "params: {x: {file: x.npy}}")
     np.save("x.npy", np.ones(4, np.float32))
 
-    class Saving(Progress):
+    class Saving(SweepListener):
         def trials(self, done, total):
             np.save("x.npy", np.full(4, 2, np.float32))
 

@@ -1,7 +1,7 @@
 """What a graph computes, without its names and numbers."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxplan.core.errors import KernelExecutionFailed
+from jaxplan.core.lru import LRU
 from jaxplan.core.values import Skeleton, is_array
 from jaxplan.graph.codec.bodies import Reader, read_input, write_input, write_node
 from jaxplan.graph.codec.document import Part, dump, load
@@ -17,8 +18,8 @@ from jaxplan.graph.nodes import Body, Index, Input, Key, Node
 from jaxplan.graph.template import Leaf, Static, Template, Traced, Use
 from jaxplan.graph.walk import all_nodes, rewrite
 from jaxplan.lowering.cache import Executable, Signature
+from jaxplan.lowering.function import RECENT_CALLS, RegionFunction
 from jaxplan.lowering.lifted import LITERALS, Lifted
-from jaxplan.lowering.region import Region
 from jaxplan.lowering.structure import Structure
 
 
@@ -48,7 +49,9 @@ class RelativeGraph:
     """The types of the literal arrays, and then of the arrays that fill `skeleton`."""
     literals: tuple[str | None, ...]
     """Each literal scalar's dtype, or None for an array."""
-    regions: dict[Executable, tuple[Hashable, Region]] = field(default_factory=dict)
+    functions: LRU[Executable, tuple[Hashable, RegionFunction]] = field(
+        default_factory=lambda: LRU(RECENT_CALLS)
+    )
     """Those that it has run as, with the sizes and weak types that each is for."""
 
     @property
@@ -75,8 +78,9 @@ class RelativeGraph:
     def __hash__(self) -> int:
         return hash(self.key)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"regions": {}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle has no executables."""
+        return RelativeGraph, tuple(getattr(self, each.name) for each in fields(self)[:-1])
 
     def to_json(self) -> str:
         """Its kernels must be importable. `cloudpickle` serialises any relative graph."""

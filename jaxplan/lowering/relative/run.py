@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 
+from jaxplan.compiler.emit import emit_plan
+from jaxplan.compiler.fuse import fuse_calls
 from jaxplan.core.values import is_number, split
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Definition, Input, Marker
 from jaxplan.graph.semantics.bindings import Bindings, bind
+from jaxplan.lowering.function import Arguments, Prepared, RegionFunction
 from jaxplan.lowering.lifted import pack
-from jaxplan.lowering.region import MAX_REMEMBERED, Arguments, Prepared, Region
 from jaxplan.lowering.relative.bindings import GraphBindings
 from jaxplan.lowering.relative.checks import check_bindings, check_values
 from jaxplan.lowering.relative.form import RelativeGraph, Tensor, filled
@@ -53,7 +55,7 @@ def prepare(
     position: Sequence[Any] = (),
     reports_caps: bool = False,
 ) -> tuple[Prepared, Arguments]:
-    """`Region.prepare` for a relative graph. `values` may be NumPy's by now."""
+    """`RegionFunction.prepare` for a relative graph. `values` may be NumPy's by now."""
     check_values(relative, bindings, values)
     given = [*bindings.arrays, *split(list(values))[0]]
     typed = list(map(_with_weakness, given, relative.tensors))
@@ -62,19 +64,19 @@ def prepare(
     literals = [next(arrays if dtype is None else scalars) for dtype in relative.literals]
     ranges = [slice(*bounds) for bounds in bindings.ranges]
 
-    # A region that fits needs only the new numbers: the body is not walked, nor its code read.
+    # A function that fits needs only the new numbers: the body is not walked, nor its code read.
     call = (tuple(bindings.shapes), tuple(map(is_number, bindings.scalars)), reports_caps)
-    known = list(relative.regions.items())
-    region = next(
+    known = relative.functions.items()
+    function = next(
         (r for executable, (c, r) in known if c == call and executable.fits(ranges)), None
     )
-    if region is None:
+    if function is None:
         inputs = [declared.id for declared in relative.inputs]
-        region = Region(filled(relative.body, literals, ranges), inputs, reports_caps)
-    prepared, arguments = region.prepare(values, seed, position)
-    if len(relative.regions) >= MAX_REMEMBERED:
-        relative.regions.clear()
-    relative.regions[prepared.executable] = call, region
+        body = filled(relative.body, literals, ranges)
+        plan = emit_plan(body, fuse_calls(body, frozenset()))
+        function = RegionFunction(body, plan, inputs, reports_caps)
+    prepared, arguments = function.prepare(values, seed, position)
+    relative.functions.put(prepared.executable, (call, function))
     return replace(prepared, data=pack(literals, ranges, bindings.keys)), arguments
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxplan.compiler.effects import find_effects, is_effect, resolve_kernels
-from jaxplan.compiler.prune import drop_dead_nodes
-from jaxplan.compiler.statuses import settle_caps
+from jaxplan.compiler import plan_graph
+from jaxplan.compiler.effects import is_effect
 from jaxplan.core.errors import GraphError
 from jaxplan.core.values import split
 from jaxplan.graph.builder import Graph, definition
@@ -28,15 +27,14 @@ def relativize(
 ) -> tuple[RelativeGraph, GraphBindings]:
     """Split a pure graph, for inputs of these types, into its form and its names and numbers."""
     registry = KernelRegistry.default() if registry is None else registry
-    source, pairs = resolve_kernels(definition(graph), registry), pairs_of(inputs)
+    source, pairs = definition(graph), pairs_of(inputs)
     values = bind(graph, source, pairs).values
-    effectful = find_effects(source)
-    live = settle_caps(drop_dead_nodes(source, effectful), effectful)
+    live = plan_graph(source, registry).definition
     for node in all_nodes(live.body.nodes):
         if is_effect(node):
             raise GraphError(
                 f"only a pure graph has a relative form, but node {node.id!r} is an effect.",
-                "Run it with jp.compile(graph), whose pure stretches share the same cache.",
+                "Run it with jp.compile(graph), whose regions share the same cache.",
                 node.id,
             )
         if isinstance(node, Call):

@@ -11,30 +11,30 @@ from jaxplan.control.arms import Arms
 from jaxplan.control.switch import switch
 from jaxplan.control.tracing.staging import Arrays, Staged, type_of, zeros
 from jaxplan.core.errors import BranchError
-from jaxplan.core.values import describe, is_inexact, leaf_names, normalise
+from jaxplan.core.values import PyTree, describe, is_inexact, leaf_names, normalise
 from jaxplan.graph.nodes import Branch
 from jaxplan.graph.semantics import rules
 from jaxplan.lowering.report import NOTHING
 from jaxplan.lowering.tracing import unify
-from jaxplan.lowering.tracing.frame import Frame
-from jaxplan.lowering.tracing.traced_body import TracedBody, trace_body
+from jaxplan.lowering.tracing.frame import Frame, TracedBody, trace_body
+from jaxplan.plan import ExecutionPlan
 
 
-def evaluate_branch(node: Branch, frame: Frame) -> Any:
+def evaluate_branch(node: Branch, plans: list[ExecutionPlan], frame: Frame) -> PyTree:
     selector, operand = map(frame.read, node.args)
     selector = normalise(selector)
     rules.check_selector(node, selector)
     index, can_miss = _choose(node, selector)
     if isinstance(selector, str) and not can_miss:
-        (result,), report = frame.run(node.bodies[index], operand)
+        (result,), report = frame.run(node.bodies[index], plans[index], operand)
         frame.add(report)
         return result
     if can_miss:
         kind = selector if isinstance(selector, str) else bool if selector.dtype == bool else int
-        frame.context.findings.selectors[frame.context.sites[node.id]] = kind
+        frame.region.findings.selectors[frame.region.sites[node.id]] = kind
         frame.fail_if(index == len(node.bodies), node, 0 if isinstance(kind, str) else selector)
 
-    arms = [trace_body(body, frame, operand) for body in node.bodies]
+    arms = [trace_body(*arm, frame, operand) for arm in zip(node.bodies, plans, strict=True)]
     types = _common_types(node, arms)
     empty = functools.reduce(lambda a, arm: a.then(arm.report).cleared(), arms, NOTHING)
     captured = {id(x): x for arm in arms for x in arm.body.consts}

@@ -3,15 +3,20 @@
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplan.core.values import to_jax
+from jaxplan.control.tracing.capture import Captured, capture
+from jaxplan.control.tracing.staging import Arrays, scatter
+from jaxplan.core.values import PyTree, is_array, to_jax
 from jaxplan.graph.nodes import Body, Node
 from jaxplan.graph.template import Template
 from jaxplan.lowering.report import NO_FAULT, NOTHING, Report
+from jaxplan.lowering.tracing import unify
+from jaxplan.plan import ExecutionPlan
 
 
 @dataclass(frozen=True)
@@ -27,16 +32,18 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Context:
+class RegionScope:
     """What all the bodies of a region share."""
 
-    evaluate: Callable[[Node, "Frame"], Any]
+    walk: Callable[[ExecutionPlan, "Frame"], None]
+    nodes: Mapping[str, Node]
     sites: Mapping[str, int]
+    """Each node's number, by which a fault names it."""
     first_range: Mapping[str, int]
     """For each `Index` node, the place of its first slice in `starts`."""
-    starts: Any
-    salts: Mapping[str, Any]
-    seed: Any
+    starts: jax.Array
+    salts: Mapping[str, jax.Array]
+    seed: jax.Array
     reports_caps: bool
     findings: Findings
     code: str
@@ -49,7 +56,9 @@ class Context:
 
 @dataclass
 class Frame:
-    context: Context
+    """The values and the faults so far of one body that is being traced."""
+
+    region: RegionScope
     values: ChainMap[str, Any]
     position: tuple[Any, ...]
     """The enclosing passes and rows, outermost first."""
@@ -64,13 +73,13 @@ class Frame:
     def read(self, template: Template) -> Any:
         return template.fill(self.values, to_jax)
 
-    def evaluate(self, body: Body) -> list[Any]:
-        for node in body.nodes:
-            self.values[node.id] = self.context.evaluate(node, self)
+    def evaluate(self, body: Body, plan: ExecutionPlan) -> list[PyTree]:
+        """The results of `body`, whose nodes are traced as `plan` orders them."""
+        self.region.walk(plan, self)
         return [self.read(result) for result in body.results]
 
     def run(
-        self, body: Body, *args: Any, rows: int | None = None, **place: Any
+        self, body: Body, plan: ExecutionPlan, *args: PyTree, rows: int | None = None, **place: Any
     ) -> tuple[list[Any], Report]:
         """Trace a body within this one. `place` is its `index`, or its `row` among `rows`."""
         values: dict[str, Any] = {}
@@ -85,7 +94,7 @@ class Frame:
             rows=self.rows if rows is None else rows * (self.rows or 1),
             **place,
         )
-        return inner.evaluate(body), inner.report
+        return inner.evaluate(body, plan), inner.report
 
     def is_halted(self) -> Any:
         """Whether there has been a fault, or None if there cannot have been."""
@@ -109,7 +118,38 @@ class Frame:
         self.add(Report(None, {self._site(node): jnp.asarray(is_unfinished, np.int32)}))
 
     def _site(self, node: Node) -> int:
-        site = self.context.sites[node.id]
+        site = self.region.sites[node.id]
         if self.rows is not None:
-            self.context.findings.rows[site] = self.rows
+            self.region.findings.rows[site] = self.rows
         return site
+
+
+class TracedBody(NamedTuple):
+    """A body traced apart from its surroundings, to be replayed as a flat function."""
+
+    label: str | None
+    body: Captured
+    """`(*consts) -> (*arrays of the result, *report)`."""
+    treedef: Any
+    types: Arrays
+    """For every leaf of the result, static ones too."""
+    report: Report
+    """An empty report, of the structure that the body gives."""
+
+    def unpack(self, outs: Arrays) -> tuple[Arrays, Report]:
+        """The leaves of the result, and the report."""
+        rest = iter(outs)
+        leaves = scatter(rest, tuple(map(unify.is_type, self.types)), self.types)
+        return leaves, jax.tree.unflatten(jax.tree.structure(self.report), rest)
+
+
+def trace_body(body: Body, plan: ExecutionPlan, frame: Frame, operand: PyTree) -> TracedBody:
+    found: list[Any] = []
+
+    def run() -> Arrays:
+        (result,), report = frame.run(body, plan, operand)
+        leaves, treedef = jax.tree.flatten(result)
+        found[:] = treedef, [unify.leaf_type(leaf) for leaf in leaves], report.cleared()
+        return (*filter(is_array, leaves), *jax.tree.leaves(report))
+
+    return TracedBody(body.label, capture(run, ()), *found)

@@ -14,7 +14,7 @@ from jaxplan.control.tracing.capture import Captured, capture
 from jaxplan.control.tracing.staging import Arrays, Staged, scatter, select, type_of, zeros
 from jaxplan.core.blindness import may_be_blind, with_blindness
 from jaxplan.core.status import Status
-from jaxplan.core.values import Skeleton, describe, flatten, is_inexact, leaf_names, split
+from jaxplan.core.values import PyTree, Skeleton, flatten, is_inexact, split
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.results import LoopResult
 from jaxplan.graph.semantics import rules
@@ -23,9 +23,10 @@ from jaxplan.lowering.report import Report
 from jaxplan.lowering.saved.loop import saved_loop
 from jaxplan.lowering.tracing import unify
 from jaxplan.lowering.tracing.frame import Frame
+from jaxplan.plan import ExecutionPlan
 
 
-class Pass(NamedTuple):
+class TracedPass(NamedTuple):
     """A traced body: `(*carry, *row, index) -> (*carry, *record, *report, *verdict, until)`."""
 
     body: Captured
@@ -47,11 +48,11 @@ class Notes(NamedTuple):
     is_blind: Any
 
 
-def evaluate_loop(node: Loop, frame: Frame) -> LoopResult:
+def evaluate_loop(node: Loop, plan: ExecutionPlan, frame: Frame) -> LoopResult:
     init, over = map(frame.read, node.args)
     limit = rules.pass_limit(node, over)
     leaves, treedef = flatten(init)
-    traced = _trace(node, frame, init, over)
+    traced = _trace(node, plan, frame, init, over)
     carry: Arrays = unify.cast_all(leaves, traced.carry_types)
     history: Arrays
     if limit == 0:
@@ -65,7 +66,7 @@ def evaluate_loop(node: Loop, frame: Frame) -> LoopResult:
     if node.may_not_finish:
         if node.on_cap in ("raise", None):
             frame.fail_if(why != 0, node, passes, why)
-        elif node.on_cap == "warn" or (node.on_cap == "report" and frame.context.reports_caps):
+        elif node.on_cap == "warn" or (node.on_cap == "report" and frame.region.reports_caps):
             frame.report_if(why != 0, node)
         elif node.on_cap == "nan":
             carry, history = rules.spoilt((carry, history), why != 0)
@@ -77,62 +78,54 @@ def evaluate_loop(node: Loop, frame: Frame) -> LoopResult:
     return result._replace(history=traced.record.fill(history), history_mask=recorded < passes)
 
 
-def _trace(node: Loop, frame: Frame, init: Any, over: Any) -> Pass:
+def _trace(node: Loop, plan: ExecutionPlan, frame: Frame, init: PyTree, over: PyTree) -> TracedPass:
     """Trace the body, again if a Python number in `init` acts unlike the type that it is given."""
     leaves, treedef = flatten(init)
     rows, row_skeleton = split(over)
     types = [unify.leaf_type(leaf) for leaf in leaves]
-    found: list[Any] = []
+    learnt: list[Any] = []
 
     def body(*args: Any) -> Arrays:
         n = len(args) - len(rows) - 1
         before, row = unify.fill(treedef, types, args[:n]), row_skeleton.fill(args[n:-1])
-        (after, until, record, *verdict), report = frame.run(node.body, before, row, index=args[-1])
+        (after, until, record, *verdict), report = frame.run(
+            node.body, plan, before, row, index=args[-1]
+        )
         if node.has_until:
             rules.check_until(node, until)
         if node.has_verdict:
             rules.check_verdict(node, *verdict)
-        common = _common_types(node, before, after)
+        common = unify.carry_types(node, before, after)
         data, skeleton = split(record)
         data = [jnp.asarray(x) for x in data]
-        found[:] = common, skeleton, [type_of(x) for x in data], report.cleared()
+        learnt[:] = common, skeleton, [type_of(x) for x in data], report.cleared()
         carry = unify.cast_all(jax.tree.leaves(after), common)
         notes = (*jax.tree.leaves(report), *(jnp.asarray(x, np.int32) for x in verdict))
         return (*carry, *data, *notes, until if node.has_until else False)
 
     row_types = [unify.leaf_type(x, x.shape[1:]) for x in rows]
     while True:
-        traced = Pass(capture(body, (*filter(unify.is_type, types), *row_types, COUNT)), *found)
+        traced = TracedPass(
+            capture(body, (*filter(unify.is_type, types), *row_types, COUNT)), *learnt
+        )
         if _is_settled(types, traced):
             return traced
         types = list(traced.carry_types)
 
 
-def _is_settled(given: Arrays, traced: Pass) -> bool:
+def _is_settled(inputs: Arrays, traced: TracedPass) -> bool:
     """Whether a body traced on the types `given` acts as it would on those that it gives."""
-    pairs = [pair for pair in zip(given, traced.carry_types, strict=True) if unify.is_type(pair[1])]
+    pairs = [
+        pair for pair in zip(inputs, traced.carry_types, strict=True) if unify.is_type(pair[1])
+    ]
     if not all(unify.is_type(old) and old.dtype == new.dtype for old, new in pairs):
         return False
     firmed = [old.dtype for old, new in pairs if old.weak_type and not new.weak_type]
     return not (firmed and unify.gives_way(firmed, unify.dtypes_in(traced.body.jaxpr)))
 
 
-def _common_types(node: Loop, before: Any, after: Any) -> Arrays:
-    (old, old_def), (new, new_def) = flatten(before), flatten(after)
-    if old_def != new_def:
-        raise rules.carry_mismatch(node, "the carry", str(old_def), str(new_def))
-    types = []
-    for place, (a, b) in enumerate(zip(old, new, strict=True)):
-        try:
-            types.append(unify.unify(unify.leaf_type(a), unify.leaf_type(b)))
-        except unify.Disagreement:
-            name = leaf_names(before, "carry")[place]
-            raise rules.carry_mismatch(node, name, describe(a), describe(b)) from None
-    return types
-
-
 def _run(
-    node: Loop, frame: Frame, traced: Pass, init: Arrays, rows: Arrays, limit: int | None
+    node: Loop, frame: Frame, traced: TracedPass, init: Arrays, rows: Arrays, limit: int | None
 ) -> tuple[Arrays, Arrays, Any, Any, Any]:
     """`(carry, history, passes, status, ending)`. What the passes report is added to `frame`."""
     # A leaf that the body only passes on is a constant: it needs no select, tape or linear solve.
@@ -159,8 +152,8 @@ def _run(
 
     def step(*args: Any) -> Arrays:
         (consts, fixed, halted, _), carry, earlier, row = structure.unflatten(args[:-1])
-        given = (*consts, *scatter(carry, changes, scatter(fixed, unchanged)), *row, args[-1])
-        (*outs, fired), is_blind = with_blindness(traced.body.jaxpr, given, -1)
+        inputs = (*consts, *scatter(carry, changes, scatter(fixed, unchanged)), *row, args[-1])
+        (*outs, fired), is_blind = with_blindness(traced.body.jaxpr, inputs, -1)
         verdict = outs.pop() if node.has_verdict else None
         carry, rest = select(outs[: len(init)], changes), outs[len(init) :]
         now = report_def.unflatten(rest[n_records:])
@@ -180,7 +173,7 @@ def _run(
     watch = Watch(tuple(zip(floats, marks, strict=False)), noted.is_blind, limit is not None)
     n_consts, n_fixed = len(jax.tree.leaves(consts)), len(operands) - len(rows)
     types = [type_of(x, x.shape[i >= n_fixed :]) for i, x in enumerate(operands)]
-    it = Iteration(
+    iteration = Iteration(
         name=node.id,
         step=Staged(step, (*types, COUNT)),
         n_consts=n_consts,
@@ -197,17 +190,26 @@ def _run(
         verdict = Status.DONE if noted.verdict is None else outs[noted.verdict - n_consts]
         return rules.ending(node, fired, has_sign, verdict)
 
-    context = frame.context
-    if node.save_every and node.id in context.saved:
-        site, place = context.sites[node.id], (context.lane, *frame.position)
-        outs = saved_loop(it, operands, site, node.save_every, traced.record, len(moving), place)
+    region = frame.region
+    if node.save_every and node.id in region.saved:
+        site, place = region.sites[node.id], (region.lane, *frame.position)
+        outs = saved_loop(
+            iteration, operands, site, node.save_every, traced.record, len(moving), place
+        )
     elif node.gradient == "implicit" and node.may_not_finish:
-        outs = fixed_point(it, operands, lambda outs: ended(outs, False)[1] != 0)
+        outs = fixed_point(iteration, operands, lambda outs: ended(outs, False)[1] != 0)
     else:
-        outs = (fixed_point if node.gradient == "implicit" else loop)(it, operands)
-    _, carry, notes, _ = structure.unflatten([*operands[:n_consts], *outs[: it.n_carry], *rows])
+        outs = (fixed_point if node.gradient == "implicit" else loop)(iteration, operands)
+    _, carry, notes, _ = structure.unflatten(
+        [*operands[:n_consts], *outs[: iteration.n_carry], *rows]
+    )
     frame.add(notes.report)
     pairs = zip(filter(is_inexact, carry), was_nan, strict=True)
     has_sign = has_nan([jnp.where(old, 0, x) for x, old in pairs])
     has_sign = has_sign | notes.is_blind if can_be_blind else has_sign
-    return scatter(carry, changes, init), it.groups(outs)[1], outs[-2], *ended(outs, has_sign)
+    return (
+        scatter(carry, changes, init),
+        iteration.groups(outs)[1],
+        outs[-2],
+        *ended(outs, has_sign),
+    )

@@ -27,15 +27,15 @@ def fit(bounds: slice, size: int | None) -> Any:
 
 def evaluate_index(node: Index, frame: Frame) -> Any:
     operand, arrays = map(frame.read, node.args)
-    context, index = frame.context, list(node.index)
+    region, index = frame.region, list(node.index)
     places = [place for place, item in enumerate(index) if isinstance(item, slice)]
     with blame(node.id, "indexing"):
         axes = indexed_axes(index, operand.ndim) if is_array(operand) else None
-        for number, place in enumerate(places, context.first_range[node.id]):
+        for number, place in enumerate(places, region.first_range[node.id]):
             size = None if axes is None else operand.shape[axes[place]]
-            context.findings.slices.add((number, size, fit(index[place], size)))
+            region.findings.slices.add((number, size, fit(index[place], size)))
             if axes is not None:
-                operand = _slice(operand, axes[place], index[place], context.starts[number])
+                operand = _slice(operand, axes[place], index[place], region.starts[number])
                 index[place] = slice(None)
     result = take(node, operand, arrays, index)
     for is_outside, entry, size in outside(operand, arrays, index):

@@ -10,12 +10,13 @@ from jax import lax
 
 from jaxplan.control.tracing.capture import capture
 from jaxplan.control.tracing.staging import Arrays, type_of
-from jaxplan.core.values import Skeleton, describe, flatten, leaf_names, normalise, split, weaken
-from jaxplan.graph.nodes import Node, Stream
+from jaxplan.core.values import Skeleton, flatten, normalise, split, weaken
+from jaxplan.graph.nodes import Stream
 from jaxplan.graph.results import StreamResult
 from jaxplan.graph.semantics import rules
 from jaxplan.lowering.tracing import unify
 from jaxplan.lowering.tracing.frame import Frame
+from jaxplan.plan import Execute
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -29,12 +30,12 @@ class OneChunk(Stream):
     weak: tuple[bool, ...]
 
 
-class Step(NamedTuple):
+class TracedStages(NamedTuple):
     """Stages traced for one size of chunk."""
 
     run: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
     """`(state, chunk) -> (state, out)`, on data leaves."""
-    given: Arrays
+    in_types: Arrays
     """The types of the states' leaves that it was traced with."""
     types: Arrays
     """The types that the stages give them."""
@@ -61,7 +62,8 @@ def _through(
 ) -> tuple[list[Any], Any]:
     after = []
     for i, state in zip(stages, states, strict=True):
-        (result,), _ = frame.run(node.bodies[i], state, chunk)  # One call has nothing to report.
+        # A stage is one call, which has nothing to report.
+        (result,), _ = frame.run(node.bodies[i], Execute(node.stage(i).id), state, chunk)
         state, chunk = rules.stage_result(node, i, result)
         after.append(state)
     return after, chunk
@@ -73,7 +75,7 @@ def _one_chunk(node: OneChunk, frame: Frame, states: list[Any], chunk: Any) -> S
     before = treedef.unflatten([weaken(x) if is_weak else x for x, is_weak in pairs])
     stages = range(len(node.kinds))
     after, out = _through(node, frame, stages, before, chunk)
-    types = [t for i in stages for t in state_types(node.stage(i), before[i], after[i])]
+    types = [t for i in stages for t in unify.carry_types(node.stage(i), before[i], after[i])]
     strong = [type_of(t) if unify.is_type(t) else t for t in types]
     after = unify.fill(treedef, strong, unify.cast_all(jax.tree.leaves(after), strong))
     return StreamResult(out if node.has_output else None, node.evolving(after))
@@ -87,12 +89,12 @@ def _in_chunks(
     size = min(node.chunk_size, len(data[0])) or node.chunk_size
     full, rest = divmod(len(data[0]), size)
 
-    def trace(given: Arrays, size: int) -> Step:
+    def trace(in_types: Arrays, size: int) -> TracedStages:
         chunk = [unify.leaf_type(x, (size, *x.shape[1:])) for x in data]
-        return _trace(node, frame, stages, treedef, given, skeleton, chunk)
+        return _trace(node, frame, stages, treedef, in_types, skeleton, chunk)
 
     step = trace([unify.leaf_type(leaf) for leaf in leaves], size)
-    while _dtypes(step.types) != _dtypes(step.given):
+    while _dtypes(step.types) != _dtypes(step.in_types):
         step = trace(step.types, size)
     state: Arrays = unify.cast_all(leaves, step.types)
     if full == 0:
@@ -107,7 +109,7 @@ def _in_chunks(
         outs = [lax.collapse(x, 0, 2) if x.ndim > 1 else x for x in stacked]
     parts = [step.out.fill(outs)]
     if rest:
-        last = trace(step.given, rest)
+        last = trace(step.in_types, rest)
         state, outs = last.run(state, [x[full * size :] for x in data])
         parts.append(last.out.fill(outs))
     return unify.fill(treedef, step.types, state), rules.join(node, parts)
@@ -118,43 +120,29 @@ def _trace(
     frame: Frame,
     stages: range,
     treedef: Any,
-    given: Arrays,
+    in_types: Arrays,
     skeleton: Skeleton,
     chunk: Arrays,
-) -> Step:
-    found: list[Any] = []
+) -> TracedStages:
+    learnt: list[Any] = []
     is_kept = node.has_output or stages.stop < len(node.kinds)
 
     def body(*args: Any) -> Arrays:
-        before = unify.fill(treedef, given, args[: -len(chunk)])
+        before = unify.fill(treedef, in_types, args[: -len(chunk)])
         after, out = _through(node, frame, stages, before, skeleton.fill(args[-len(chunk) :]))
         triples = zip(map(node.stage, stages), before, after, strict=True)
-        types = [t for triple in triples for t in state_types(*triple)]
+        types = [t for triple in triples for t in unify.carry_types(*triple)]
         outs, out_skeleton = split(out if is_kept else None)
-        found[:] = types, out_skeleton, [type_of(x) for x in outs]
+        learnt[:] = types, out_skeleton, [type_of(x) for x in outs]
         return (*unify.cast_all(jax.tree.leaves(after), types), *outs)
 
-    traced = capture(body, (*filter(unify.is_type, given), *chunk))
+    traced = capture(body, (*filter(unify.is_type, in_types), *chunk))
 
     def run(state: Arrays, chunk: Arrays) -> tuple[Arrays, Arrays]:
         results = [jnp.asarray(x) for x in traced.fn(*traced.consts, *state, *chunk)]
         return results[: len(state)], results[len(state) :]
 
-    return Step(run, given, *found)
-
-
-def state_types(stage: Node, before: Any, after: Any) -> Arrays:
-    """For each leaf of an evolving stage's state, the type that it has both before and after."""
-    (old, old_def), (new, new_def) = flatten(before), flatten(after)
-    if old_def != new_def:
-        raise rules.carry_mismatch(stage, "the state", str(old_def), str(new_def))
-    types = []
-    for name, a, b in zip(leaf_names(before, "state"), old, new, strict=True):
-        try:
-            types.append(unify.unify(unify.leaf_type(a), unify.leaf_type(b)))
-        except unify.Disagreement:
-            raise rules.carry_mismatch(stage, name, describe(a), describe(b)) from None
-    return types
+    return TracedStages(run, in_types, *learnt)
 
 
 def _dtypes(types: Arrays) -> list[str | None]:

@@ -9,7 +9,19 @@ import numpy as np
 from jax import lax
 
 from jaxplan.control.tracing.staging import equations
-from jaxplan.core.values import is_array, is_number, static_key, to_jax, weaken
+from jaxplan.core.values import (
+    PyTree,
+    describe,
+    flatten,
+    is_array,
+    is_number,
+    leaf_names,
+    static_key,
+    to_jax,
+    weaken,
+)
+from jaxplan.graph.nodes import Node
+from jaxplan.graph.semantics import rules
 
 
 class Disagreement(Exception):
@@ -84,3 +96,18 @@ def fill(treedef: Any, types: Sequence[Any], data: Sequence[Any]) -> Any:
     """The pytree with `data` where `types` has an array's type, and its static leaves elsewhere."""
     rest = iter(data)
     return treedef.unflatten([cast(next(rest), t) if is_type(t) else t for t in types])
+
+
+def carry_types(node: Node, before: PyTree, after: PyTree) -> list[Any]:
+    """For each leaf of a loop's carry or a stage's state, the type it has before and after."""
+    (old, old_def), (new, new_def) = flatten(before), flatten(after)
+    if old_def != new_def:
+        raise rules.carry_mismatch(node, "the carry", str(old_def), str(new_def))
+    types = []
+    for place, (a, b) in enumerate(zip(old, new, strict=True)):
+        try:
+            types.append(unify(leaf_type(a), leaf_type(b)))
+        except Disagreement:
+            name = leaf_names(before, "carry")[place]
+            raise rules.carry_mismatch(node, name, describe(a), describe(b)) from None
+    return types

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Place = Literal["device", "shell"]
+Placement = Literal["device", "shell"]
 EdgeKind = Literal["data", "control", "order", "back"]
 
 
@@ -33,7 +33,7 @@ class DisplayNode:
     """Its label, abbreviated, with every character printable."""
     detail: str = ""
     node_ids: tuple[str, ...] = ()
-    place: Place | None = None
+    place: Placement | None = None
     """None for inputs and outputs, and where a plan alone cannot tell."""
 
     @property
@@ -59,35 +59,14 @@ class Box:
     key: str
     kind: str
     title: str = ""
-    place: Place | None = None
+    place: Placement | None = None
     items: list["DisplayNode | Box"] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DisplayGraph:
+class Diagram:
     """Nodes in nested boxes. Apart from loops' back edges, the edges form no cycle."""
 
     root: Box
     nodes: tuple[DisplayNode, ...]
     edges: tuple[DisplayEdge, ...]
-
-    def __repr__(self) -> str:
-        return f"<DisplayGraph of {len(self.nodes)} nodes and {len(self.edges)} edges>"
-
-    def to_mermaid(self) -> str:
-        from jaxplan.plan.diagram.markup import to_mermaid
-
-        return to_mermaid(self)
-
-    def to_graphviz(self) -> str:
-        from jaxplan.plan.diagram.markup import to_graphviz
-
-        return to_graphviz(self)
-
-    def to_svg(self) -> str:
-        from jaxplan.plan.diagram.svg import to_svg
-
-        return to_svg(self)
-
-    def _repr_svg_(self) -> str:
-        return self.to_svg()

@@ -1,11 +1,21 @@
-"""What a picture needs and a plan does not hold: where values go, and what the shell runs."""
+"""What a picture is drawn from: the outline of a plan, and where its values go."""
 
-from collections.abc import Callable, Mapping, Sequence
-from copy import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from jaxplan.plan.base import ExecutionPlan
+
+class Outline(NamedTuple):
+    """A plan as a picture sees it."""
+
+    kind: str
+    """The variant's name, in lower case."""
+    ids: list[str]
+    details: list[str]
+    """What goes under the ids."""
+    ending: str
+    """The label of the node that gives a construct's value."""
+    children: list[tuple[str | None, "Outline"]]
 
 
 class Port(NamedTuple):
@@ -28,17 +38,11 @@ class Wire(NamedTuple):
 
 @dataclass(frozen=True)
 class Flow:
+    outline: Outline
+    """That of the partitioned plan, so that the regions drawn are those that are compiled."""
     inputs: Mapping[str, str]
     """Names, by id."""
     outputs: Sequence[str]
     wires: Sequence[Wire]
-    in_shell: frozenset[str]
     details: Mapping[str, str]
     """For some ids, a few words on what the node is."""
-
-
-def with_flow(plan: ExecutionPlan, find: Callable[[], Flow]) -> ExecutionPlan:
-    """An equal plan whose pictures show what `find` gives. Only drawing it calls `find`."""
-    drawn = copy(plan)
-    object.__setattr__(drawn, "_find_flow", find)
-    return drawn

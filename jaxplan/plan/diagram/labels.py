@@ -1,10 +1,6 @@
 """The words in a picture."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
-
-from jaxplan.plan import variants as v
-from jaxplan.plan.base import ExecutionPlan
 
 MAX_NAME = 48
 LINE_LENGTH = 30
@@ -34,35 +30,3 @@ def listed(ids: Sequence[str], separator: str) -> tuple[str, ...]:
         else:
             return (*lines, f"… {len(ids) - count - 1:,} more{separator} {name(ids[-1])}")
     return tuple(lines)
-
-
-def details(plan: ExecutionPlan) -> list[str]:
-    """What goes under the ids of `plan`."""
-    match plan:
-        case v.Execute():
-            return []
-        case v.Composite():
-            return ["fused"]
-        case v.Stream():
-            return ["stream", f"chunks of {plan.chunk_size:,}"]
-        case v.Loop(max_iterations=int(cap)):
-            bound = "" if isinstance(plan.until, v.Exhaust) else "≤ "
-            return ["loop", f"{bound}{cap:,} {'pass' if cap == 1 else 'passes'}"]
-        case v.Remote(target=target):
-            kind = "tag" if isinstance(target, v.Tag) else "worker"
-            return ["remote", f"{kind} {name(*astuple(target))}"]
-    return [type(plan).__name__.lower()]
-
-
-def ending(plan: ExecutionPlan) -> str:
-    """The label of the node that gives the value of a construct."""
-    match plan:
-        case v.Loop(until=v.WhenSignaled(node)):
-            return f"until {name(node)}"
-        case v.Loop():
-            return "next pass"
-        case v.Map():
-            return "stack rows"
-        case v.Grad():
-            return "derivative"
-    return "result"

@@ -12,7 +12,7 @@ from graphlib import TopologicalSorter
 from itertools import pairwise
 from typing import NamedTuple
 
-from jaxplan.plan.diagram.display import Box, DisplayEdge, DisplayGraph, DisplayNode
+from jaxplan.plan.diagram.display import Box, Diagram, DisplayEdge, DisplayNode
 from jaxplan.plan.diagram.layers import Cell, Rows, arrange, link
 
 PADDING, ROW_GAP, BACK_EDGE_ROOM = 14.0, 28.0, 18.0
@@ -55,7 +55,7 @@ class _Hop(NamedTuple):
     end: str | None
 
 
-def lay_out(graph: DisplayGraph, measure: Measure) -> Extent:
+def lay_out(graph: Diagram, measure: Measure) -> Extent:
     paths: dict[str, tuple[str, ...]] = {}
     pending: list[tuple[Box, tuple[str, ...]]] = [(graph.root, (graph.root.key,))]
     for box, path in pending:

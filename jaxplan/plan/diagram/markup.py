@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from jaxplan.plan.diagram.display import COLOURS, INK, LINE, Box, DisplayGraph, DisplayNode
+from jaxplan.plan.diagram.display import COLOURS, INK, LINE, Box, Diagram, DisplayNode
 
 _MERMAID_SHAPES = {
     "input": "([{}])",
@@ -35,7 +35,7 @@ _DOT_ARROWS = {
 }
 
 
-def to_mermaid(graph: DisplayGraph) -> str:
+def to_mermaid(graph: Diagram) -> str:
     lines = [*_mermaid_items(graph.root)]
     lines += (f"{a} {_MERMAID_ARROWS[kind]} {b}" for a, b, kind in graph.edges)
     for tone, (fill, line) in COLOURS.items():
@@ -63,7 +63,7 @@ def _mermaid_label(*lines: str) -> str:
     return f'"{"<br/>".join(escaped) or " "}"'
 
 
-def to_graphviz(graph: DisplayGraph) -> str:
+def to_graphviz(graph: Diagram) -> str:
     lines = [
         f'graph [bgcolor=transparent, fontname=Helvetica, fontsize=10, fontcolor="{LINE}"];',
         'node [shape=box, style="rounded,filled", height=0.3, fontname=Helvetica, fontsize=11, '

@@ -1,32 +1,51 @@
 """From a plan, and its data flow if that is known, to the display graph."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import count, groupby, pairwise
-from typing import Any
+from itertools import count, pairwise
 
-from jaxplan.plan import variants as v
-from jaxplan.plan.base import ExecutionPlan
-from jaxplan.plan.diagram import labels
+from jaxplan.plan.diagram import labels, markup, svg
 from jaxplan.plan.diagram.display import (
     Box,
+    Diagram,
     DisplayEdge,
-    DisplayGraph,
     DisplayNode,
     EdgeKind,
-    Place,
+    Placement,
 )
-from jaxplan.plan.diagram.flow import Flow, Port
+from jaxplan.plan.diagram.flow import Flow, Outline, Port
 
 
-def draw(plan: ExecutionPlan, flow: Flow | None) -> DisplayGraph:
+class DisplayGraph(Diagram):
+    """The picture of a plan. Each format is text, and needs no other program to make."""
+
+    def __repr__(self) -> str:
+        return f"<DisplayGraph of {len(self.nodes)} nodes and {len(self.edges)} edges>"
+
+    def to_mermaid(self) -> str:
+        """The picture as a Mermaid flowchart. By default Mermaid refuses over 500 edges."""
+        return markup.to_mermaid(self)
+
+    def to_graphviz(self) -> str:
+        """The picture in Graphviz's DOT language."""
+        return markup.to_graphviz(self)
+
+    def to_svg(self) -> str:
+        """The picture as SVG, which suits light and dark pages."""
+        return svg.to_svg(self)
+
+    def _repr_svg_(self) -> str:
+        return self.to_svg()
+
+
+def draw(plan: Outline, flow: Flow | None) -> DisplayGraph:
     picture, root = _Picture(flow), Box("root", "plan")
     outside = _Site(root)
     for id, name in flow.inputs.items() if flow else ():
         key = picture.node(outside, "input", labels.name(name), ids=[id])
         picture.ports[Port("gives", id)] = key
-    picture.add(plan, outside, [])
+    picture.add(plan, _Site(root, "shell" if flow else None), [])
     if flow:
         for name in flow.outputs:
             picture.ports[Port("output", name)] = picture.node(outside, "output", labels.name(name))
@@ -40,7 +59,7 @@ class _Site:
     """Where in the picture a node goes."""
 
     box: Box
-    place: Place | None = None
+    place: Placement | None = None
     lanes: tuple[tuple["_Site", int], ...] = ()
     """For each enclosing `Parallel`, outermost first, its own site and which item this is in."""
 
@@ -74,53 +93,34 @@ class _Picture:
             self.edges.update({(source, key): "order" for source in before})
         return [key]
 
-    def is_pure(self, plan: ExecutionPlan) -> bool:
-        if isinstance(plan, v.Sequence | v.Parallel):
-            return all(map(self.is_pure, plan.plans))
-        return self.flow is not None and self.flow.in_shell.isdisjoint(_ids(plan))
-
-    def add(self, plan: ExecutionPlan, site: _Site, before: list[str]) -> list[str]:
+    def add(self, plan: Outline, site: _Site, before: list[str]) -> list[str]:
         """Draw `plan` after the nodes `before`, and give the nodes that it ends with."""
-        if isinstance(plan, v.Empty):
-            return before
-        if self.flow and site.place != "device":
-            site = replace(site, place="device" if self.is_pure(plan) else "shell")
-            if site.place == "device":
-                site = self.box(site, "region", f"region {next(self.regions)} · device")
-        if isinstance(plan, v.Sequence):
-            for item in self.items(plan, site):
+        if plan.kind == "region":
+            title = f"region {next(self.regions)} · device"
+            site = self.box(replace(site, place="device"), "region", title)
+        if plan.kind in ("empty", "region", "sequence"):
+            for _, item in plan.children:
                 before = self.add(item, site, before)
             return before
-        if isinstance(plan, v.Parallel):
+        if plan.kind == "parallel":
             if self.flow is None:
                 before = self.after(before, self.node(site, "fork"))
             site, ends = replace(site), []  # A new site, which stands for this Parallel.
-            for lane, item in enumerate(self.items(plan, site)):
+            for lane, (_, item) in enumerate(plan.children):
                 ends += self.add(item, replace(site, lanes=(*site.lanes, (site, lane))), before)
             return list(dict.fromkeys(ends)) or before
         return self.construct(plan, site, before)
 
-    def items(self, group: v.Sequence | v.Parallel, site: _Site) -> Iterator[ExecutionPlan]:
-        """The items of `group`. In the shell, adjacent pure ones count as one."""
-        if site.place != "shell":
-            yield from group.plans
-            return
-        is_ordered = isinstance(group, v.Sequence)
-        items = group.plans if is_ordered else sorted(group.plans, key=self.is_pure)
-        for joined, run in groupby(items, self.is_pure):
-            plans = list(run)
-            yield from [type(group)(plans)] if joined else plans
-
-    def construct(self, plan: ExecutionPlan, site: _Site, before: list[str]) -> list[str]:
-        ids, children = _ids(plan), list(plan.children())
-        kind = "call" if isinstance(plan, v.Execute) else type(plan).__name__.lower()
+    def construct(self, plan: Outline, site: _Site, before: list[str]) -> list[str]:
+        ids, children = plan.ids, plan.children
+        kind = "call" if plan.kind == "execute" else plan.kind
         inside = self.box(site, kind) if children else site
-        own = replace(inside, place="shell") if isinstance(plan, v.Step | v.Remote) else inside
+        own = replace(inside, place="shell") if kind in ("step", "remote") else inside
         notes = [self.flow.details.get(id) for id in ids] if self.flow else []
-        detail = [*labels.details(plan), *dict.fromkeys(filter(None, notes))] + ["shell"] * (
-            own.place == "shell"
-        )
-        lines = labels.listed(ids, " →" if isinstance(plan, v.Stream) else ",")
+        detail = [*plan.details, *dict.fromkeys(filter(None, notes))]
+        if own.place == "shell":
+            detail.append("shell")
+        lines = labels.listed(ids, " →" if kind == "stream" else ",")
         head = end = self.node(own, kind, *lines, detail=" · ".join(detail), ids=ids)
         self.after(before, head)
         if children:
@@ -133,11 +133,11 @@ class _Picture:
                     self.edges[head, start] = "control"
                 self.ports[Port("params", ids[0], number)] = start
                 ends += self.add(child, within, [start])
-            end = self.node(own, "end", labels.ending(plan))
+            end = self.node(own, "end", plan.ending)
             self.after(ends, end)
-            if isinstance(plan, v.Step):  # It may return, and not hand off.
+            if kind == "step":  # It may return, and not hand off.
                 self.edges[head, end] = "data" if self.flow else "order"
-            if isinstance(plan, v.Loop):
+            if kind == "loop":
                 self.edges[end, head] = "back"
         for id in ids:
             self.ports[Port("takes", id)], self.ports[Port("gives", id)] = head, end
@@ -160,8 +160,3 @@ class _Picture:
             passed = (forks.get((source, parallel)) for parallel, _ in self.sites[target].lanes)
             for ends in pairwise([source, *filter(None, passed), target]):
                 self.edges.setdefault(ends, "control" if is_control and target in ends else "data")
-
-
-def _ids(plan: Any) -> list[str]:
-    """The ids that stand on the one display node of `plan`."""
-    return [plan.node_id] if hasattr(plan, "node_id") else plan.node_ids()

@@ -5,7 +5,7 @@ from html import escape
 from itertools import pairwise
 from unicodedata import east_asian_width
 
-from jaxplan.plan.diagram.display import COLOURS, INK, LINE, Box, DisplayGraph, DisplayNode
+from jaxplan.plan.diagram.display import COLOURS, INK, LINE, Box, Diagram, DisplayNode
 from jaxplan.plan.diagram.labels import printable
 from jaxplan.plan.diagram.layers import Cell
 from jaxplan.plan.diagram.layout import PADDING, Extent, Point, Wire, lay_out
@@ -19,7 +19,7 @@ _PILLS = ("input", "output", "stream", "arm", "end")
 _HEADS = ("loop", "branch", "step", "map", "grad", "remote")
 
 
-def to_svg(graph: DisplayGraph) -> str:
+def to_svg(graph: Diagram) -> str:
     frame = lay_out(graph, _measure)
     width, height = round(frame.width), round(frame.height)
     lines = [

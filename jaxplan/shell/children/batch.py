@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from jaxplan.core.errors import (
     ChildFailure,
@@ -20,11 +20,7 @@ from jaxplan.core.requests import child_failed
 from jaxplan.core.threads.cancelling import Cancelled, CancelScope, Suspended, raise_gravest
 from jaxplan.core.threads.waiting import inheriting, start
 from jaxplan.core.values import describe
-from jaxplan.shell.context import RunContext
-from jaxplan.shell.steps.effects import Failure
-
-if TYPE_CHECKING:
-    from jaxplan.shell.children.spawn import Family
+from jaxplan.shell.context import Failure, RunContext
 
 MAX_CHILDREN = 1_000_000
 """In one batch."""
@@ -33,10 +29,15 @@ _OF_THE_RUN = StoreError, ReplayError
 
 @dataclass(frozen=True, eq=False, slots=True)
 class ChildCompletion:
-    """How a child ended. Only its task can make one that the shell accepts."""
+    """How a child ended. Only its task can make one that the shell accepts.
+
+    Attributes:
+        ordinal: the child's place in the `Spawn`, or the row of the map.
+        outputs: its outputs, if it succeeded.
+        error: what it raised, if it failed.
+    """
 
     ordinal: int
-    """The child's place in the `Spawn`, or the row of the map."""
     outputs: Any = None
     error: BaseException | None = None
 
@@ -54,11 +55,27 @@ class ChildTask:
 
 
 class ChildExecutor(Protocol):
-    """Chooses the order and the concurrency of a batch's children, and nothing else."""
+    """Chooses the order and the concurrency of a batch's children, and nothing else.
+
+    Pass one to `program.run` as `child_executor`. It runs the children of each `Spawn`, and the
+    rows of each map that has an effect.
+    """
 
     def execute(
         self, batch: "ChildBatch"
-    ) -> Sequence[ChildCompletion] | Awaitable[Sequence[ChildCompletion]]: ...
+    ) -> Sequence[ChildCompletion] | Awaitable[Sequence[ChildCompletion]]:
+        """Call each task of `batch` once, and return what the calls gave, in any order.
+
+        It may be `async`. Anything else that it returns raises `ChildFailure`.
+        """
+
+
+class Batchable(Protocol):
+    """Children of which some may run as the lanes of one call."""
+
+    def groups(self, among: list[int]) -> list[list[int]]: ...
+    def compute(self, ordinals: list[int]) -> dict[int, Any]: ...
+    def keep(self, outputs: dict[int, Any]) -> list[Any]: ...
 
 
 def check_size(node: str, count: int) -> None:
@@ -72,20 +89,24 @@ def check_size(node: str, count: int) -> None:
 
 
 class ChildBatch:
-    """The tasks of the children that have not finished yet."""
+    """The children that have not finished yet, as a `ChildExecutor` is given them.
+
+    Iterating gives a task for each: a function of no arguments, with an `ordinal`, that runs the
+    child on any thread and returns its `ChildCompletion`. `mode` is that of the `Spawn`.
+    """
 
     def __init__(
         self,
-        place: RunContext,
+        context: RunContext,
         node: str,
         mode: str,
         ordinals: Iterable[int],
         run_child: Callable[[RunContext, int], Any],
-        family: "Family | None" = None,
+        spawned: Batchable | None = None,
     ) -> None:
-        self.mode, self._family = mode, family
-        self._place, self._node, self._run_child = place, node, run_child
-        self._inner = place._replace(scope=CancelScope(place.scope))
+        self.mode, self._spawned = mode, spawned
+        self._context, self._node, self._run_child = context, node, run_child
+        self._inner = context._replace(scope=CancelScope(context.scope))
         self._ordinals = list(ordinals)
         self._call = inheriting()
         self._lock = threading.Lock()
@@ -106,10 +127,10 @@ class ChildBatch:
     def _run_lanes(self) -> list[ChildCompletion]:
         """Complete those children that can be run together."""
         completions: list[ChildCompletion] = []
-        if (family := self._family) is not None:
-            for ordinals in family.groups(self._ordinals):
-                if outputs := self._call(partial(family.compute, ordinals)):
-                    completions += self._run(list(outputs), partial(family.keep, outputs))
+        if (spawned := self._spawned) is not None:
+            for ordinals in spawned.groups(self._ordinals):
+                if outputs := self._call(partial(spawned.compute, ordinals)):
+                    completions += self._run(list(outputs), partial(spawned.keep, outputs))
         return completions
 
     def _run(self, ordinals: list[int], run: Callable[[], list[Any]]) -> list[ChildCompletion]:
@@ -140,7 +161,8 @@ class ChildBatch:
         returned: Any = None
         crash: BaseException | None = None
         try:
-            returned = self._place.session.executor.execute(self)
+            executor = self._context.session.executor
+            returned = [task() for task in self] if executor is None else executor.execute(self)
             if inspect.isawaitable(returned):
                 returned = self._awaited(returned)
             returned = list(returned) if isinstance(returned, Iterable) else returned
@@ -179,11 +201,11 @@ class ChildBatch:
             if error and (is_exit or (error is not crash and isinstance(error, _OF_THE_RUN))):
                 raise error
         if not failed:
-            self._place.check()
+            self._context.check()
         failure: JaxplanError
         if isinstance(crash, JaxplanError):
             failure = ChildFailure(
-                f"the child executor of node {node!r} failed: {crash}", node=node
+                f"the child executor of node {node!r} failed: {crash.problem}", crash.remedy, node
             )
         elif isinstance(crash, Exception):
             failure = ExecutorCrash(

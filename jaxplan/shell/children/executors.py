@@ -6,14 +6,15 @@ from jaxplan.shell.children.batch import ChildBatch, ChildCompletion
 
 
 class InlineExecutor:
-    """Runs the children one after another, on the calling thread."""
+    """The default `ChildExecutor`. It runs the children one by one, on the calling thread."""
 
     def execute(self, batch: ChildBatch) -> list[ChildCompletion]:
+        """Run all the children of `batch`, and give their completions."""
         return [task() for task in batch]
 
 
 class ThreadExecutor:
-    """Runs up to `max_workers` children of each batch at once."""
+    """A `ChildExecutor` that runs up to `max_workers` children of a batch at once, on threads."""
 
     def __init__(self, max_workers: int = 32) -> None:
         if not isinstance(max_workers, int) or max_workers < 1:
@@ -23,16 +24,19 @@ class ThreadExecutor:
         self.max_workers = max_workers
 
     def execute(self, batch: ChildBatch) -> list[ChildCompletion]:
+        """Run all the children of `batch`, and give their completions."""
         return gather(batch._inner.scope, list(batch), self.max_workers)
 
 
 class BatchedExecutor:
-    """Runs pure children of one graph, whose inputs have the same types, as lanes of one call.
+    """A `ChildExecutor` that runs like children as the lanes of one compiled call.
 
-    The others run one after another.
+    Children are alike if they are of one pure graph, and their inputs have the same types. The
+    others run one after another.
     """
 
     def execute(self, batch: ChildBatch) -> list[ChildCompletion]:
+        """Run all the children of `batch`, and give their completions."""
         completions = batch._run_lanes()
         taken = {completion.ordinal for completion in completions}
         return completions + [task() for task in batch if task.ordinal not in taken]

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from jaxplan.core.identity.data import digest
 from jaxplan.core.requests import Effect, Request, Spawn
 from jaxplan.core.values import function_name
-from jaxplan.shell.context import JournalEntry, RunContext
+from jaxplan.shell.context import RunContext
+from jaxplan.store.replay import JournalEntry
 
 
 class _Turn(NamedTuple):
@@ -22,8 +23,8 @@ class _Turn(NamedTuple):
 
 
 class Attempts:
-    def __init__(self, place: RunContext, node: str) -> None:
-        self._place, self._node = place, node
+    def __init__(self, context: RunContext, node: str) -> None:
+        self._context, self._node = context, node
         self._dropped: Counter[str] = Counter()
         self._spare: dict[str, list[str]] = {}
         self._turns: list[_Turn] = []
@@ -31,9 +32,9 @@ class Attempts:
         self._is_astray = False
         self._label = ""
         for self._number in count():
-            if not (slot := self._slot()).is_filled:
+            if not (entry := self._entry()).is_filled:
                 break
-            dropped, turns = slot.load()
+            dropped, turns = entry.load()
             self._dropped.update(dropped)
             for label, asked in turns:
                 if label not in (spare := self._spare.setdefault(asked, [])):
@@ -41,15 +42,15 @@ class Attempts:
         self._kept = 0
         """How many of the turns came before the step could go another way."""
 
-    def _slot(self) -> JournalEntry:
-        return self._place.slot(self._node, "an attempt", None, f"#~{self._number}")
+    def _entry(self) -> JournalEntry:
+        return self._context.entry(self._node, "an attempt", None, f"#~{self._number}")
 
     def begin(self, turn: int, requests: list[Request]) -> str:
         """What the keys of this turn start with."""
         if not self._is_astray and self._label in self._dropped:
             self._is_astray, self._kept = True, len(self._turns)
         self._label = f"#{turn}"
-        if self._is_astray or (self._failures and self._place.session.journal):
+        if self._is_astray or (self._failures and self._context.session.journal):
             asked = digest(list(map(_content, requests)))
             if self._is_astray:
                 spare = self._spare.get(asked)
@@ -77,7 +78,7 @@ class Attempts:
         ):
             first = min(causes[0][2], self._kept) if self._is_astray else causes[0][2]
             turns = list(map(tuple, self._turns[first:]))
-            self._slot().save(([label for label, _, _ in causes], turns))
+            self._entry().save(([label for label, _, _ in causes], turns))
 
 
 def _content(request: Request) -> object:

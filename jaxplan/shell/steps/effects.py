@@ -4,140 +4,90 @@ import asyncio
 import inspect
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import jax
-
-from jaxplan.core.errors import StoreError
 from jaxplan.core.host import to_host
-from jaxplan.core.identity import fingerprint
 from jaxplan.core.identity.hashes import short_name
-from jaxplan.core.identity.reads import States, changed, watching
-from jaxplan.core.numerics import current_numerics
+from jaxplan.core.identity.reads import watching
 from jaxplan.core.requests import Effect, running_effect
 from jaxplan.core.threads.cancelling import Cancelled, CancelScope
 from jaxplan.core.threads.waiting import start
-from jaxplan.core.values import function_name
+from jaxplan.core.values import PyTree, function_name
 from jaxplan.graph.nodes import Call
 from jaxplan.graph.semantics.operations import blame
-from jaxplan.shell.context import JournalEntry, RunContext
-from jaxplan.shell.dependencies import depend_on, host_call
-from jaxplan.shell.wide import hold, read_wide
-from jaxplan.store import Store
-from jaxplan.store.cache import cached
-from jaxplan.store.origins import erase_cached, load_reads, replace_reads
-
-enclosing_scope: ContextVar[CancelScope | None] = ContextVar("enclosing_scope", default=None)
-"""That of the running effect, so that a program which it calls stops with it."""
-watched_files: ContextVar[tuple[str, ...]] = ContextVar("watched_files", default=())
-"""Digests of the files that a cached kernel may open, though it is given only their names."""
-recomputed: ContextVar[set[str] | None] = ContextVar("recomputed", default=None)
-"""If earlier cached results are not to be trusted: the keys of those that have been made since."""
+from jaxplan.lowering.function import Arguments, Prepared
+from jaxplan.lowering.region import LoweredRegion
+from jaxplan.shell.context import Failure, RunContext, enclosing_scope
+from jaxplan.store.cache import cache_key, cached
+from jaxplan.store.dependencies import host_call
+from jaxplan.store.replay import JournalEntry
 
 
-class Failure(Exception):
-    """A request failed with `error`, which its step may catch. `effect` names an effect's."""
-
-    def __init__(self, error: Exception, effect: str | None = None) -> None:
-        self.error, self.effect = error, effect
-
-
-def run_effect(place: RunContext, node: str, effect: Effect, within: str) -> Any:
+def run_effect(context: RunContext, node: str, effect: Effect, within: str) -> Any:
     name = function_name(effect.fn)
-    slot = place.slot(node, name, (effect.args, effect.kwargs), within)
-    if slot.is_filled:
-        value = slot.load()
+    entry = context.entry(node, name, (effect.args, effect.kwargs), within)
+    if entry.is_filled:
+        value = entry.load()
     else:
-        with _running(place, slot), host_call(effect.fn, (effect.args, effect.kwargs)):
-            value = _try(place, node, effect, name)
-        slot.save(value)
-    _announce(place, node, name, slot)
+        with _running(context, entry), host_call(effect.fn, (effect.args, effect.kwargs)):
+            value = _try(context, node, effect, name)
+        entry.save(value)
+    _announce(context, node, name, entry)
     return value
 
 
-def run_kernel(node: Call, place: RunContext) -> Any:
-    kernel = place.script.registry.resolve(node.kernel, node.id)
-    given = [read_wide(place, arg) for arg in node.args]
-    what = f"kernel {kernel.name!r}"
+def run_kernel(node: Call, context: RunContext) -> PyTree:
+    """The value of a host kernel, or of a cached one."""
+    compiled, journal = context.compiled, context.session.journal
+    kernel = compiled.registry.resolve(node.kernel, node.id)
+    inputs = [context.read_wide(arg) for arg in node.args]
+    entry, what = context.entry(node.id, kernel.name, inputs), f"kernel {kernel.name!r}"
 
-    def compute() -> Any:
+    def prepare() -> tuple[Prepared, Arguments]:
+        region = compiled.part(node, lambda: LoweredRegion.for_outputs([node]))
+        return region.prepare(context.values, context.seed, context.position)
+
+    def compute() -> PyTree:
         if not kernel.host:
-            return place.script.alone(node).run(place)[0]
-        args, kwargs = to_host(given)
-        with blame(node.id, what), _running(place, slot):
-            return to_host(_call(place, partial(kernel.fn, *args, **kwargs), None))
+            prepared, arguments = prepare()
+            return prepared.executable.results.fill(prepared.run(arguments)[0])[0]
+        args, kwargs = to_host(inputs)
+        with blame(node.id, what), _running(context, entry):
+            return to_host(_call(context, partial(kernel.fn, *args, **kwargs), None))
 
-    slot, journal = place.slot(node.id, kernel.name, given), place.session.journal
-    if slot.is_filled:
-        value = slot.load()
+    if entry.is_filled:
+        value = entry.load()
     elif kernel.cache and journal is not None:
-        if kernel.host:
-            content = to_host(given)
-        else:
-            alone = place.script.alone(node)
-            with watching(None):
-                prepared, _ = alone.prepare(place.values, place.seed, place.position)
-            content = given, prepared.executable.digest
-        code = place.script.kernel_digests.of(node.id, kernel)
-        settings = jax.enable_x64.value, current_numerics(), *watched_files.get()
-        key = fingerprint(code, content, *settings)
-        value = slot.save(_cached(journal.store, slot, key, compute, host_call(kernel.fn, given)))
+        with watching(None):
+            content = to_host(inputs) if kernel.host else (inputs, prepare()[0].executable.digest)
+        key = cache_key(compiled.code.cached_kernels.of(node.id, kernel), content)
+        value = cached(journal.store, entry.codec, key, compute, host_call(kernel.fn, inputs))
+        entry.save(value)
     else:
-        with host_call(kernel.fn, given):
+        with host_call(kernel.fn, inputs):
             value = compute()
-        slot.save(value)
-    _announce(place, node.id, kernel.name, slot)
+        entry.save(value)
+    _announce(context, node.id, kernel.name, entry)
     with blame(node.id, what):
-        return hold(place, value, "its result")
+        return context.hold(value, "its result")
 
 
-def _cached(
-    store: Store,
-    slot: JournalEntry,
-    key: str,
-    compute: Callable[[], Any],
-    call: AbstractContextManager[States],
-) -> Any:
-    """The result under `key`, unless what was read for it has changed."""
-    fresh = recomputed.get()
-    try:
-        states = load_reads(store, key)
-        is_stale = bool(changed(states))
-    except StoreError:
-        is_stale = True
-    if is_stale or (fresh is not None and key not in fresh):
-        erase_cached(store, key)
-        replace_reads(store, [key], states := {})
-
-    def compute_watched() -> Any:
-        with call as found:
-            value = compute()
-        if found or states:
-            replace_reads(store, [key], found)
-        return value
-
-    value = cached(store, slot.codec, key, compute_watched)
-    depend_on(states)
-    if fresh is not None:
-        fresh.add(key)
-    return value
+def _id(context: RunContext, entry: JournalEntry) -> str:
+    return short_name(context.session.name, entry.key)
 
 
-def _id(place: RunContext, slot: JournalEntry) -> str:
-    return short_name(place.session.name, slot.key)
-
-
-def _announce(place: RunContext, node: str, name: str, slot: JournalEntry) -> None:
-    message = f"{name} {'was replayed' if slot.is_filled else 'has run'}"
-    place.emit("effect", node, message, name=name, id=_id(place, slot), replayed=slot.is_filled)
+def _announce(context: RunContext, node: str, name: str, entry: JournalEntry) -> None:
+    message = f"{name} {'was replayed' if entry.is_filled else 'has run'}"
+    context.emit(
+        "effect", node, message, name=name, id=_id(context, entry), replayed=entry.is_filled
+    )
 
 
 @contextmanager
-def _running(place: RunContext, slot: JournalEntry) -> Iterator[None]:
-    name, scope = running_effect.set(_id(place, slot)), enclosing_scope.set(place.scope)
+def _running(context: RunContext, entry: JournalEntry) -> Iterator[None]:
+    name, scope = running_effect.set(_id(context, entry)), enclosing_scope.set(context.scope)
     try:
         yield
     finally:
@@ -145,22 +95,22 @@ def _running(place: RunContext, slot: JournalEntry) -> Iterator[None]:
         enclosing_scope.reset(scope)
 
 
-def _try(place: RunContext, node: str, effect: Effect, name: str) -> Any:
+def _try(context: RunContext, node: str, effect: Effect, name: str) -> Any:
     call = partial(effect.fn, *effect.args, **effect.kwargs)
     for attempt in range(effect.retries + 1):
-        place.check()
+        context.check()
         try:
-            return to_host(_call(place, call, effect.timeout))
+            return to_host(_call(context, call, effect.timeout))
         except Exception as error:
             if attempt == effect.retries:
                 raise Failure(error, name) from None
             message = f"{name} raised {error!r}, and is tried again"
-        place.emit("retry", node, message, name=name, attempt=attempt + 1)
+        context.emit("retry", node, message, name=name, attempt=attempt + 1)
 
 
-def _call(place: RunContext, call: Callable[[], Any], timeout: float | None) -> Any:
+def _call(context: RunContext, call: Callable[[], Any], timeout: float | None) -> Any:
     """A plain function runs on this thread, unless it may have to be left behind."""
-    scope, began = place.scope, time.monotonic()
+    scope, began = context.scope, time.monotonic()
     if timeout is None or inspect.iscoroutinefunction(call):
         result = call()
     else:
@@ -175,7 +125,7 @@ def _call(place: RunContext, call: Callable[[], Any], timeout: float | None) -> 
         result = running.result()
     if not inspect.isawaitable(result):
         return result
-    awaited, cancel = place.session.event_loop.submit(result)
+    awaited, cancel = context.session.event_loop.submit(result)
     try:
         if scope.wait(awaited, timeout and timeout - (time.monotonic() - began)):
             if isinstance(error := awaited.exception(), asyncio.CancelledError):

@@ -12,25 +12,25 @@ from jaxplan.graph.nodes import Stream
 from jaxplan.shell.context import RunContext
 
 
-def needs_check(node: Stream, place: RunContext) -> bool:
+def needs_check(node: Stream, context: RunContext) -> bool:
     """Arrays need none: they are hashed with the run's other inputs."""
-    hosts = {declared.id for declared in place.script.definition.inputs if declared.host}
-    values = [place.values[use.node] for use in node.args[0].uses() if use.node in hosts]
-    return place.session.journal is not None and not all(map(is_array, jax.tree.leaves(values)))
+    hosts = {declared.id for declared in context.compiled.definition.inputs if declared.host}
+    values = [context.values[use.node] for use in node.args[0].uses() if use.node in hosts]
+    return context.session.journal is not None and not all(map(is_array, jax.tree.leaves(values)))
 
 
-class Rows:
+class RowHashes:
     """A running hash of a source's chunks, which a checkpoint and the journal keep."""
 
-    def __init__(self, node: Stream, place: RunContext) -> None:
-        self._node, self._place = node, place
+    def __init__(self, node: Stream, context: RunContext) -> None:
+        self._node, self._context = node, context
         self.hash = self.hash_before = ""
         """Of the chunks so far, with and without the latest."""
 
     def after(self, done: int, expected: str, chunks: Iterator[Any]) -> Iterator[Any]:
         """`chunks` without the first `done`, which have to hash to `expected`."""
         node, count = self._node, 0
-        end = self._place.slot(node.id, "its rows", None, f"#{node.chunk_size}")
+        end = self._context.entry(node.id, "its rows", None, f"#{node.chunk_size}")
         total, whole = end.load() if end.is_filled else (None, None)
         known = {total: whole, done: expected}
         for count, chunk in enumerate(chunks, 1):

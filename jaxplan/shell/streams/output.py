@@ -3,71 +3,54 @@
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
-from jaxplan.compiler import compile_graph
+from jaxplan.compiler import plan_graph
 from jaxplan.core.errors import GraphError
-from jaxplan.core.values import split
-from jaxplan.graph.nodes import Body, Call, Definition, Node, Stream
+from jaxplan.core.values import PyTree, split
+from jaxplan.graph.nodes import Body, Call, Definition, Stream
 from jaxplan.graph.semantics.bindings import Bound
 from jaxplan.graph.template import Access, Template, Use
-from jaxplan.graph.walk import all_nodes, needs, uses_of
-from jaxplan.shell.run import entered
-from jaxplan.shell.script import CompiledGraph
+from jaxplan.graph.walk import all_nodes, ancestors, needs, uses_of
+from jaxplan.lowering.compiled import CompiledGraph
+from jaxplan.shell.context import Walk, entered
 from jaxplan.shell.streams.run import flow, on_device
 from jaxplan.shell.streams.stages import Stages
 
 _OUTPUT = Access("field", "output")
 
 
-class _Part(NamedTuple):
-    """A stream, and a body that gives the values of the nodes that it takes."""
+def stream(walk: Walk, compiled: CompiledGraph, bound: Bound) -> Generator[PyTree, None, None]:
+    node, earlier = compiled.part(stream, lambda: _split(compiled))  # This raises at the call.
 
-    node: Stream
-    earlier: Body
+    def chunks() -> Generator[PyTree, None, None]:
+        with entered(walk, compiled, bound) as top:
+            context, taken = top._replace(compiled=earlier), earlier.definition
+            values = context.run(taken.body, earlier.partitioned())
+            context.values.update(zip(taken.outputs, values, strict=True))
+            with closing(flow(node, context, Stages(node, context))) as outs:
+                for out in outs:
+                    if any(x.shape[:1] != (0,) for x in split(out)[0]):
+                        yield on_device(out, node.id)
 
-
-_parts: WeakKeyDictionary[CompiledGraph, _Part] = WeakKeyDictionary()
-
-
-def stream(script: CompiledGraph, bound: Bound) -> Generator[Any, None, None]:
-    if script not in _parts:
-        _parts[script] = _part(script)
-    return _chunks(script, bound, *_parts[script])
-
-
-def _chunks(
-    script: CompiledGraph, bound: Bound, node: Stream, earlier: Body
-) -> Generator[Any, None, None]:
-    with entered(script, bound) as place:
-        ids = [use.node for use in uses_of(earlier.results)]
-        place.values.update(zip(ids, place.run(earlier), strict=True))
-        with closing(flow(node, place, Stages(node, place))) as outs:
-            for out in outs:
-                if any(x.shape[:1] != (0,) for x in split(out)[0]):
-                    yield on_device(out, node.id)
+    return chunks()
 
 
-def _part(script: CompiledGraph) -> _Part:
-    source = script.compiled.source
-    id = _chosen(source)
-    body = replace(source.body, results=(Template.of(Use(id, (_OUTPUT,))),))
-    live = compile_graph(replace(source, body=body, outputs=("output",)), script.registry)
-    wanted = {id}
-    kept: list[Node] = []
-    for node in reversed(live.definition.body.nodes):
-        if node.id in wanted:
-            kept.append(node)
-            wanted.update(use.node for use in needs(node))
-    for node in all_nodes(kept):
+def _split(compiled: CompiledGraph) -> tuple[Stream, CompiledGraph]:
+    """The stream to follow, and a graph whose outputs are the values that it takes."""
+    source, registry = compiled.source, compiled.registry
+    output = Template.of(Use(_chosen(source), (_OUTPUT,)))
+    streamed = replace(source, body=replace(source.body, results=(output,)), outputs=("output",))
+    *earlier, last = ancestors(plan_graph(streamed, registry).definition.body, output, bool)
+    for node in all_nodes([*earlier, last]):
         if isinstance(node, Call):
-            script.registry.resolve(node.kernel, node.id)
-    last, *earlier = kept
+            registry.resolve(node.kernel, node.id)
     assert isinstance(last, Stream)
-    taken = {use.node for use in needs(last)}
-    results = tuple(Template.of(Use(node.id)) for node in earlier if node.id in taken)
-    return _Part(last, Body((), tuple(reversed(earlier)), results))
+    needed = {use.node for use in needs(last)}
+    ids = tuple(node.id for node in earlier if node.id in needed)
+    body = Body((), tuple(earlier), tuple(Template.of(Use(id)) for id in ids))
+    return last, CompiledGraph(
+        compiled.graph, registry, source=replace(source, body=body, outputs=ids)
+    )
 
 
 def _chosen(source: Definition) -> str:

@@ -19,37 +19,40 @@ from jaxplan.graph.results import StreamResult
 from jaxplan.graph.semantics import rules
 from jaxplan.graph.semantics.sources import cut, read_source
 from jaxplan.shell.context import RunContext
-from jaxplan.shell.streams.check import Rows, needs_check
+from jaxplan.shell.streams.check import RowHashes, needs_check
 from jaxplan.shell.streams.stages import Stages
-from jaxplan.shell.wide import keeps_wide
 from jaxplan.store.checkpoints import Records
 
 
-def run_stream(node: Stream, place: RunContext) -> StreamResult:
-    stages = Stages(node, place)
-    with closing(flow(node, place, stages)) as chunks:
+def run_stream(node: Stream, context: RunContext) -> StreamResult:
+    stages = Stages(node, context)
+    with closing(flow(node, context, stages)) as chunks:
         outs = [to_host(out) for out in chunks if node.has_output]
     output = _joined(node, outs) if node.has_output else None
-    return StreamResult(on_device(output, node.id, keeps_wide(place)), node.evolving(stages.states))
+    return StreamResult(
+        on_device(output, node.id, context.session.keeps_wide), node.evolving(stages.states)
+    )
 
 
-def flow(node: Stream, place: RunContext, stages: Stages) -> Generator[Any, None, None]:
+def flow(node: Stream, context: RunContext, stages: Stages) -> Generator[Any, None, None]:
     """The last stage's outs, as they are ready."""
     stretches = node.stretches()
     # The source goes through the stages before the first barrier, if there are any.
     first = stretches.pop(0) if stretches and not node.is_barrier(stretches[0]) else range(0)
-    progress = _Progress(node, place, stages, keeps_rows=node.has_output or bool(stretches))
-    is_checked = needs_check(node, place)
-    skip = 0 if is_checked else progress.done
+    source_pass = _SourcePass(node, context, stages, keeps_rows=node.has_output or bool(stretches))
+    is_checked = needs_check(node, context)
+    skip = 0 if is_checked else source_pass.done
     source = read_source(
-        node, place.script.definition.inputs, place.values, skip, keeps_wide(place)
+        node, context.compiled.definition.inputs, context.values, skip, context.session.keeps_wide
     )
-    with closing(prefetched(source, place.scope)) as read:
-        chunks = progress.rows.after(progress.done, progress.hash, read) if is_checked else read
-        head = [] if progress.done else [next(chunks, None)]
+    with closing(prefetched(source, context.scope)) as read:
+        chunks = (
+            source_pass.rows.after(source_pass.done, source_pass.hash, read) if is_checked else read
+        )
+        head = [] if source_pass.done else [next(chunks, None)]
         outs: Iterable[Any]
         if not head or _has_any_row(node, head[0]):
-            outs = progress.run(first, chain(head, chunks))
+            outs = source_pass.run(first, chain(head, chunks))
         elif head[0] is not None and stages.is_pure:
             yield stages.finish(0, head[0])
             return
@@ -60,7 +63,7 @@ def flow(node: Stream, place: RunContext, stages: Stages) -> Generator[Any, None
             if node.is_barrier(stretch) or not rules.has_rows(rows):
                 outs = [stages.run(stretch, 0, rows)]
             elif _has_any_row(node, rows):
-                outs = _in_chunks(node, place, stages, stretch, rows)
+                outs = _in_chunks(node, context, stages, stretch, rows)
             elif stages.is_pure:
                 yield stages.finish(stretch.start, rows)
                 return
@@ -75,10 +78,10 @@ def _untyped() -> np.ndarray:
 
 
 def _in_chunks(
-    node: Stream, place: RunContext, stages: Stages, stretch: range, rows: Any
+    node: Stream, context: RunContext, stages: Stages, stretch: range, rows: Any
 ) -> Iterator[Any]:
     for number, chunk in enumerate(cut(node, rows, stretch.start)):
-        place.check()
+        context.check()
         yield _as_rows(stages.run(stretch, number, chunk))
 
 
@@ -104,28 +107,32 @@ def on_device(tree: Any, node: str, leaves_wide: bool = False) -> Any:
     return jax.tree.map(put, tree)
 
 
-class _Progress:
+class _SourcePass:
     """The pass over the source, with its checkpoints.
 
     If rows are kept, a checkpoint is of the moment before its latest chunk. That chunk then runs
     again, and shows the structure of the rows, so that nothing but arrays has to be stored.
     """
 
-    def __init__(self, node: Stream, place: RunContext, stages: Stages, keeps_rows: bool) -> None:
-        self._node, self._place, self._stages, self._keeps_rows = node, place, stages, keeps_rows
-        self._saved = place.checkpoints(node) if node.save_every else None
+    def __init__(self, node: Stream, context: RunContext, stages: Stages, keeps_rows: bool) -> None:
+        self._node, self._context, self._stages, self._keeps_rows = (
+            node,
+            context,
+            stages,
+            keeps_rows,
+        )
+        self._saved = context.checkpoints(node)
         self._restored: list[Records] = []
         self._unsaved: list[Any] = []
         self._states = list(stages.states)
-        self.rows = Rows(node, place)
+        self.rows = RowHashes(node, context)
         self.done, self.hash = 0, ""
         if self._saved is not None:
-            found = self._saved.load()
-            if self._saved.damage:
-                place.warn(node.id, f"stream {node.id!r} goes back: {self._saved.damage}")
-            if found is not None:
-                self._resume(found.done, *found.state)
-                self._restored = found.records
+            latest = self._saved.load()
+            context.warn_if_damaged(node, self._saved)
+            if latest is not None:
+                self._resume(latest.done, *latest.state)
+                self._restored = latest.records
 
     def _resume(self, done: int, settings: Any, data: list[Any], hash: str) -> None:
         leaves, treedef = flatten(self._stages.states)
@@ -175,4 +182,4 @@ class _Progress:
             self._saved.save(self.done, state, {str(i): rows for i, rows in enumerate(added)})
         if count is not None:
             message = f"stream {node.id!r} has taken {count} chunks"
-            self._place.emit("progress", node.id, message, passes=count, total=None)
+            self._context.emit("progress", node.id, message, passes=count, total=None)

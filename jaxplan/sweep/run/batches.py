@@ -12,15 +12,14 @@ import numpy as np
 
 from jaxplan.core.identity.hashes import hash_text
 from jaxplan.core.values import describe, is_array, split
-from jaxplan.program import Program
+from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.sweep.config.layers import param_key
 from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.results.ranking import is_scalar
 from jaxplan.sweep.run.jobs import BatchSpec, Job, Runner, jax_settings
 from jaxplan.sweep.trials.experiment import Source
 from jaxplan.sweep.trials.groups import BoundTrial, Group, Work
-from jaxplan.sweep.trials.identity import Likeness
-from jaxplan.sweep.trials.shapes import output_types
+from jaxplan.sweep.trials.identity import Likeness, output_types
 
 _ROOMY = 256
 """Lanes enough to keep a ragged loop's slots refilled."""
@@ -50,7 +49,7 @@ class Batcher:
         search = config.settings.sweep.search
         self._searched = {param_key(name)[0] for name in search.space} if search else set()
         self._specs: dict[str, BatchSpec] = {}
-        self.programs: dict[str, Program] = {}
+        self.graphs: dict[str, CompiledGraph] = {}
         """By recipe, for a runner in this process."""
 
     def jobs(self, work: Iterable[Work], runner: Runner) -> Iterator[Job]:
@@ -73,7 +72,7 @@ class Batcher:
     def _spec(self, group: Group, missing: int, runner: Runner) -> BatchSpec:
         """The layout is that of the whole group, so a resumed sweep has the same executable."""
         (built, members), first = group, group.members[0]
-        assert built.program is not None
+        assert built.compiled is not None
         shared = {
             name: value
             for name, value in first.inputs.items()
@@ -86,7 +85,7 @@ class Batcher:
         content = built.code, first.trial.code, fixed, skeleton, list(map(describe, data))
         key = hash_text(ascii(content), 10)
         if key not in self._specs:
-            outputs = output_types(built.program, first.bindings)
+            outputs = output_types(built.compiled, first.bindings)
             check_objective(self._config, outputs)
             leaves = [leaf for leaf in jax.tree.leaves([data, outputs]) if hasattr(leaf, "dtype")]
             room = _JOB_BYTES // max(1, sum(leaf.size * leaf.dtype.itemsize for leaf in leaves))
@@ -96,11 +95,11 @@ class Batcher:
             mode = jax_settings(self._config.settings)
             likeness = None
             if self._is_remote:
-                likeness = Likeness.of(built.program, shared, _lanes([first], shared))
+                likeness = Likeness.of(built.compiled, shared, _lanes([first], shared))
             self._specs[key] = BatchSpec(
                 key, self._source, built.arguments, mode, shared, width, likeness
             )
-            self.programs[key] = built.program
+            self.graphs[key] = built.compiled
         return self._specs[key]
 
     def _width(self, count: int, room: int, runner: Runner) -> int:

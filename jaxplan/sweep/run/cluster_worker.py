@@ -15,7 +15,7 @@ import jax
 
 from jaxplan.cluster.pickling import pack
 from jaxplan.core.threads.cores import CorePool, limit_cores
-from jaxplan.program import compile
+from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.sweep.run.jobs import BatchSpec, Job, Lane
 from jaxplan.sweep.run.lanes import Worker
 from jaxplan.sweep.trials.experiment import Source, explain, imported
@@ -96,9 +96,9 @@ class SweepActor:
             with spec.mode.entered():  # The import may have changed a setting.
                 graph = build_graph(build, self._moved(spec.arguments))
         with spec.mode.entered():
-            program, shared = compile(graph), self._moved(spec.shared)
-            expected.check(Likeness.of(program, shared, job.lanes))
-        return Worker(replace(spec, shared=shared), program)
+            compiled, shared = CompiledGraph(graph), self._moved(spec.shared)
+            expected.check(Likeness.of(compiled, shared, job.lanes))
+        return Worker(replace(spec, shared=shared), compiled)
 
     def _imported(self, source: Source) -> Callable[..., Any]:
         importlib.invalidate_caches()

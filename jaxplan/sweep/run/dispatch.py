@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable
 
-from jaxplan.program import Program
-from jaxplan.shell.lanes import saved_loops
+from jaxplan.lowering.compiled import CompiledGraph
+from jaxplan.lowering.region import saved_loops
 from jaxplan.store import Store
 from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.run.batches import Batcher
@@ -29,19 +29,19 @@ class Dispatcher:
     ) -> None:
         self._batcher = Batcher(config, source, is_remote=cluster is not None)
         self._cluster = cluster
-        self._runner = cluster or Threads(self._batcher.programs)
-        self._durable = Durable(store, config.settings, self._batcher.programs, on_passes, rerun)
+        self._runner = cluster or Threads(self._batcher.graphs)
+        self._durable = Durable(store, config.settings, self._batcher.graphs, on_passes, rerun)
         self._said: set[str] = set()
 
     def run(self, work: list[Work], pause: Pause | None = None) -> Finished:
         plain, saved, effectful = [], [], []
         for item in work:
             built = item.group.built
-            if built.program is None:
+            if built.compiled is None:
                 yield [Lane.failed(member.trial.id, built.error or "") for member in item.members]
-            elif not built.program.is_pure:
+            elif not built.compiled.is_pure:
                 effectful.append(item)
-            elif pause or self._saves(built.program):
+            elif pause or self._saves(built.compiled):
                 saved.append(item)
             else:
                 plain.append(item)
@@ -51,9 +51,9 @@ class Dispatcher:
         yield from self._durable.run_saved(self._batcher.jobs(saved, self._durable.threads))
         yield from self._durable.run_effects(effectful)
 
-    def _saves(self, program: Program) -> bool:
+    def _saves(self, compiled: CompiledGraph) -> bool:
         """Whether some loop will be saved. Each that asks for it and will not be is reported."""
-        honoured, refused = saved_loops(program.definition)
+        honoured, refused = saved_loops(compiled.definition.body.nodes)
         if self._cluster:
             why = "save_every of loop {!r} is not honoured: a cluster's workers have no store."
             refused |= {loop: why.format(loop) for loop in honoured}

@@ -36,7 +36,7 @@ from jaxplan.sweep.run.search import search
 from jaxplan.sweep.trials.adoption import Adoption
 from jaxplan.sweep.trials.experiment import explain, imported, locate
 from jaxplan.sweep.trials.groups import Group, Grouper, Work
-from jaxplan.sweep.trials.shapes import output_types
+from jaxplan.sweep.trials.identity import output_types
 from jaxplan.sweep.trials.space import Trial, TrialSpace
 
 Folder = str | os.PathLike[str]
@@ -186,8 +186,8 @@ class _Driver:
     def _check_outputs(self, groups: list[Group]) -> None:
         """Trace one group now. The others are checked in turn, while earlier ones compile."""
         for built, members in groups:
-            if built.program and built.program.is_pure:
-                check_objective(self._config, output_types(built.program, members[0].bindings))
+            if built.compiled and built.compiled.is_pure:
+                check_objective(self._config, output_types(built.compiled, members[0].bindings))
                 return
 
     def _record(self, groups: list[Group], trials: list[Trial]) -> None:

@@ -1,5 +1,6 @@
 """Trials that write to the store as they go: those with effects, and those with saved loops."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -8,16 +9,18 @@ from typing import Any, NamedTuple
 from jaxplan.core.errors import StoreError
 from jaxplan.core.host import to_host
 from jaxplan.core.threads.cores import BUDGET, overlap
-from jaxplan.program import Program
+from jaxplan.lowering.batch import Batch
+from jaxplan.lowering.compiled import CompiledGraph
+from jaxplan.shell import run as shell
 from jaxplan.shell.context import Event
-from jaxplan.shell.lanes import SavedBatch, Segment
-from jaxplan.shell.steps.effects import recomputed, watched_files
 from jaxplan.store import Store
+from jaxplan.store.cache import recomputed, watched_files
+from jaxplan.store.segments import LaneCheckpoints, Segment
 from jaxplan.store.values.codec import Unstorable
 from jaxplan.sweep.config.schema import Settings
 from jaxplan.sweep.results.ranking import unfinished_notes
 from jaxplan.sweep.run.jobs import BatchSpec, Finished, Job, Lane, jax_settings
-from jaxplan.sweep.run.lanes import Executable, Threads, Worker, take, unstack
+from jaxplan.sweep.run.lanes import Threads, Worker, unstack
 from jaxplan.sweep.trials.experiment import explain
 from jaxplan.sweep.trials.groups import BoundTrial, Work
 
@@ -37,14 +40,14 @@ class Durable:
         self,
         store: Store,
         settings: Settings,
-        programs: Mapping[str, Program],
+        graphs: Mapping[str, CompiledGraph],
         on_passes: Callable[[str, int], None],
         rerun: bool = False,
     ) -> None:
         self._recomputed: set[str] | None = set() if rerun else None
         self.store, self._settings, self._on_passes = store, settings, on_passes
         self._mode = jax_settings(settings)
-        self.threads = Threads(programs, partial(_SavedWorker, self))
+        self.threads = Threads(graphs, partial(_SavedWorker, self))
         self.pause: Pause | None = None
         self.cancel = threading.Event()
         self._cancels: set[threading.Event] = set()
@@ -55,7 +58,7 @@ class Durable:
     def run_effects(self, work: Iterable[Work]) -> Finished:
         """Each trial by itself, with its id as the run's in the journal."""
         tasks = (
-            partial(self._run, group.built.program, member)
+            partial(self._run, group.built.compiled, member)
             for group, members in work
             for member in members
         )
@@ -70,7 +73,7 @@ class Durable:
         for event in (self.cancel, *self._cancels.copy()):
             event.set()
 
-    def _run(self, program: Any, member: BoundTrial) -> list[Lane]:
+    def _run(self, compiled: Any, member: BoundTrial) -> list[Lane]:
         trial, cancel = member.trial, threading.Event()
 
         def watch(event: Event) -> None:
@@ -84,14 +87,9 @@ class Durable:
         fresh = recomputed.set(self._recomputed)
         try:
             with self._mode.entered():
-                run = program.run(
-                    member.bindings,
-                    store=self.store,
-                    run_id=trial.id,
-                    allow_code_change=True,  # The id covers the code.
-                    cancel=cancel,
-                    on_event=watch,
-                )
+                # Any change of code is allowed, because the trial's id covers the code.
+                options = shell.Options(self.store, trial.id, None, watch, None, True)
+                run = shell.run(compiled, compiled.bind(member.bindings), options, cancel)
         except (Exception, SystemExit) as error:
             if isinstance(error, StoreError) and not isinstance(error, Unstorable):
                 raise
@@ -109,26 +107,24 @@ class Durable:
 
 
 class _SavedWorker(Worker):
-    def __init__(self, durable: Durable, spec: BatchSpec, program: Program) -> None:
-        super().__init__(spec, program)
+    def __init__(self, durable: Durable, spec: BatchSpec, compiled: CompiledGraph) -> None:
+        super().__init__(spec, compiled)
         self._durable = durable
 
-    def _compile(self, job: Job, width: int) -> Executable:
-        durable = self._durable
+    def _compile(self, job: Job, width: int, before: float = math.inf) -> Batch:
         if width > _ALWAYS_FITS:  # Segments need about as much memory as the whole program.
-            width = self._fitted(job, width).width
-        example, stoppable = take(job, [0], width), durable.pause is not None
-        batch = SavedBatch(self._program._script, self._spec.shared, example, stoppable)
+            width = super()._compile(job, width).lanes.size
+        stoppable = self._durable.pause is not None
+        return Batch(self._lanes(job, width), checkpointed=True, stoppable=stoppable)
+
+    def _call(self, batch: Batch, rows: dict[str, Any], trials: list[str]) -> list[Lane]:
+        durable = self._durable
 
         def on_segment(segment: Segment) -> list[int]:
             return segment.running if durable.pauses_after(segment.loop, segment.passes) else []
 
-        def run(lanes: dict[str, Any], trials: list[str]) -> list[Lane]:
-            ids = [*trials, *[None] * (width - len(trials))]
-            result = batch(lanes, durable.store, ids, on_segment, durable.cancel)
-            return [
-                lane._replace(status="pruned") if row in result.stopped else lane
-                for row, lane in enumerate(unstack(result, trials))
-            ]
-
-        return Executable(width, run)
+        checkpoints = LaneCheckpoints(durable.store, trials, on_segment, durable.cancel)
+        return [
+            lane._replace(status="pruned") if row in checkpoints.stopped else lane
+            for row, lane in enumerate(unstack(batch(rows, checkpoints), trials))
+        ]

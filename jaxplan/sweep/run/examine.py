@@ -29,8 +29,10 @@ def examples(config: Config, first_graph_only: bool = False) -> Iterator[list[Ex
         found = []
         for group in Grouper(config, space, build).groups(trials, first_graph_only):
             built, (trial, inputs) = group.built, group.members[0]
-            if built.program is None:
+            if built.compiled is None or built.graph is None:
                 raise built.refusal(config)
             params = {name: param.written for name, param in trial.params.items()}
-            found.append(Example(built.program, inputs | {"seed": trial.seed}, params, group))
+            found.append(
+                Example(Program(built.graph), inputs | {"seed": trial.seed}, params, group)
+            )
         yield found

@@ -8,8 +8,8 @@ from jaxplan.core.errors import StoreError
 from jaxplan.core.identity.files import stamp
 from jaxplan.core.identity.reads import Reads, changed, watching_all_threads
 from jaxplan.core.identity.survey import Survey
-from jaxplan.shell.dependencies import all_code, texts_in
 from jaxplan.store import Store
+from jaxplan.store.dependencies import texts_in
 from jaxplan.store.origins import erase_runs, load_reads, owners_of_reads, replace_reads
 from jaxplan.store.results import Outcome
 from jaxplan.sweep.run.jobs import Lane
@@ -45,9 +45,9 @@ class Witness:
         self._surveys: list[tuple[Survey, list[str]]] = []
         self._calling: set[str] = set()
         for group, members in work:
-            program, bindings = group.built.program, group.members[0].bindings
-            if program and program.is_pure and calls_back(program, bindings):
-                self._surveys.append((Survey(*all_code(program._script)), texts_in(bindings)))
+            compiled, bindings = group.built.compiled, group.members[0].bindings
+            if compiled and compiled.is_pure and calls_back(compiled, bindings):
+                self._surveys.append((Survey(*compiled.code.everything()), texts_in(bindings)))
                 self._calling.update(member.trial.id for member in members)
 
     @contextmanager

@@ -1,40 +1,36 @@
-"""Running jobs in this process: one executable for each recipe, and a thread for each core."""
+"""Running jobs in this process: one batch for each spec, and a thread for each core."""
 
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxplan.core.errors import StoreError
+from jaxplan.core.lru import LRU
 from jaxplan.core.threads.cores import BUDGET, overlap
 from jaxplan.core.values import is_array
-from jaxplan.program import Program
-from jaxplan.shell.lanes import SavedResult
+from jaxplan.lowering.batch import Batch, BatchResult, Lanes
+from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.sweep.run import machine
-from jaxplan.sweep.run.executable import Batch, BatchResult, has_callbacks
 from jaxplan.sweep.run.jobs import BatchSpec, Finished, Job, Lane
 from jaxplan.sweep.trials.experiment import explain
 
 _WORKERS_KEPT = 32
-
-
-class Executable(NamedTuple):
-    width: int
-    run: Callable[[dict[str, Any], list[str]], list[Lane]]
-    """Takes `width` lanes, and the ids of those that are not padding."""
+_WORTH_NARROWING = 0.75
+"""If fewer lanes left more than this share of the memory in use, it is not theirs to give up."""
 
 
 class Worker:
-    """One recipe's executable, compiled by the first thread that needs it."""
+    """Runs the jobs of one spec. The first thread that needs its batch compiles it."""
 
-    def __init__(self, spec: BatchSpec, program: Program) -> None:
-        self._spec, self._program, self._width = spec, program, spec.width
-        self._compiled: Executable | str | None = None
-        self._unpadded: dict[int, Executable] = {}
+    def __init__(self, spec: BatchSpec, graph: CompiledGraph) -> None:
+        self._spec, self._graph, self._width = spec, graph, spec.width
+        self._batches: dict[int, Batch | str] = {}
+        """By the width that was asked for: the batch, or why it cannot be compiled."""
         self._compiling = threading.Lock()
 
     def run(self, job: Job) -> list[Lane]:
@@ -44,18 +40,19 @@ class Worker:
 
     def _run(self, job: Job, rows: list[int]) -> list[Lane]:
         trials = [job.trials[row] for row in rows]
-        if isinstance(compiled := self._executable(job), str):
-            return [Lane.failed(trial, compiled) for trial in trials]
-        size = compiled.width
+        batch = self._batch(job, self._width)
+        if isinstance(batch, Batch) and batch.has_callbacks and len(rows) < batch.lanes.size:
+            batch = self._batch(job, len(rows))  # Padding would repeat a trial's callbacks.
+        if isinstance(batch, str):
+            return [Lane.failed(trial, batch) for trial in trials]
+        size = batch.lanes.size
         if len(rows) <= size:
             try:
-                if len(rows) < size and has_callbacks(self._program, self._spec.shared, job.lanes):
-                    compiled = self._without_padding(job, len(rows))
-                return compiled.run(take(job, rows, compiled.width), trials)
+                return self._call(batch, take(job, rows, size), trials)
             except StoreError:
                 raise
             except Exception as error:
-                if "RESOURCE_EXHAUSTED" in str(error) and size > 1:
+                if "RESOURCE_EXHAUSTED" in str(error) and size > 1:  # XLA has no class for it.
                     self._width = size = min(self._width, size // 2)
                 # Not a lane's own fault but, say, a callback's exception. Halve to find whose.
                 elif not (size := len(rows) // 2):
@@ -63,33 +60,28 @@ class Worker:
         starts = range(0, len(rows), size)
         return [lane for start in starts for lane in self._run(job, rows[start : start + size])]
 
-    def _executable(self, job: Job) -> Executable | str:
-        """Or why there is none."""
+    def _batch(self, job: Job, width: int) -> Batch | str:
         with self._compiling:
-            if self._compiled is None or getattr(self._compiled, "width", 0) > self._width:
+            if width not in self._batches:
                 try:
-                    self._compiled = self._compile(job, self._width)
+                    self._batches[width] = self._compile(job, width)
                 except Exception as error:
-                    self._compiled = explain(error)
-            return self._compiled
+                    self._batches[width] = explain(error)
+            return self._batches[width]
 
-    def _without_padding(self, job: Job, width: int) -> Executable:
-        """Padding is a copy of a trial, and would repeat its callbacks."""
-        with self._compiling:
-            if width not in self._unpadded:
-                self._unpadded[width] = self._compile(job, width)
-            return self._unpadded[width]
+    def _lanes(self, job: Job, width: int) -> Lanes:
+        return Lanes.stacked(self._graph, self._spec.shared, take(job, [0], width))
 
-    def _compile(self, job: Job, width: int) -> Executable:
-        return self._fitted(job, width)
-
-    def _fitted(self, job: Job, width: int, before: float = math.inf) -> Executable:
+    def _compile(self, job: Job, width: int, before: float = math.inf) -> Batch:
         """Only XLA knows what the lanes need. If it is too much, compile again for fewer."""
-        batch = Batch(self._program, self._spec.shared, take(job, [0], width))
+        batch = Batch(self._lanes(job, width))
         needed, room = batch.nbytes, machine.batch_bytes()
-        if width > 1 and room < needed < 0.75 * before:
-            return self._fitted(job, max(1, width * room // needed), needed)
-        return Executable(width, lambda lanes, trials: unstack(batch(lanes), trials))
+        if width > 1 and room < needed < _WORTH_NARROWING * before:
+            return Worker._compile(self, job, max(1, width * room // needed), needed)
+        return batch
+
+    def _call(self, batch: Batch, rows: dict[str, Any], trials: list[str]) -> list[Lane]:
+        return unstack(batch(rows), trials)
 
 
 def take(job: Job, rows: list[int], width: int) -> dict[str, Any]:
@@ -98,41 +90,32 @@ def take(job: Job, rows: list[int], width: int) -> dict[str, Any]:
     return jax.tree.map(lambda leaf: leaf[padded] if is_array(leaf) else leaf, job.lanes)
 
 
-def unstack(result: BatchResult | SavedResult, trials: list[str]) -> list[Lane]:
-    leaves, treedef = jax.tree.flatten(list(result.outputs.values()))
-    stacked = [is_array(leaf) for leaf in leaves]
-    lanes = []
-    for lane, trial in enumerate(trials):
-        if lane in result.errors:
-            lanes.append(Lane.failed(trial, explain(result.errors[lane])))
-            continue
-        row = [x[lane, ...] if is_data else x for x, is_data in zip(leaves, stacked, strict=True)]
-        outputs = dict(zip(result.outputs, jax.tree.unflatten(treedef, row), strict=True))
-        lanes.append(Lane.completed(trial, outputs, result.capped.get(lane)))
-    return lanes
+def unstack(result: BatchResult, trials: list[str]) -> list[Lane]:
+    return [
+        Lane.failed(trial, explain(result.errors[lane]))
+        if lane in result.errors
+        else Lane.completed(trial, result.outputs(lane), result.capped.get(lane))
+        for lane, trial in enumerate(trials)
+    ]
 
 
 class Threads:
-    """The runner for this machine. `programs` has the program for each recipe's key."""
+    """The runner for this machine. `programs` has the graph for each spec's key."""
 
     def __init__(
         self,
-        programs: Mapping[str, Program],
-        worker: Callable[[BatchSpec, Program], Worker] = Worker,
+        graphs: Mapping[str, CompiledGraph],
+        worker: Callable[[BatchSpec, CompiledGraph], Worker] = Worker,
     ) -> None:
         self.accelerators = 0 if jax.default_backend() == "cpu" else jax.local_device_count()
         self.slots = 1 if self.accelerators else BUDGET.cores
-        self._programs, self._new_worker = programs, worker
-        self._workers: dict[str, Worker] = {}
+        self._graphs, self._new_worker = graphs, worker
+        self._workers: LRU[str, Worker] = LRU(_WORKERS_KEPT + self.slots)
 
     def run(self, jobs: Iterator[Job], stop: Callable[[], None] | None = None) -> Finished:
         tasks = (partial(self._worker(job.spec).run, job) for job in jobs)
         return overlap(tasks, self.slots, stop)
 
     def _worker(self, spec: BatchSpec) -> Worker:
-        key, workers = spec.key, self._workers
-        is_new = key not in workers
-        workers[key] = self._new_worker(spec, self._programs[key]) if is_new else workers.pop(key)
-        if len(workers) > _WORKERS_KEPT + self.slots:
-            del workers[next(iter(workers))]
-        return workers[key]
+        make = partial(self._new_worker, spec, self._graphs[spec.key])
+        return self._workers.get_or_make(spec.key, make)

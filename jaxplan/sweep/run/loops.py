@@ -8,9 +8,8 @@ from jaxplan.control.explain import explain
 from jaxplan.core.values import split
 from jaxplan.graph import nodes
 from jaxplan.graph.walk import all_nodes
-from jaxplan.program import Program
-from jaxplan.shell.dependencies import early_nodes
-from jaxplan.shell.stretch import Stretch
+from jaxplan.lowering.compiled import CompiledGraph
+from jaxplan.lowering.region import LoweredRegion
 from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.run.batches import Batcher
 from jaxplan.sweep.run.lanes import Threads, take
@@ -23,41 +22,41 @@ def describe_loops(config: Config, group: Group) -> str:
 
     It is empty if there is no loop. Nothing is run, and what tracing raises becomes a line too.
     """
-    program = group.built.program
-    assert program is not None
+    compiled = group.built.compiled
+    assert compiled is not None
     try:
-        if program.is_pure:
-            return str(_in_a_batch(config, program, group) or "")
-        return "\n".join(_beside_effects(program, group.members[0].bindings))
+        if compiled.is_pure:
+            return str(_in_a_batch(config, compiled, group) or "")
+        return "\n".join(_beside_effects(compiled, group.members[0].bindings))
     except Exception as error:  # The plan is still worth seeing, and may show the cause.
         return f"The loops cannot be explained: {experiment.explain(error)}"
 
 
-def _in_a_batch(config: Config, program: Program, group: Group) -> Any:
+def _in_a_batch(config: Config, compiled: CompiledGraph, group: Group) -> Any:
     """The first job has the sweep's own width, and tells which inputs the lanes share."""
     batcher = Batcher(config, experiment.locate(config))
-    job = next(batcher.jobs([Work(group, group.members)], Threads(batcher.programs)))
+    job = next(batcher.jobs([Work(group, group.members)], Threads(batcher.graphs)))
     shared, width = job.spec.shared, job.spec.width
     columns, skeleton = split(take(job, [0], width))
 
     def one_lane(row: list[Any]) -> Any:
-        prepared, arguments = program._prepare(shared | skeleton.fill(row), reports_caps=True)
+        prepared, arguments = compiled.prepare(compiled.bind(shared | skeleton.fill(row)), True)
         return prepared.run(arguments)
 
     return explain(jax.vmap(one_lane, axis_size=width), list(columns))
 
 
-def _beside_effects(program: Program, bindings: dict[str, Any]) -> list[str]:
+def _beside_effects(compiled: CompiledGraph, bindings: dict[str, Any]) -> list[str]:
     """Such trials run one by one. Only what needs no effect has types before the run."""
-    script, body = program._script, program.definition.body
-    values, seed = script.bind(bindings)
-    effectful, pure = script.compiled.effectful, early_nodes(script)
+    body = compiled.definition.body
+    values, seed = compiled.bind(bindings)
+    effectful, pure = compiled.effectful, compiled.early_nodes()
     rest = [node for node in body.nodes if node not in pure]
 
     lines = []
     if pure:
-        stretch = Stretch.giving(pure, [node.id for node in pure], saving=False)
-        prepared, arguments = stretch.prepare(script.on_device(values), seed)
+        region = LoweredRegion.for_outputs(pure)
+        prepared, arguments = region.prepare(compiled.on_device(values), seed)
         if records := explain(prepared.run, arguments):
             lines.append(str(records))
     for node in all_nodes(rest):

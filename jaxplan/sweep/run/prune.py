@@ -18,11 +18,9 @@ import jax
 import numpy as np
 
 from jaxplan.core.errors import StoreError, suggest
-from jaxplan.graph.builder import Graph, definition
-from jaxplan.graph.nodes import Body, Loop, Node
-from jaxplan.graph.walk import all_nodes, rewrite
-from jaxplan.program import compile
-from jaxplan.shell.lanes import saved_loops
+from jaxplan.graph.nodes import Loop
+from jaxplan.graph.walk import all_nodes
+from jaxplan.lowering.region import saved_loops
 from jaxplan.store import Store, checkpoints
 from jaxplan.store.results import Outcome, find_outcomes
 from jaxplan.store.values.arrays import INLINE_BYTES
@@ -49,18 +47,17 @@ class Pruner:
     def admit(self, groups: Iterable[Group]) -> None:
         """Check the rule against each graph, and count the trials among the peers."""
         for built, members in groups:
-            if built.program is not None:
+            if built.compiled is not None:
                 self._make_prunable(built)
             for trial, _ in members:
                 self._points[trial.id] = tuple(param.digest for param in trial.params.values())
 
     def _make_prunable(self, built: Built) -> None:
-        assert built.program is not None
-        assert built.graph is not None
+        assert built.compiled is not None
         rule, place = self._rule, self._config.place("sweep", "prune", "loop")
         # As written: the compiler drops a record that no output reads.
-        live = {node.id for node in all_nodes(built.program.definition.body.nodes)}
-        written = all_nodes(definition(built.graph).body.nodes)
+        live = built.compiled.by_id
+        written = all_nodes(built.compiled.source.body.nodes)
         loops = {node.id: node for node in written if type(node) is Loop and node.id in live}
         if (loop := loops.get(rule.loop)) is None:
             fix = suggest(rule.loop, loops, "loops")
@@ -75,9 +72,13 @@ class Pruner:
         self._check_direction(rule.metric or only)
         every = loop.save_every or rule.after or _DEFAULT_SAVE_EVERY
         if loop.save_every is None:
-            _save_every(built.graph, rule.loop, every)
-            built.program = compile(built.graph)
-        if built.program.is_pure and (why := saved_loops(built.program.definition)[1].get(loop.id)):
+            changes: Any = {"save_every": every}
+            built.compiled = built.compiled.with_nodes(
+                lambda node: replace(node, **changes) if node.id == rule.loop else node
+            )
+        if built.compiled.is_pure and (
+            why := saved_loops(built.compiled.definition.body.nodes)[1].get(loop.id)
+        ):
             raise place.error(f"cannot prune at {rule.loop!r}: {why}", "Name an outermost loop.")
         self._first_rung = self._first_rung or max(1, math.ceil(rule.after / every)) * every
         if loop.max_iterations is not None and loop.max_iterations <= self._first_rung:
@@ -185,15 +186,6 @@ class Pruner:
         self._check_metric(list(records), name)
         value = records[name or next(iter(records))][last]
         return int(passes[last]), float(np.mean(value, dtype=float)), bool(passes[-1] >= rung)
-
-
-def _save_every(graph: Graph, loop: str, every: int) -> None:
-    def saved(node: Node) -> Node:
-        is_it = isinstance(node, Loop) and node.id == loop
-        return replace(node, save_every=every) if is_it else node  # type: ignore[call-arg]
-
-    nodes = graph._draft.scopes[0].nodes
-    nodes[:] = rewrite(Body((), tuple(nodes), ()), saved).nodes
 
 
 def _lightened(lane: Lane) -> Lane:

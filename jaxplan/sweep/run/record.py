@@ -9,8 +9,8 @@ from jaxplan.core.identity.hashes import short_name
 from jaxplan.core.values import describe, is_array
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.template import Access
+from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.plan import Empty
-from jaxplan.program import Program
 from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.run.provenance import provenance
 from jaxplan.sweep.trials.experiment import Source
@@ -24,11 +24,11 @@ def describe_run(
     config: Config, source: Source, experiment: str, groups: list[Group], trials: int
 ) -> dict[str, Any]:
     """`experiment` is a hash of the function that built `groups`."""
-    program = next((group.built.program for group in groups if group.built.program), None)
+    compiled = next((group.built.compiled for group in groups if group.built.compiled), None)
     settings, objective = config.settings, config.settings.sweep.objective
-    plan = program.plan if program else Empty()
+    plan, name = (compiled.plan, compiled.definition.name) if compiled else (Empty(), "graph")
     return {
-        "name": program.__name__ if program and program.__name__ != "graph" else config.path.stem,
+        "name": name if name != "graph" else config.path.stem,
         "config": str(config.path.absolute()),
         "overrides": list(config.overrides),
         "working_folder": str(Path.cwd()),
@@ -43,7 +43,7 @@ def describe_run(
         "provenance": provenance(str(settings.precision), source.folders[0]),
         "plan": str(plan),
         "picture": plan.to_graph().to_svg() if plan.node_count() <= MAX_DRAWN else None,
-        "histories": _histories(program) if program else {},
+        "histories": _histories(compiled) if compiled else {},
     }
 
 
@@ -54,7 +54,7 @@ def _graphs(config: Config, groups: list[Group]) -> dict[str, str]:
         params = first.trial.params
         asked = {n: params[n].written if n in params else v for n, v in built.arguments.items()}
         types = [describe(x) if is_array(x) else repr(x) for x in jax.tree.leaves(first.inputs)]
-        if built.program:
+        if built.compiled:
             found[short_name(repr(asked), str(config.settings.precision), *types)] = (
                 first.trial.code
             )
@@ -73,13 +73,13 @@ def _files(groups: list[Group]) -> dict[str, str]:
     return {short_name(name, repr(p.written)): p.digest for (name, _), p in params.items()}
 
 
-def _histories(program: Program) -> dict[str, int]:
+def _histories(compiled: CompiledGraph) -> dict[str, int]:
     """The outputs that hold a loop's history, each with the passes between its records."""
-    body = program.definition.body
+    body = compiled.definition.body
     loops = {node.id: node for node in body.nodes if isinstance(node, Loop)}
     return {
         name: loops[use.node].record_every
-        for name, template in zip(program.definition.outputs, body.results, strict=True)
+        for name, template in zip(compiled.definition.outputs, body.results, strict=True)
         for use in template.uses()
         if use.node in loops and use.path[:1] == (Access("field", "history"),)
     }

@@ -7,12 +7,12 @@ experiment, parameters, seed and inputs, and keeps its old id for as long as its
 from itertools import count, takewhile
 from pathlib import Path
 
-from jaxplan.shell.run import inputs_digest
 from jaxplan.store import Store
 from jaxplan.store.database import FILE
 from jaxplan.store.journal import open_journal
 from jaxplan.store.origins import journaled_trials, load_adopted, save_adopted
 from jaxplan.store.results import find_outcomes, find_sweep
+from jaxplan.store.runs import inputs_digest
 from jaxplan.sweep.config.schema import Settings
 from jaxplan.sweep.trials.groups import Group
 from jaxplan.sweep.trials.space import Trial
@@ -51,10 +51,10 @@ class Adoption:
         taken = set(adopted.values())
         for built, members in groups:
             for member in members:
-                trial, program = member.trial, built.program
+                trial, compiled = member.trial, built.compiled
                 old = self._old_id(trial)
-                if old and old not in taken and program and not program.is_pure:
-                    inputs = inputs_digest(program._script, program.check(member.bindings))
+                if old and old not in taken and compiled and not compiled.is_pure:
+                    inputs = inputs_digest(compiled, compiled.bind(member.bindings))
                     with open_journal(store, old) as journal:
                         is_same = journal.identity and journal.identity["inputs"] == inputs
                     if is_same:

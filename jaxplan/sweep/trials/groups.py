@@ -15,13 +15,12 @@ from jaxplan.core.identity.hashes import hash_text
 from jaxplan.core.values import describe
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Marker
-from jaxplan.program import Program, compile
+from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.sweep.config.flags import guarded_arguments
 from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.trials.experiment import explain
-from jaxplan.sweep.trials.identity import code_digest, draws_from_seed, trace_digest
+from jaxplan.sweep.trials.identity import code_digest, draws_from_seed, integer_types, trace_digest
 from jaxplan.sweep.trials.inputs import Keys, conformed, located
-from jaxplan.sweep.trials.shapes import integer_types
 from jaxplan.sweep.trials.space import Trial, TrialSpace
 from jaxplan.tables.precision import check_precision
 
@@ -42,7 +41,7 @@ class Built:
 
     arguments: dict[str, Any]
     graph: Graph | None = None
-    program: Program | None = None
+    compiled: CompiledGraph | None = None
     code: str = "unbuilt"
     error: str | None = None
 
@@ -104,18 +103,18 @@ class Grouper:
                     values | {"seed": same[0].seed} if takes_seed else values
                 )
             built = self._built[key]
-            if built.program and draws_from_seed(built.program):
+            if built.compiled and draws_from_seed(built.compiled):
                 _give_own_seeds(same)
             groups += _by_shape(config, built, same, named, self._space.floats)
         for group in groups:
-            if group.built.program is None:
+            if group.built.compiled is None:
                 _identify(config, group)
 
-        programs = [built.program for built in self._built.values() if built.program]
-        if not programs and any(axis.key[0] in arguments for axis, _ in self._space.searched):
+        graphs = [built.compiled for built in self._built.values() if built.compiled]
+        if not graphs and any(axis.key[0] in arguments for axis, _ in self._space.searched):
             return groups  # The arguments of a later round may build.
         self.check_built()
-        declared = {item.name for program in programs for item in program.definition.inputs}
+        declared = {item.name for compiled in graphs for item in compiled.definition.inputs}
         for name in names:
             if (
                 name not in declared
@@ -129,24 +128,24 @@ class Grouper:
                     "Write seed at the top level." if name == "seed" else fix,
                 )
         for group in groups:
-            if group.built.program is not None:
+            if group.built.compiled is not None:
                 _check_bindings(config, group)
                 _retype_integers(group)
                 _identify(config, group)
         return groups
 
     def check_built(self) -> None:
-        if not any(built.program for built in self._built.values()):
+        if not any(built.compiled for built in self._built.values()):
             raise next(iter(self._built.values())).refusal(self._config)
 
     def _make(self, arguments: dict[str, Any]) -> Built:
         try:
             graph = build_graph(self._build, arguments)
-            program = compile(graph)
+            compiled = CompiledGraph(graph)
         except (Exception, SystemExit) as error:
             return Built(arguments, error=explain(error))
-        _check_objective(self._config, program)
-        return Built(arguments, graph, program, code_digest(program))
+        _check_objective(self._config, compiled)
+        return Built(arguments, graph, compiled, code_digest(compiled))
 
 
 def _arguments(config: Config, build: Any, names: list[str]) -> tuple[list[str], list[str]]:
@@ -181,8 +180,8 @@ def _give_own_seeds(trials: list[Trial]) -> None:
 
 def _identify(config: Config, group: Group) -> None:
     """An integer counts with its dtype, which the other values of its axis may have changed."""
-    first, program = group.members[0], group.built.program
-    code = group.built.code + (trace_digest(program, first.bindings) if program else "")
+    first, compiled = group.members[0], group.built.compiled
+    code = group.built.code + (trace_digest(compiled, first.bindings) if compiled else "")
     names = sorted(first.trial.params)
     types = [describe(x) for x in jax.tree.leaves(first.inputs) if isinstance(x, np.ndarray)]
     stem = ascii((code, str(config.settings.precision), names, types))
@@ -192,8 +191,8 @@ def _identify(config: Config, group: Group) -> None:
         trial.id = hash_text(content, 10)
 
 
-def _check_objective(config: Config, program: Program) -> None:
-    objective, outputs = config.settings.sweep.objective, program.definition.outputs
+def _check_objective(config: Config, compiled: CompiledGraph) -> None:
+    objective, outputs = config.settings.sweep.objective, compiled.definition.outputs
     if objective and objective.output not in outputs:
         raise config.place("sweep", "objective", objective.direction).error(
             f"the objective {objective.output!r} is not an output of the graph.",
@@ -208,7 +207,7 @@ def _by_shape(
         declared.name: conformed(
             config, declared, [t.params[declared.name] for t in trials], floats
         )
-        for declared in (built.program.definition.inputs if built.program else ())
+        for declared in (built.compiled.definition.inputs if built.compiled else ())
         # An argument of build() is an input as well only if the input has no other value.
         if declared.name in trials[0].params
         and (declared.name not in named or declared.default is Marker.REQUIRED)
@@ -223,12 +222,12 @@ def _by_shape(
 
 
 def _check_bindings(config: Config, group: Group) -> None:
-    if (program := group.built.program) is None:
+    if (compiled := group.built.compiled) is None:
         return
     try:
-        program.check(group.members[0].inputs)
+        compiled.bind(group.members[0].inputs)
     except ExecutionError as error:
-        names = {item.id: item.name for item in program.definition.inputs}
+        names = {item.id: item.name for item in compiled.definition.inputs}
         raise located(config, error, names.get(error.node or "", error.node or "")) from error
 
 
@@ -236,9 +235,9 @@ def _retype_integers(group: Group) -> None:
     (built, members), first = group, group.members[0]
     plain = [name for name in first.inputs if type(first.trial.params[name].value) is int]
     names = [name for name in plain if np.result_type(first.inputs[name]).kind == "i"]
-    if built.program is None or not names:
+    if built.compiled is None or not names:
         return
-    for name, kind in integer_types(built.program, first.bindings, names).items():
+    for name, kind in integer_types(built.compiled, first.bindings, names).items():
         retyped: dict[int, Any] = {}
         for _, inputs in members:
             inputs[name] = retyped.setdefault(int(inputs[name]), kind(inputs[name]))

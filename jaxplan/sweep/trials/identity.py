@@ -1,5 +1,6 @@
-"""Hashes of a sweep's graphs: for trials' ids, and for a worker to compare with its driver's."""
+"""What a trial's graph shows before it is compiled: its types, and the hashes that identify it."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,41 +15,41 @@ from jaxplan.core.settings import backend
 from jaxplan.core.values import is_array, is_number
 from jaxplan.graph import nodes
 from jaxplan.graph.walk import all_nodes
-from jaxplan.lowering.region import Prepared
-from jaxplan.program import Program
-from jaxplan.shell.dependencies import early_trace
+from jaxplan.lowering.compiled import CompiledGraph
+from jaxplan.lowering.function import Arguments, Prepared
 
 _CALLBACKS = ("pure_callback", "io_callback")
+_MOST_TRACES = 8
 
 
-def code_digest(program: Program) -> str:
+def code_digest(compiled: CompiledGraph) -> str:
     """Of the graph, its kernels and what they capture, and of JAX's version and settings."""
     # Effects may hold locks and connections, and their trials must still be found again.
-    hasher = Hasher(opaque_by_type=not program.is_pure)
-    return hasher(program.definition, jax, current_numerics())
+    hasher = Hasher(opaque_by_type=not compiled.is_pure)
+    return hasher(compiled.definition, jax, current_numerics())
 
 
-def trace_digest(program: Program, bindings: dict[str, Any]) -> str:
+def trace_digest(compiled: CompiledGraph, bindings: dict[str, Any]) -> str:
     """Of what the pure nodes trace to. A pure program's batches then run this very trace."""
-    if not program.is_pure:
-        return early_trace(program._script, program.check(bindings))
+    if not compiled.is_pure:
+        return compiled.early_trace(compiled.bind(bindings))
     with backend("auto"):  # The backend changes no meaning, so it is no part of an id.
-        prepared = _traced(program, bindings)
-    return prepared.executable.digest if prepared else ""
+        traced = _traced(compiled, bindings)
+    return traced[0].executable.digest if traced else ""
 
 
-def calls_back(program: Program, bindings: dict[str, Any]) -> bool:
+def calls_back(compiled: CompiledGraph, bindings: dict[str, Any]) -> bool:
     """Whether a pure program takes values from Python as it runs."""
-    if not (prepared := _traced(program, bindings)):
+    if not (traced := _traced(compiled, bindings)):
         return False
-    return any(eqn.primitive.name in _CALLBACKS for eqn in equations(prepared.executable.jaxpr))
+    return any(eqn.primitive.name in _CALLBACKS for eqn in equations(traced[0].executable.jaxpr))
 
 
-def draws_from_seed(program: Program) -> bool:
+def draws_from_seed(compiled: CompiledGraph) -> bool:
     """A step may spawn children that do."""
     return any(
         isinstance(node, nodes.Step) or (isinstance(node, nodes.Key) and node.args[0].is_none)
-        for node in all_nodes(program.definition.body.nodes)
+        for node in all_nodes(compiled.definition.body.nodes)
     )
 
 
@@ -60,9 +61,12 @@ class Likeness(NamedTuple):
     parts: dict[str, str]
 
     @classmethod
-    def of(cls, program: Program, shared: dict[str, Any], lanes: dict[str, Any]) -> "Likeness":
+    def of(
+        cls, compiled: CompiledGraph, shared: dict[str, Any], lanes: dict[str, Any]
+    ) -> "Likeness":
         first = jax.tree.map(lambda leaf: leaf[0] if is_array(leaf) else leaf, lanes)
-        prepared, definition = _traced(program, shared | first), program.definition
+        traced, definition = _traced(compiled, shared | first), compiled.definition
+        prepared = traced[0] if traced else None
         calls = (node for node in all_nodes(definition.body.nodes) if isinstance(node, nodes.Call))
         held = [prepared.data if prepared else (), [each.default for each in definition.inputs]]
         numbers = (x for x in jax.tree.leaves(held) if is_array(x) or is_number(x))
@@ -84,8 +88,38 @@ class Likeness(NamedTuple):
             )
 
 
-def _traced(program: Program, bindings: dict[str, Any]) -> Prepared | None:
+def output_types(compiled: CompiledGraph, inputs: dict[str, Any]) -> dict[str, Any] | None:
+    """A pure program's outputs, as shapes and dtypes. A batch then reuses the trace."""
+    if (traced := _traced(compiled, inputs)) is None:
+        return None
+    prepared, arguments = traced
+    outs, _ = jax.eval_shape(prepared.run, arguments)
+    results = prepared.executable.results.fill(outs)
+    return dict(zip(compiled.definition.outputs, results, strict=True))
+
+
+def integer_types(
+    compiled: CompiledGraph, inputs: dict[str, Any], names: list[str]
+) -> dict[str, Any]:
+    """How to pass those of the Python integers `names` that must not become integer arrays.
+
+    One that starts a loop takes the type that the body gives it. Lanes are strongly typed, so
+    there it is made a float if only that traces.
+    """
+    bound = compiled.bind(inputs | {name: int(inputs[name]) for name in names}).values
+    weak = [d.name for d in compiled.definition.inputs if getattr(bound[d.id], "weak_type", False)]
+    if not (weak := [name for name in weak if name in names]) or not compiled.is_pure:
+        return dict.fromkeys(weak, int)
+    as_float = jax.dtypes.canonicalize_dtype(float).type
+    subsets = (s for size in range(len(weak) + 1) for s in itertools.combinations(weak, size))
+    for subset in itertools.islice(subsets, _MOST_TRACES):
+        if output_types(compiled, inputs | {name: as_float(inputs[name]) for name in subset}):
+            return dict.fromkeys(subset, as_float)
+    return {}
+
+
+def _traced(compiled: CompiledGraph, inputs: dict[str, Any]) -> tuple[Prepared, Arguments] | None:
     try:
-        return program._prepare(bindings, named=True, reports_caps=True)[0]
+        return compiled.prepare(compiled.bind(inputs), reports_caps=True, named=True)
     except Exception:  # The trials will fail with it, when they are run.
         return None

@@ -92,10 +92,10 @@ def _as_arrays(value: Any) -> Any:
 
 
 def located(config: Config, error: ExecutionError, name: str) -> Exception:
-    problem, _, fix = str(error).partition("\n  ")
+    problem, fix = error.problem, error.remedy
     if isinstance(error, MissingInput):
         fix = f"Add {name}: ... under params, or pass {name}=... on the command line."
-    fix = fix.replace("use jax.vmap(program)", "use sweep.grid")
+    fix = fix and fix.replace("use jax.vmap(program)", "use sweep.grid")
     placed = config.place_of_param(name).error(f"{type(error).__name__}: {problem}", fix)
     placed.node = error.node
     return placed

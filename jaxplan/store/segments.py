@@ -1,41 +1,22 @@
 """Running a pure `save_every` loop a segment at a time, with a checkpoint after each."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.errors import ReplayError
+from jaxplan.core.threads.cancelling import CancelScope
 from jaxplan.core.values import Skeleton, describe
-from jaxplan.graph import nodes
 from jaxplan.lowering.saved.loop import SavedLoop
 from jaxplan.store.checkpoints import Checkpoints, Records, Saved, joined, save_all
-
-
-def saved_loops_in(members: Iterable[nodes.Node]) -> tuple[list[str], dict[str, str]]:
-    """Among pure nodes: the loops whose `save_every` can be honoured, and why others cannot."""
-    saved: list[str] = []
-    unsaved: dict[str, str] = {}
-
-    def visit(node: nodes.Node, obstacle: nodes.Node | None) -> None:
-        kind = type(node).__name__.lower()
-        if getattr(node, "save_every", None) is not None:
-            if obstacle is None and isinstance(node, nodes.Loop):
-                saved.append(node.id)
-            else:
-                cause = "it" if obstacle is None else f"{obstacle.id!r}, which it is inside,"
-                unsaved[node.id] = (
-                    f"save_every of {kind} {node.id!r} is not honoured, so it has no checkpoints: "
-                    f"{cause} runs on the device as a whole."
-                )
-        for inner in (inner for body in node.bodies for inner in body.nodes):
-            visit(inner, obstacle or (None if isinstance(node, nodes.Map) else node))
-
-    for node in members:
-        visit(node, None)
-    return saved, unsaved
+from jaxplan.store.database import Store
+from jaxplan.store.replay import escaped
 
 
 def column_names(record: Skeleton) -> list[str]:
@@ -77,24 +58,26 @@ class Segments:
         owners: Sequence[Checkpoints | None],
         outer_axes: int = 0,
     ) -> None:
+        self._share = math.prod(loop.lanes[outer_axes:])
+        if self._share:  # The batch may have padded the lanes, to fill its devices.
+            owners = [*owners, *[None] * (loop.total // self._share - len(owners))]
         self._node, self._loop, self._operands, self._owners = node, loop, operands, owners
         self._inner = loop.lanes[outer_axes:]
-        self._share = loop.size // len(owners)
         self._names = column_names(loop.record)
         self._carry, self._history = list(carry), loop.blank_history()
-        self._passes = np.zeros(loop.size, np.int32)
+        self._passes = np.zeros(loop.total, np.int32)
         self._done = np.repeat([owner is None for owner in owners], self._share)
-        found = {i: saved for i, owner in enumerate(owners) if owner and (saved := owner.load())}
-        if found:
+        restored = {i: saved for i, owner in enumerate(owners) if owner and (saved := owner.load())}
+        if restored:
             self._carry = [np.array(x) for x in carry]
-        for number, saved in found.items():
+        for number, saved in restored.items():
             self._restore(number, saved)
 
     def _lanes(self, owner: int) -> slice:
         return slice(owner * self._share, (owner + 1) * self._share)
 
     def _rows(self, passes: int) -> int:
-        return -(-passes // self._loop.it.record_every)
+        return -(-passes // self._loop.iteration.record_every)
 
     def _restore(self, owner: int, saved: Saved) -> None:
         lanes, records = self._lanes(owner), joined(saved.records)
@@ -120,7 +103,7 @@ class Segments:
         if not self._history:
             return {}
         first, last = self._rows(start), self._rows(self.passes(owner) if stop is None else stop)
-        columns = {"pass": np.arange(first, last) * self._loop.it.record_every}
+        columns = {"pass": np.arange(first, last) * self._loop.iteration.record_every}
         for name, history in zip(self._names, self._history, strict=True):
             rows = history[self._lanes(owner), first:last].swapaxes(0, 1)
             columns[name] = rows.reshape(len(rows), *self._inner, *rows.shape[2:])
@@ -179,8 +162,58 @@ class Segments:
         """`(*carry, *history, passes, done)`. Padding gets a real owner's, to be safe to use."""
         results = [*self._carry, *self._history, self._passes, self._done]
         real = sum(owner is not None for owner in self._owners) * self._share
-        if real == self._loop.size:
+        if real == self._loop.total:
             return results
-        source = np.arange(self._loop.size)
+        source = np.arange(self._loop.total)
         source[real:] = real - self._share + source[real:] % self._share
         return [np.asarray(x)[source] for x in results]
+
+
+class Segment(NamedTuple):
+    """A segment that has been run and saved."""
+
+    loop: str
+    passes: int
+    lanes: list[int]
+    running: list[int]
+    """Those of `lanes` that have not finished."""
+    records: Callable[[int], Records]
+    """All of a lane's records so far."""
+
+
+class LaneCheckpoints:
+    """Drives the saved loops of a `Batch`, taking each lane on from its own run's checkpoints.
+
+    Args:
+        runs: the id of each lane's run. Lanes after the last are padding.
+        on_segment: called after each segment is saved. It may give lanes to stop there.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        runs: Sequence[str],
+        on_segment: Callable[[Segment], Iterable[int] | None] | None = None,
+        cancel: threading.Event | None = None,
+    ) -> None:
+        self._store, self._runs, self._on_segment = store, runs, on_segment
+        self._scope = CancelScope(trigger=cancel)
+        self.stopped: dict[int, int] = {}
+        """The passes taken by each lane that `on_segment` stopped."""
+
+    def __call__(self, node: str, loop: SavedLoop, operands: Arrays, carry: Arrays) -> Arrays:
+        owners = [Checkpoints(self._store, run, escaped(node)) for run in self._runs]
+        segments = Segments(node, loop, operands, carry, owners, outer_axes=1)
+        for damage in filter(None, (owner.damage for owner in owners)):
+            logging.getLogger("jaxplan").warning(f"loop {node!r} goes back: {damage}")
+        for lane in self.stopped:
+            segments.stop(lane)
+        while not segments.is_finished:
+            self._scope.check()
+            passes, added = segments.advance()
+            running = [lane for lane in segments.running_owners() if lane in added]
+            segment = Segment(node, passes, list(added), running, segments.records)
+            for lane in (self._on_segment(segment) if self._on_segment else None) or ():
+                self.stopped[lane] = segments.passes(lane)
+                segments.stop(lane)
+        return segments.results()

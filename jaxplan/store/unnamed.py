@@ -13,12 +13,11 @@ from jaxplan.core.identity.hashes import short_name
 from jaxplan.core.identity.reads import changed
 from jaxplan.core.identity.survey import Survey
 from jaxplan.graph import nodes
-from jaxplan.shell.context import escaped
-from jaxplan.shell.dependencies import host_code
-from jaxplan.shell.script import CompiledGraph
-from jaxplan.store import Store
+from jaxplan.lowering.compiled import CompiledGraph
+from jaxplan.store.database import Store
 from jaxplan.store.journal import open_journal
 from jaxplan.store.origins import load_reads, load_unnamed, save_unnamed
+from jaxplan.store.replay import escaped
 
 Settings = dict[str, dict[str, str]]
 """For each node, a hash of each value that it captures."""
@@ -33,9 +32,9 @@ class UnnamedRun:
     """Its record has, for each captured value, the hashes that it had at the start and, if the
     run changed it, at the end of each call."""
 
-    def __init__(self, store: Store, script: CompiledGraph, base: str) -> None:
-        self._store, self._script, self._base = store, script, base
-        self._start, self.is_finished = _settings(script), False
+    def __init__(self, store: Store, compiled: CompiledGraph, base: str) -> None:
+        self._store, self._compiled, self._base = store, compiled, base
+        self._start, self.is_finished = _settings(compiled), False
         records = load_unnamed(store, base)
         order = sorted(records, key=lambda number: (records[number]["finished"], -number))
         fitting = (number for number in order if self._fits(number, records[number]))
@@ -49,7 +48,7 @@ class UnnamedRun:
         try:
             yield
         finally:
-            end = _settings(self._script)
+            end = _settings(self._compiled)
             for node, values in end.items():
                 for way, after in values.items():
                     if (before := self._start[node].get(way, after)) != after:
@@ -72,7 +71,7 @@ class UnnamedRun:
         }
         if record["finished"]:
             return not edited and not changed(load_reads(self._store, self._id(number)))
-        kernels = {n.id for n in self._script.definition.body.nodes if isinstance(n, nodes.Call)}
+        kernels = {n.id for n in self._compiled.definition.body.nodes if isinstance(n, nodes.Call)}
         if not edited or not edited <= kernels:
             return not edited
         with open_journal(self._store, self._id(number)) as journal:  # They may have made nothing.
@@ -93,11 +92,11 @@ class UnnamedRun:
             self._record = record
 
 
-def _settings(script: CompiledGraph) -> Settings:
+def _settings(compiled: CompiledGraph) -> Settings:
     hasher = Hasher("read", opaque_by_type=True)
     surveyed: dict[tuple[int, ...], dict[str, str]] = {}
     found = {}
-    for node, roots in host_code(script).items():
+    for node, roots in compiled.code.on_host().items():
         if (key := tuple(map(id, roots))) not in surveyed:
             values = Survey(*roots, hasher=hasher).settings.items()
             surveyed[key] = {way[0] + short_name(way, size=8): value for way, value in values}

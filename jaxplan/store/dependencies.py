@@ -9,17 +9,11 @@ from typing import Any
 
 import jax
 
-from jaxplan.compiler.effects import is_effect
 from jaxplan.core.identity.reads import Reads, States, watching
 from jaxplan.core.identity.survey import Survey
-from jaxplan.core.settings import backend
-from jaxplan.graph import nodes
 from jaxplan.graph.semantics.bindings import Bound
-from jaxplan.graph.template import Static
-from jaxplan.graph.walk import all_nodes, needs
-from jaxplan.shell.script import CompiledGraph
-from jaxplan.shell.stretch import Stretch
-from jaxplan.store import Store
+from jaxplan.lowering.compiled import CompiledGraph
+from jaxplan.store.database import Store
 from jaxplan.store.origins import add_reads, load_reads, replace_reads
 
 _current: ContextVar["Dependencies | None"] = ContextVar("dependencies", default=None)
@@ -28,14 +22,14 @@ _current: ContextVar["Dependencies | None"] = ContextVar("dependencies", default
 class Dependencies:
     """The files and environment variables that one stored run has read, in any of its calls."""
 
-    def __init__(self, store: Store, run: str, script: CompiledGraph, bound: Bound) -> None:
+    def __init__(self, store: Store, run: str, compiled: CompiledGraph, bound: Bound) -> None:
         self._store, self._run = store, run
         self._stored = load_reads(store, run)
         self._saving = threading.Lock()
         self._surveys: dict[Any, tuple[Any, Survey]] = {}
         self.reads = Reads([store.folder])
         self.reads.add(self._stored)
-        self._whole, self._given = Survey(*all_code(script)), texts_in(bound.values)
+        self._whole, self._given = Survey(*compiled.code.everything()), texts_in(bound.values)
         self._whole.name_files(self.reads, self._given)
 
     @contextmanager
@@ -50,8 +44,8 @@ class Dependencies:
 
     def finish(self) -> None:
         self._whole.name_others(self.reads, self._given)
-        if (found := self.reads.found() | self.reads.writes()) != self._stored:
-            replace_reads(self._store, [self._run], found)
+        if (states_read := self.reads.found() | self.reads.writes()) != self._stored:
+            replace_reads(self._store, [self._run], states_read)
 
     def keep(self, states: States) -> None:
         """Store what has been read for a result, before the journal takes that result."""
@@ -73,20 +67,20 @@ class Dependencies:
 @contextmanager
 def host_call(fn: Any, args: Any) -> Iterator[States]:
     """Watch one call in a stored run. Once it has returned, this holds what it read."""
-    found: States = {}
+    states_read: States = {}
     if (run := _current.get()) is None:
-        yield found
+        yield states_read
         return
     reads, survey, given = run.reads.part(), run.survey(fn), texts_in(args)
     survey.name_files(reads, given)
     try:
         with watching(reads):
-            yield found
+            yield states_read
     finally:  # A step may catch a failure, so its result depends on that too.
         survey.name_others(reads, given)
-        found |= reads.found()
-        run.reads.add(found)
-    run.keep(found)
+        states_read |= reads.found()
+        run.reads.add(states_read)
+    run.keep(states_read)
 
 
 def depend_on(states: States) -> None:
@@ -101,45 +95,3 @@ def texts_in(value: Any) -> list[str]:
     except (TypeError, ValueError):  # A dict whose keys cannot be sorted.
         return []
     return [str(leaf) for leaf in leaves if isinstance(leaf, str | PurePath)]
-
-
-def host_code(script: CompiledGraph) -> dict[str, list[Any]]:
-    """For each step, host kernel and cached kernel: its function and its static arguments."""
-    found = all_nodes(script.definition.body.nodes)
-    return {node.id: code for node in found if is_effect(node) and (code := _code(node))}
-
-
-def all_code(script: CompiledGraph) -> list[Any]:
-    return [part for node in all_nodes(script.definition.body.nodes) for part in _code(node)]
-
-
-def _code(node: nodes.Node) -> list[Any]:
-    if not isinstance(node, nodes.Call | nodes.Step):
-        return []
-    statics = (leaf.value for arg in node.args for leaf in arg.leaves if isinstance(leaf, Static))
-    return [node.fn if isinstance(node, nodes.Step) else node.kernel, *statics]
-
-
-def early_nodes(script: CompiledGraph) -> list[nodes.Node]:
-    """The pure nodes that need no effect. Only their types are known before the run."""
-    known = {declared.id for declared in script.definition.inputs if not declared.host}
-    members = []
-    for node in script.definition.body.nodes:
-        if node.id not in script.compiled.effectful and all(u.node in known for u in needs(node)):
-            members.append(node)
-            known.add(node.id)
-    return members
-
-
-def early_trace(script: CompiledGraph, bound: Bound) -> str:
-    """A hash of what the early nodes trace to."""
-    members = early_nodes(script)
-    if not members:
-        return ""
-    stretch = Stretch.giving(members, [node.id for node in members], False)
-    try:
-        with backend("auto"):  # The backend changes no meaning, so it is no part of an id.
-            prepared, _ = stretch.prepare(script.on_device(bound.values), bound.seed)
-    except Exception:  # The run will fail with it, when it gets there.
-        return ""
-    return prepared.executable.digest
