@@ -20,7 +20,6 @@ UNOPTIMISED = (
     "gradcheck",
     "kernels",
     "lowering",
-    "relative",
     "shell/test_constructs",
 )
 """Tests that spend their time compiling, and do not depend on the last bits of XLA's code."""

@@ -24,6 +24,7 @@ from jaxplan.lowering.function import Arguments
 from jaxplan.lowering.region import saved_loops
 from jaxplan.lowering.saved.loop import BY_LANE, LANE_AXIS, WHOLE, SavedLoop, on_each_device
 from jaxplan.lowering.saved.pieces import Pieces
+from jaxplan.lowering.tracing.unify import leaf_type
 
 Inputs = Mapping[str, PyTree]
 DriveLanes = Callable[[str, SavedLoop, Arrays, Arrays], Arrays]
@@ -138,7 +139,9 @@ class Batch:
 
         batched = jax.vmap(one_lane, (None, 0), axis_size=width)
         if checkpointed:
-            return Pieces(batched, (self._fixed, rows(width)), self.mesh, stoppable)
+            # JAX would record the arrays' mesh in the trace, and refuse it under `shard_map`.
+            fixed = jax.tree.map(leaf_type, self._fixed)
+            return Pieces(batched, (fixed, rows(width)), self.mesh, stoppable)
         spread = on_each_device(batched, self.mesh, (WHOLE, BY_LANE))
         return spread.lower(self._fixed, rows(self._padded)).compile()
 

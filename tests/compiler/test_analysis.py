@@ -45,7 +45,7 @@ def test_an_effect_keeps_itself_its_sources_and_its_containers():
     g.map(body, x)
     result = compiled(g)
     assert result.plan.node_ids() == ["body", "neg", "sin"]
-    assert result.effectful == {"body", "sin"}
+    assert result.compiled.effectful == {"body", "sin"}
     assert not result.is_pure
     assert result.diagnostics == ()
 
@@ -57,7 +57,7 @@ def test_names_resolve_in_the_given_registry_and_unknown_ones_wait():
     registry.register("lookup", jp.kernel(cache=True)(jnp.sin))
     result = compiled(g, registry)
     assert [node.kernel for node in result.definition.body.nodes] == [registry.get("lookup"), "add"]
-    assert result.effectful == {"lookup"}
+    assert result.compiled.effectful == {"lookup"}
     assert compiled(g).is_pure
 
 

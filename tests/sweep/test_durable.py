@@ -101,7 +101,7 @@ def test_a_mistake_in_prune_is_reported_before_any_work(project, override, messa
 KILLER = """
 import os, signal, threading
 from jaxplan.core.threads.cores import BUDGET
-from jaxplan.sweep.config import read_config
+from jaxplan.sweep.config.read import read_config
 from jaxplan.sweep.run.driver import SweepListener, run_sweep
 
 class Killer(SweepListener):

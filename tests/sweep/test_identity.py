@@ -65,7 +65,7 @@ def test_a_setting_of_jax_that_changes_results_makes_another_trial(project):
 def test_a_pydantic_model_counts_by_its_values_in_any_process():
     script = """
 import pydantic
-from jaxplan.core.fingerprint import fingerprint
+from jaxplan.core.identity import fingerprint
 
 class Settings(pydantic.BaseModel):
     rate: float = 2.0
