@@ -70,7 +70,7 @@ def returned_classes() -> list[type]:
     results = _result(jp.load)
     display_graph = type(jp.plan.Empty().to_graph())
     run = typing.get_type_hints(jp.Run)
-    containers = (_result(jp.relativize), _result(jp.Program.diagnostics.fget))
+    containers = (_result(jp.relativize), _result(_getter(jp.Program.diagnostics)))
     classes = [
         *(LoopResult, StreamResult, results, display_graph),
         *map(_result, (results.best, jp.cache_info, jp.check_gradients)),
@@ -110,6 +110,11 @@ def _result(function: Any) -> Any:
     return typing.get_type_hints(function)["return"]
 
 
+def _getter(member: Any) -> Any:
+    """The function of a property, cached or not."""
+    return member.fget if isinstance(member, property) else member.func
+
+
 def _exports(module: Any) -> list[tuple[str, Any]]:
     """A module's public functions and classes in alphabetical order, with the errors last."""
     pairs = [(name, getattr(module, name)) for name in module.__all__]
@@ -143,7 +148,7 @@ def _entries(name: str, value: Any, is_made: bool = True) -> Iterator[Entry]:
             continue
         member = inspect.getattr_static(value, key)
         if isinstance(member, property | functools.cached_property):
-            member, call = getattr(member, "fget", None) or member.func, None
+            member, call = _getter(member), None
         else:
             member = getattr(value, key)
             call = _call(f"{value.__name__}.{key}", member)

@@ -9,7 +9,7 @@ from jaxplan.compiler.effects import is_effect
 from jaxplan.core.errors import ExecutionError, GraphError, InvalidBindingNode, suggest
 from jaxplan.core.values import describe, is_float, split
 from jaxplan.gradcheck.compare import compare
-from jaxplan.gradcheck.promote import as_graph, promote, widen
+from jaxplan.gradcheck.promote import promote, widen
 from jaxplan.gradcheck.report import GradientReport
 from jaxplan.gradcheck.vectors import Function, Space, float_leaves, float_names
 from jaxplan.gradcheck.verdict import FLOAT64_ADVICE, decide
@@ -67,7 +67,7 @@ def check_gradients(
     """
     program = _pure_program(program)
     with jax.enable_x64(True):
-        promoted = Program(as_graph(promote(program.definition)))
+        promoted = promote(program)
         bound = promoted.check(inputs)
         values = {x.name: widen(bound.values[x.id]) for x in program.definition.inputs}
         chosen = {name: values[name] for name in sorted(_chosen(values, wrt))}

@@ -12,7 +12,6 @@ import jax
 
 from jaxplan.core.errors import JaxplanError
 from jaxplan.core.values import is_array, is_float, split
-from jaxplan.gradcheck.promote import as_graph
 from jaxplan.gradcheck.samples import Compiled, Sample, Samples, Screen, Traits
 from jaxplan.gradcheck.vectors import float_leaves
 from jaxplan.graph.kernels import Kernel
@@ -20,7 +19,7 @@ from jaxplan.graph.nodes import Body, Branch, Call, Definition, Loop, Map, Node,
 from jaxplan.graph.semantics.operations import call_kernel
 from jaxplan.graph.template import Template
 from jaxplan.graph.walk import all_nodes, rewrite
-from jaxplan.reference import Executor
+from jaxplan.reference.executor import execute_definition
 
 MAX_CALLS = 20_000
 """A run is watched for this many kernel calls and passes."""
@@ -55,7 +54,7 @@ class Observer:
         implicit = (n for n in nodes if isinstance(n, Loop) and n.gradient == "implicit")
         self._implicit = {node.id for node in all_nodes(implicit)}
         self._kernels = {node.id for node in nodes if isinstance(node, Call)}
-        self._graph = as_graph(replace(definition, body=rewrite(definition.body, self._watched)))
+        self._source = replace(definition, body=rewrite(definition.body, self._watched))
 
     def sample(self, bind: ToInputs, point: list[Any], only: Collection[str] | None = None) -> None:
         """Fill `samples`: from the whole run, or until enough is seen of the kernels in `only`.
@@ -87,7 +86,7 @@ class Observer:
         self._body_counts, self._calls = Counter(), 0
         self._awaited = {id: times if id in self._repeated else 1 for id in ids}
         with suppress(_SeenEnough, JaxplanError):  # What was seen until then still counts.
-            Executor().execute(self._graph, inputs)
+            execute_definition(self._source, inputs)
 
     def _count_call(self, id: str) -> None:
         self._calls += 1

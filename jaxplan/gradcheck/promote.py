@@ -1,5 +1,6 @@
-"""A graph, and values, in double precision."""
+"""A program, and values, in double precision."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -7,10 +8,11 @@ import jax
 import numpy as np
 
 from jaxplan.core.values import PyTree, is_array
-from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Bind, Definition, Input, Node
 from jaxplan.graph.template import Leaf, Traced
 from jaxplan.graph.walk import rewrite
+from jaxplan.lowering.compiled import CompiledGraph
+from jaxplan.program import Program
 
 
 def wide(dtype: Any) -> Any:
@@ -30,7 +32,15 @@ def widen(tree: PyTree) -> PyTree:
     return jax.tree.map(change, tree)
 
 
-def promote(definition: Definition) -> Definition:
+def promote(program: Program) -> Program:
+    """A copy of `program` that computes in 64 bits. It and its graph are left as they are."""
+    promoted, compiled = copy.copy(program), program.compiled
+    source = _promote_nodes(program.definition)
+    promoted.compiled = CompiledGraph(compiled.graph, compiled.registry, source=source)
+    return promoted
+
+
+def _promote_nodes(definition: Definition) -> Definition:
     """`definition` with its literals, defaults and declared dtypes widened."""
 
     def on_inputs(inputs: tuple[Input, ...]) -> tuple[Input, ...]:
@@ -47,13 +57,3 @@ def promote(definition: Definition) -> Definition:
 
     body = rewrite(definition.body, on_node, on_leaf)
     return replace(definition, inputs=on_inputs(definition.inputs), body=body)
-
-
-def as_graph(definition: Definition) -> Graph:
-    """A graph to run, and not to build on."""
-    graph = Graph(definition.name)
-    draft = graph._draft
-    draft.inputs = {declared.name: declared for declared in definition.inputs}
-    draft.scopes[0].nodes = list(definition.body.nodes)
-    draft.outputs = dict(zip(definition.outputs, definition.body.results, strict=True))
-    return graph

@@ -1,6 +1,6 @@
 """Evaluating a graph with Python control flow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -93,6 +93,12 @@ class Executor:
         """
         source = resolve_kernels(definition(graph), self.registry)
         return _execute(self.registry, source, bind(graph, source, bindings), 0)
+
+
+def execute_definition(source: Definition, inputs: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    """Run nodes that no graph holds, such as a rewritten copy of a program's."""
+    bound = bind(Graph(source.name), source, inputs)
+    return _execute(KernelRegistry.default(), source, bound, 0)
 
 
 def _execute(
@@ -235,9 +241,9 @@ class _Evaluator:
         """Check a child's inputs, and give the names of its outputs with what computes them."""
         check_depth(step, self.depth)
         graph, registry = child.graph, self.registry
-        if script := getattr(graph, "_script", None):
-            graph, registry = script.graph, script.registry
-        source = resolve_kernels(script.source if script else definition(graph), registry)
+        if compiled := getattr(graph, "compiled", None):  # It is a `Program`.
+            graph, registry = compiled.graph, compiled.registry
+        source = resolve_kernels(compiled.source if compiled else definition(graph), registry)
         position = (*(place.number for place in self.position), turn, index)
         seed = child_seeds(self.seed, step, position)(ordinal)
         bound = bind(graph, source, {"seed": seed} | child.inputs)

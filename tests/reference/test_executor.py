@@ -185,3 +185,16 @@ def test_a_gradient_that_has_no_meaning_names_its_node(fn, x, has_aux, message):
     with pytest.raises(jp.GraphError, match=message) as caught:
         evaluate(lambda g: g.value_and_grad(fn, x, has_aux, id="n"))
     assert caught.value.node == "n"
+
+
+def test_a_child_that_is_a_program_keeps_its_own_registry():
+    registry = jp.KernelRegistry()
+    registry.register("cube", lambda x: x**3)
+    child = jp.Graph()
+    child.output(y=child.call("cube", child.input("x")))
+
+    def parent():
+        (outputs,) = yield jp.Spawn([jp.Child(jp.compile(child, registry), x=2.0)])
+        return outputs["y"]
+
+    assert evaluate(lambda g: g.step(parent)) == 8
