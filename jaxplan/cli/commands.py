@@ -169,8 +169,7 @@ def plan(
 ) -> None:
     """Show the plan of a config's first trial, the backend of each loop, and diagnostics."""
     from jaxplan.sweep.config.read import read_config
-    from jaxplan.sweep.run.examine import examples
-    from jaxplan.sweep.run.loops import describe_loops
+    from jaxplan.sweep.run.examine import describe_loops, examples
 
     with working():
         read = read_config(config, overrides or ())

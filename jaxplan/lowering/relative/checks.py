@@ -10,8 +10,7 @@ from jaxplan.core.errors import InputShapeMismatch, InvalidBindingNode
 from jaxplan.core.identity import fingerprint
 from jaxplan.core.values import describe, is_array, leaf_names, split, static_key
 from jaxplan.lowering.lifted import is_scalar, is_wide, scalar_dtype
-from jaxplan.lowering.relative.bindings import GraphBindings
-from jaxplan.lowering.relative.form import RelativeGraph, Tensor
+from jaxplan.lowering.relative.form import GraphBindings, RelativeGraph, Tensor
 
 _FIX = "Pass both results of jp.relativize, or the bindings of a graph with the same key."
 

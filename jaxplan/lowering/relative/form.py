@@ -1,4 +1,4 @@
-"""What a graph computes, without its names and numbers."""
+"""What a graph computes without its names and numbers, and those names and numbers apart."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from jaxplan.core.errors import KernelExecutionFailed
+from jaxplan.core.identity import fingerprint
 from jaxplan.core.lru import LRU
 from jaxplan.core.values import Skeleton, is_array
 from jaxplan.graph.codec.bodies import Reader, read_input, write_input, write_node
 from jaxplan.graph.codec.document import Part, dump, load
-from jaxplan.graph.codec.values import Writer, read_template
+from jaxplan.graph.codec.values import Writer, read_template, read_value
 from jaxplan.graph.nodes import Body, Index, Input, Key, Node
 from jaxplan.graph.template import Leaf, Static, Template, Traced, Use
 from jaxplan.graph.walk import all_nodes, rewrite
@@ -83,7 +84,7 @@ class RelativeGraph:
         return RelativeGraph, tuple(getattr(self, each.name) for each in fields(self)[:-1])
 
     def to_json(self) -> str:
-        """Its kernels must be importable. `cloudpickle` serialises any relative graph."""
+        """The form as JSON text. Its kernels must be importable; `cloudpickle` takes any form."""
         leaves = tuple(Traced(0) if s is None else Static(s) for s in self.skeleton.statics)
         content = {
             "x64": self.precision,
@@ -98,7 +99,7 @@ class RelativeGraph:
 
     @staticmethod
     def from_json(text: str | bytes) -> "RelativeGraph":
-        """The key is worked out again, from the code that is imported now."""
+        """The form that `text` holds. Its key is worked out again, from the code imported now."""
         names = "x64", "inputs", "values", "tensors", "literals", "nodes", "results"
         x64, inputs, values, tensors, literals, nodes, results = load(text, "relative", *names)
         reader, declared = Reader(), tuple(map(read_input, inputs.items()))
@@ -166,3 +167,41 @@ def filled(body: Body, literals: Sequence[Any] | None, ranges: Sequence[slice] =
         return replace(node, index=tuple(index))
 
     return rewrite(body, on_node, None if literals is None else on_leaf)
+
+
+@dataclass(eq=False)
+class GraphBindings:
+    """What `relativize` takes out of a graph. There is nothing here for intermediate values."""
+
+    tensors: list[tuple[int, str]]
+    """The relative id and the name of each input, and then of each output."""
+    shapes: list[int]
+    """The sizes of the inputs' and literal arrays' dims, each distinct size once."""
+    scalars: list[Any]
+    ranges: list[tuple[int | None, int | None, int | None]]
+    """Each slice's start, stop and step."""
+    arrays: list[Any] = field(default_factory=list)
+    """The literal arrays."""
+    keys: list[str] = field(default_factory=list)
+    """The ids of the `g.key()` nodes, which determine their keys."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """The values of the inputs that were left to their defaults."""
+
+    def to_json(self) -> str:
+        """The bindings as JSON text, which `from_json` reads."""
+        tables = vars(self).items()
+        return dump("bindings", {name: Writer(name, "table").value(t) for name, t in tables})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "GraphBindings":
+        """The bindings that `text` holds. Raises `GraphError`, naming the place, if malformed."""
+        *lists, defaults = load(text, "bindings", *(each.name for each in fields(cls)))
+        if not isinstance(given := read_value(defaults), dict):
+            raise defaults.expected("a dict")
+        tables: list[Any] = [list(map(read_value, part.items())) for part in lists]
+        return cls(*tables, given)  # type: ignore[call-arg]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GraphBindings) and fingerprint(vars(self)) == fingerprint(
+            vars(other)
+        )

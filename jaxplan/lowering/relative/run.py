@@ -14,16 +14,24 @@ from jaxplan.graph.nodes import Definition, Input, Marker
 from jaxplan.graph.semantics.bindings import Bindings, bind
 from jaxplan.lowering.function import Arguments, Prepared, RegionFunction
 from jaxplan.lowering.lifted import pack
-from jaxplan.lowering.relative.bindings import GraphBindings
 from jaxplan.lowering.relative.checks import check_bindings, check_values
-from jaxplan.lowering.relative.form import RelativeGraph, Tensor, filled
+from jaxplan.lowering.relative.form import GraphBindings, RelativeGraph, Tensor, filled
 from jaxplan.lowering.tracing import unify
 
 
 def run_relative(
     relative: RelativeGraph, bindings: GraphBindings, inputs: Bindings = ()
 ) -> dict[str, Any]:
-    """The outputs of the graph that `bindings` came from, by name. `inputs` may hold `seed`."""
+    """Run a relative form with the names and numbers in `bindings`, and give the outputs by name.
+
+    Args:
+        relative: a form from `jp.relativize`.
+        bindings: those of any graph that has this form.
+        inputs: the inputs' values by name, and perhaps `seed`.
+
+    Raises:
+        ExecutionError: if the bindings or the inputs do not fit the form.
+    """
     check_bindings(relative, bindings)
     names = [name for _, name in bindings.tensors]
     types = relative.skeleton.fill(list(map(_Dims, relative.input_tensors)))

@@ -18,14 +18,35 @@ from jaxplan.graph.semantics.bindings import Bindings, bind, pairs_of
 from jaxplan.graph.walk import all_nodes, free_uses
 from jaxplan.lowering.cache import relative_dims
 from jaxplan.lowering.lifted import Lifted, is_scalar, scalar_dtype
-from jaxplan.lowering.relative.bindings import GraphBindings
-from jaxplan.lowering.relative.form import RelativeGraph, Tensor, filled, key_of
+from jaxplan.lowering.relative.form import GraphBindings, RelativeGraph, Tensor, filled, key_of
 
 
 def relativize(
     graph: Graph, inputs: Bindings = (), registry: KernelRegistry | None = None
 ) -> tuple[RelativeGraph, GraphBindings]:
-    """Split a pure graph, for inputs of these types, into its form and its names and numbers."""
+    """Split a pure graph into its relative form, and the names and numbers that it leaves out.
+
+    Graphs whose forms have the same `key` share executables.
+
+    Args:
+        graph: a graph with no effect.
+        inputs: values for its inputs, of which only the types count.
+        registry: the kernels that nodes call by name.
+
+    Raises:
+        GraphError: if the graph has an effect.
+
+    Example:
+        >>> def scaled(name, factor):
+        ...     g = jp.Graph()
+        ...     g.output(y=g.input(name) * factor)
+        ...     return jp.relativize(g, {name: 1.0})
+        >>> (form, _), (other, bindings) = scaled("a", 2.0), scaled("b", 5.0)
+        >>> form.key == other.key
+        True
+        >>> float(jp.run_relative(form, bindings, {"b": 3.0})["y"])
+        15.0
+    """
     registry = KernelRegistry.default() if registry is None else registry
     source, pairs = definition(graph), pairs_of(inputs)
     values = bind(graph, source, pairs).values

@@ -14,15 +14,14 @@ from jaxplan.core.status import Unfinished
 from jaxplan.store import Codec, Store, checkpoints
 from jaxplan.store.questions import Question
 from jaxplan.store.results import Row, find_sweep, finished_rows
-from jaxplan.sweep.results.ranking import badness, notes_of, objective_value, over_seeds
-from jaxplan.sweep.results.versions import outdated
+from jaxplan.sweep.results.ranking import badness, notes_of, objective_value, outdated, over_seeds
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 class TrialResult:
-    """One trial: its `id`, `params`, `seed`, `status`, `error`, and outputs."""
+    """One trial of a sweep, as it is stored: what it was given, how it ended, and its outputs."""
 
     __slots__ = ("_codec", "_goal", "_is_outdated", "_row", "_value")
 
@@ -32,23 +31,27 @@ class TrialResult:
 
     @property
     def id(self) -> str:
+        """A hash of its code, parameters, seed and settings."""
         return self._row.outcome.trial
 
     @property
     def params(self) -> dict[str, Any]:
-        """Nested as in the config."""
+        """Its parameters, nested and written as in the config."""
         return self._codec.decode(self._row.params)
 
     @property
     def seed(self) -> int:
+        """The seed that its PRNG keys came from."""
         return self._row.seed
 
     @property
     def status(self) -> str:
+        """`"completed"`, `"failed"`, `"suspended"` or `"pruned"`."""
         return self._row.outcome.status
 
     @property
     def error(self) -> str | None:
+        """Why it failed, or None if it did not."""
         return notes(self).get("error") if self.status == "failed" else None
 
     @property
@@ -87,6 +90,7 @@ class TrialResult:
 
     @property
     def outputs(self) -> dict[str, Any]:
+        """All its outputs by name, with NumPy arrays. A module is a dict of its fields."""
         return self._codec.decode(self._row.outcome.outputs)
 
     def output(self, name: str, like: Any = None) -> Any:
@@ -125,7 +129,10 @@ class Ranked(NamedTuple):
 
 
 class Results(Sequence[TrialResult]):
-    """The trials that have ended, in the config's order: of a store's latest run, or of all."""
+    """A sequence of the trials that have ended, in the config's order.
+
+    `jp.run_config` and `jp.load` give one. `folder` is the store that it was read from.
+    """
 
     def __init__(self, store: Store, all_runs: bool = False) -> None:
         if (latest := find_sweep(store)) is None:
@@ -218,7 +225,15 @@ class Results(Sequence[TrialResult]):
 
 
 def load(folder: str | os.PathLike[str], all_runs: bool = False) -> Results:
-    """The results of the latest run into `folder`, or of every run, even while one is running."""
+    """Read the results of a sweep, even while it is running.
+
+    Args:
+        folder: the store that `jaxplan run` or `jp.run_config` wrote.
+        all_runs: give the trials of every run into it, and not only of the latest.
+
+    Raises:
+        StoreError: if the folder holds no run, or what it holds is damaged.
+    """
     with Store(folder) as store:
         return Results(store, all_runs)
 

@@ -1,4 +1,4 @@
-"""Which of two results is the better."""
+"""Which of two results is the better, and which results are too old to compare."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,8 @@ import numpy as np
 from jaxplan.core.errors import ConfigError
 from jaxplan.core.values import describe
 from jaxplan.graph.semantics.bindings import kind_of
-from jaxplan.store import Codec
-from jaxplan.store.results import Outcome
+from jaxplan.store import Codec, Store
+from jaxplan.store.results import Outcome, Row, Sweep, find_sweep, is_set_aside
 
 
 def is_scalar(value: Any) -> bool:
@@ -73,3 +73,35 @@ def over_seeds(values: Sequence[float], how: str) -> float:
     if how == "best":
         return min(values)
     return math.inf if math.inf in values else sum(values) / len(values)
+
+
+def outdated(store: Store, latest: Sweep, rows: Sequence[Row]) -> set[str]:
+    """The trials of other code or data, and those that a later run has made again as new trials."""
+    current = _current_runs(store, latest)
+    newest: dict[tuple[bytes, int], int] = {}
+    for row in rows:
+        if row.sweep in current and not is_set_aside(row.outcome.trial):
+            newest[row.params, row.seed] = max(row.sweep, newest.get((row.params, row.seed), 0))
+    return {row.outcome.trial for row in rows if newest.get((row.params, row.seed)) != row.sweep}
+
+
+def _current_runs(store: Store, latest: Sweep) -> set[int]:
+    """A run records a hash of its experiment, and of each graph and file by how it was asked for.
+
+    An earlier run is current if the same requests gave it the same graphs and files, and if the
+    experiment that built its other graphs is unchanged. One that recorded nothing is not.
+    """
+    current = {latest.number}
+    if not (code := latest.settings.get("code")):
+        return current
+    known = {part: dict(code[part]) for part in ("graphs", "files")}
+    for number in range(latest.number - 1, 0, -1):
+        if not (run := find_sweep(store, number)) or not (own := run.settings.get("code")):
+            continue
+        agrees = all(known[part].get(k, v) == v for part in known for k, v in own[part].items())
+        has_other_graphs = bool(own["graphs"].keys() - known["graphs"].keys())
+        if agrees and (own["experiment"] == code["experiment"] or not has_other_graphs):
+            current.add(number)
+            for part in known:
+                known[part] |= own[part]
+    return current

@@ -63,6 +63,7 @@ def run_config(
     """Run a config's trials that the store `out` lacks, and give the results of them all.
 
     Args:
+        path: the config, a YAML file.
         overrides: as on the command line, such as `["rate=0.1,0.2", "sweep.seeds=3"]`.
         out: the store's folder. The default is `runs/` and the config's name.
         ray: the address of a running Ray cluster, to spread the batches over.
@@ -70,6 +71,19 @@ def run_config(
 
     Raises:
         ConfigError: before any work, if the config is wrong. A trial that fails does not raise.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("square.py").write_text(
+        ...     "import jaxplan as jp\\n"
+        ...     "def build():\\n"
+        ...     "    g = jp.Graph()\\n"
+        ...     "    g.output(y=g.input('x') ** 2)\\n"
+        ...     "    return g\\n"
+        ... )
+        >>> _ = Path("square.yaml").write_text("experiment: square.py:build")
+        >>> jp.run_config("square.yaml", ["x=2.0,3.0"], out="squares").table()["y"].tolist()
+        [4.0, 9.0]
     """
     return run_sweep(read_config(path, overrides), out, SweepListener(), ray, rerun=rerun)
 

@@ -1,21 +1,25 @@
 """What the store keeps about a run, beside its trials."""
 
+import platform
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxplan.core.identity.hashes import short_name
+from jaxplan.core.threads.cores import BUDGET
 from jaxplan.core.values import describe, is_array
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.template import Access
 from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.plan import Empty
 from jaxplan.sweep.config.read import Config
-from jaxplan.sweep.run.provenance import provenance
 from jaxplan.sweep.trials.experiment import Source
 from jaxplan.sweep.trials.groups import Group
 
+_LIBRARIES = ("jaxplan", "jax", "jaxlib", "numpy", "equinox", "optax", "optuna", "ray")
 MAX_DRAWN = 300
 """A plan of more nodes is kept as text only."""
 
@@ -83,3 +87,32 @@ def _histories(compiled: CompiledGraph) -> dict[str, int]:
         for use in template.uses()
         if use.node in loops and use.path[:1] == (Access("field", "history"),)
     }
+
+
+def provenance(precision: str, folder: Path) -> dict[str, Any]:
+    """`folder` holds the experiment. Of the libraries, those that are loaded are listed."""
+    loaded = [name for name in _LIBRARIES if name in sys.modules]
+    return {
+        "versions": {"python": platform.python_version()}
+        | {name: str(sys.modules[name].__version__) for name in loaded},
+        "backend": jax.default_backend(),
+        "device": jax.local_devices()[0].device_kind,
+        "devices": jax.local_device_count(),
+        "cores": BUDGET.cores,
+        "system": f"{platform.system()} {platform.machine()}",
+        "precision": precision,
+        "git": _git(folder),
+    }
+
+
+def _git(folder: Path) -> dict[str, Any] | None:
+    """The commit, and whether a tracked file differs from it."""
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    lines = done.stdout.decode(errors="replace").splitlines()
+    commit = next((line.split()[2] for line in lines if line.startswith("# branch.oid")), "")
+    dirty = not all(line.startswith("#") for line in lines)
+    return {"commit": commit, "dirty": dirty} if commit.isalnum() else None
