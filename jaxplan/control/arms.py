@@ -98,9 +98,8 @@ class Arms:
                 select(self.in_types, reached),
             )
 
-        return self._differentiate(
-            transform, (*self.in_types, *select(self.out_types, has_cotangent))
-        )
+        types = (*self.in_types, *select(self.out_types, has_cotangent))
+        return self._differentiate(transform, types)
 
     @memoised
     def in_lockstep(self, is_batched: Mask, size: int) -> "Arms":

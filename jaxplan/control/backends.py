@@ -145,7 +145,7 @@ def _lanes_in_kernel(call: LoopCall, args: Arrays, bind: Bind) -> Arrays:
         outs = lanes.run_together(one_loop, iteration, args, is_batched)
     else:
         outs = lanes.one_by_one(functools.partial(one_loop, iteration), args, is_batched)
-    return [*outs, *map(zeros, iteration.outputs(call.result_types(args)).tape)]
+    return [*outs, *map(zeros, call.tape_types(args))]
 
 
 def _pull_in_kernel(call: PullCall, args: Arrays, bind: Bind) -> Arrays:

@@ -32,14 +32,14 @@ class LoopCall:
     def quiet(self) -> "LoopCall":
         return replace(self, iteration=self.iteration.quiet())
 
+    def tape_types(self, operands: Arrays) -> Arrays:
+        return tape_types(self.iteration, operands, self.is_batched) if self.taped else ()
+
     def result_types(self, operands: Arrays) -> Arrays:
         types = [*self.iteration.carry_types, *self.iteration.history_types, COUNT, FLAG]
         if self.is_batched is not None:
             types = with_lanes(types, (True,) * len(types), lane_count(operands, self.is_batched))
-        return [
-            *types,
-            *(tape_types(self.iteration, operands, self.is_batched) if self.taped else ()),
-        ]
+        return [*types, *self.tape_types(operands)]
 
 
 @dataclass(frozen=True)

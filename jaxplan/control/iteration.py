@@ -204,9 +204,8 @@ class Iteration:
     def stop_together(self, is_batched: Mask) -> bool:
         """Whether lanes that differ in these operands are sure to take the same passes."""
         flow, done_differs = self.batched(is_batched)
-        return not (
-            done_differs or any(flow.operands[i] for i in (self.watch.places if self.watch else ()))
-        )
+        watched = self.watch.places if self.watch else ()
+        return not (done_differs or any(flow.operands[i] for i in watched))
 
     def are_tangents(self, operands: Mask) -> bool:
         return self.tangents.issuperset(select(range(len(operands)), operands))

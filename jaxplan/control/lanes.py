@@ -22,6 +22,7 @@ from jaxplan.control.tracing.staging import (
     scatter,
     select,
     spread,
+    take_lanes,
     zeros,
 )
 
@@ -54,12 +55,23 @@ def swap_results(iteration: Iteration, results: Arrays, is_batched: Mask) -> lis
     return swap_axes(results, is_batched, iteration.n_carry)
 
 
+def widened(iteration: Iteration, operands: Arrays, has: Mask, wants: Mask, size: int) -> list[Any]:
+    """The operands of lanes as those of one wider loop, which has lanes where it `wants` them."""
+    return swap_rows(iteration, spread(operands, has, wants, size), wants)
+
+
+def take_own(operands: Arrays, is_batched: Mask, lanes: jax.Array) -> list[Any]:
+    """The operands of some of the lanes. Those that all lanes share stay as they are."""
+    own = [take_lanes(x, lanes) for x in select(operands, is_batched)]
+    return scatter(own, is_batched, operands)
+
+
 def run_in_lockstep(
     run: Run, iteration: Iteration, args: Arrays, is_batched: Mask
 ) -> tuple[Arrays, Mask]:
     """The outputs of lanes that stop together, run as one loop, and which of them have lanes."""
     flow, size = iteration.batched(is_batched)[0], lane_count(args, is_batched)
-    operands = swap_rows(iteration, spread(args, is_batched, flow.operands, size), flow.operands)
+    operands = widened(iteration, args, is_batched, flow.operands, size)
     outs = swap_results(iteration, run(iteration.in_lockstep(flow, size), operands), flow.results)
     return outs, (*flow.results, False, False)
 
@@ -82,9 +94,7 @@ def pull_in_lockstep(
     # What is shared in every pass stays shared. Its tape was made so, too.
     base = iteration if iteration.stop_together(is_batched) else iteration.counted()
     flow = base.batched(is_batched)[0]
-    operands = swap_rows(
-        iteration, spread(residuals.operands, is_batched, flow.operands, size), flow.operands
-    )
+    operands = widened(iteration, residuals.operands, is_batched, flow.operands, size)
     pairs = zip(cts, flow.results, strict=True)
     cts = [ct if ct is None or own else ct.sum(0) for ct, own in pairs]
     cts = swap_results(iteration, cts, both(present(cts), flow.results))

@@ -16,7 +16,7 @@ from jaxplan.control import backends, lanes
 from jaxplan.control.calls import LoopCall, PullCall
 from jaxplan.control.iteration import Iteration, Residuals, unzip, zip_tangents
 from jaxplan.control.rewriting.rewriter import Rewriter
-from jaxplan.control.tape import tape_types, wants_tape
+from jaxplan.control.tape import wants_tape
 from jaxplan.control.tracing.linear import Direction, LinearMap
 from jaxplan.control.tracing.primitive import define
 from jaxplan.control.tracing.staging import (
@@ -29,6 +29,7 @@ from jaxplan.control.tracing.staging import (
     scatter,
     select,
     spread,
+    type_of,
     zeros,
 )
 from jaxplan.control.xla import loops as xla_loops
@@ -60,18 +61,17 @@ def _batch(args: Arrays, mask: Mask, size: int, *, call: LoopCall) -> tuple[Arra
             batched = (*iteration.batched(mask)[0].results, False, False)
             outs = [x if has_lanes else x[0] for x, has_lanes in zip(outs, batched, strict=True)]
     # A tape sized for one lane is wrong for many. The pullback makes its own.
-    blank = _blank_tape(
-        call, [x[0] if m and is_batched else x for x, m in zip(args, mask, strict=True)]
-    )
+    # Only the types count here, but stored trials' ids include the slices that find them.
+    first = [
+        (x[0] if size else type_of(x, x.shape[1:])) if m and is_batched else x
+        for x, m in zip(args, mask, strict=True)
+    ]
+    blank = _blank_tape(call, first)
     return [*outs, *blank], (*batched, *[False] * len(blank))
 
 
 def _blank_tape(call: LoopCall, operands: Arrays) -> Arrays:
-    return (
-        list(map(zeros, tape_types(call.iteration, operands, call.is_batched)))
-        if call.taped
-        else []
-    )
+    return list(map(zeros, call.tape_types(operands)))
 
 
 def _joint_lanes(iteration: Iteration, is_batched: Mask, masks: Arrays) -> Mask:
@@ -151,9 +151,8 @@ def _pull(
     call = PullCall(iteration, is_batched, wrt, present(cts), axes)
     if not any(call.reached):
         return [None] * iteration.n_operands
-    return scatter(
-        pull_p.bind(*residuals, *select(cts, call.has_cotangent), call=call), call.reached
-    )
+    operand_cts = pull_p.bind(*residuals, *select(cts, call.has_cotangent), call=call)
+    return scatter(operand_cts, call.reached)
 
 
 def _batch_pull(args: Arrays, mask: Mask, size: int, *, call: PullCall) -> tuple[Arrays, Mask]:
@@ -163,9 +162,8 @@ def _batch_pull(args: Arrays, mask: Mask, size: int, *, call: PullCall) -> tuple
     (residuals, cts), (varies, _) = call.split(args), call.split(mask)
     if not any(varies.without_tape()):
         kept = residuals.without_tape() if any(varies.tape) else residuals.flat()
-        return select(
-            _pull(iteration, kept, wrt, cts, call.is_batched, axes + 1), reached
-        ), everything
+        operand_cts = _pull(iteration, kept, wrt, cts, call.is_batched, axes + 1)
+        return select(operand_cts, reached), everything
 
     # Each lane has a cotangent of its own, even for an operand that lanes share.
     outer = (*either(varies.operands, reached), varies.passes)
@@ -173,9 +171,8 @@ def _batch_pull(args: Arrays, mask: Mask, size: int, *, call: PullCall) -> tuple
 
     def run(args: Arrays, is_batched: Mask) -> Arrays:
         residuals, cts = call.split(args)
-        return select(
-            _pull(iteration, residuals.flat(), wrt, cts, is_batched[: len(outer)]), reached
-        )
+        operand_cts = _pull(iteration, residuals.flat(), wrt, cts, is_batched[: len(outer)])
+        return select(operand_cts, reached)
 
     def pull(cts: Arrays) -> Arrays:
         if call.is_batched is None:
@@ -195,7 +192,7 @@ def _curvature(call: PullCall, args: Arrays, direction: Arrays, wrt: Mask) -> Ar
     `args` are those of the pullback, with no tape. The map is a Hessian, so it is its own
     transpose, and it equals the pullback of the loop that carries tangents.
     """
-    iteration, n, moved = call.iteration, call.iteration.n_operands, present(direction)
+    iteration, moved = call.iteration, present(direction)
     (operands, passes, _), cts = call.split(args)
     flow = iteration.perturbed(moved)
     masks, groups = iteration.split(flow.operands), iteration.groups(flow.results)
@@ -207,13 +204,10 @@ def _curvature(call: PullCall, args: Arrays, direction: Arrays, wrt: Mask) -> Ar
         for ct in (*[None] * len(mask), *select(group, mask))
     ]
     joint = (*zip_tangents(operands, direction, masks), passes)
-    is_batched = call.is_batched and (
-        *_joint_lanes(iteration, call.is_batched, masks),
-        call.is_batched[n],
-    )
-    return unzip(
-        _pull(iteration.with_tangents(moved), joint, joint_wrt, joint_cts, is_batched), masks
-    )[0]
+    own = call.is_batched
+    is_batched = own and (*_joint_lanes(iteration, own, masks), own[-1])
+    operand_cts = _pull(iteration.with_tangents(moved), joint, joint_wrt, joint_cts, is_batched)
+    return unzip(operand_cts, masks)[0]
 
 
 def _written_out_pull(call: PullCall, *args: jax.Array) -> Arrays:
@@ -234,15 +228,14 @@ def _jvp_pull(args: Arrays, tangents: Arrays, *, call: PullCall) -> tuple[Arrays
         return lambda fixed, vector: _curvature(call, fixed, vector, target)
 
     curvature = LinearMap(towards(reached), towards(present(direction)), iteration.functions)
+    derivative = _derivative(iteration, call.wrt, call.is_batched)
 
     def tangent(pair: tuple[Arrays, Arrays]) -> Arrays:
         cts, ct_tangents = pair
         fixed = (*residuals.without_tape(), *select(cts, call.has_cotangent))
         terms = (
             curvature(fixed, direction, scatter(select(residuals.operands, reached), reached)),
-            _derivative(iteration, call.wrt, call.is_batched).transposed(
-                list(residuals.flat()), ct_tangents
-            ),
+            derivative.transposed(list(residuals.flat()), ct_tangents),
         )
         pairs = select(zip(*terms, strict=True), reached)
         return [b if a is None else a if b is None else a + b for a, b in pairs]

@@ -93,19 +93,15 @@ def layout_of(iteration: Iteration) -> TapeLayout:
     kept = iteration.read_carry
     types = select(iteration.carry_types, kept)
     affordable = _cheap_bytes(iteration) // max(sum(map(size_in_bytes, types)), 1)
+    limit = int(iteration.most_passes)
     if iteration.limit is None:
         segment, radix = _whole_blocks(affordable), min(max(affordable // 4, _RADIX), _SLOTS)
         reaches = (segment * radix**level for level in itertools.count())
-        limit = int(iteration.most_passes)
         return TapeLayout(kept, types, (*itertools.takewhile(limit.__gt__, reaches), limit))
-    slots = max(
-        affordable, min(math.isqrt(iteration.limit), _SLOTS), math.ceil(iteration.limit ** (1 / 3))
-    )
+    slots = max(affordable, min(math.isqrt(limit), _SLOTS), math.ceil(limit ** (1 / 3)))
     segment = _whole_blocks(slots)
     span = segment * max(segment, _SLOTS)
-    return TapeLayout(
-        kept, types, (*[r for r in (segment, span) if r < iteration.limit], iteration.limit)
-    )
+    return TapeLayout(kept, types, (*[r for r in (segment, span) if r < limit], limit))
 
 
 def _whole_blocks(passes: int) -> int:
@@ -127,7 +123,6 @@ def wants_tape(iteration: Iteration, is_batched: Mask | None) -> bool:
 def tape_types(iteration: Iteration, operands: Arrays, is_batched: Mask | None) -> Arrays:
     """The leaves of a loop's tape. Lanes, which then stop together, have one between them."""
     if is_batched is not None:
-        iteration = iteration.in_lockstep(
-            iteration.batched(is_batched)[0], lane_count(operands, is_batched)
-        )
+        flow, _ = iteration.batched(is_batched)
+        iteration = iteration.in_lockstep(flow, lane_count(operands, is_batched))
     return jax.tree.leaves(layout_of(iteration).tape_types())

@@ -113,9 +113,8 @@ def pull(
     def reverse_pass(index: Value) -> None:
         flag = mask_of(index < passes)
         carry = scatter(tape.read(tape.ring, tape.offset(index)), tape.kept, first_carry)
-        result_cts = [cell.get() for cell in adjoint] + [
-            _record(iteration, x, index) for x in history_cts
-        ]
+        result_cts = [cell.get() for cell in adjoint]
+        result_cts += [_record(iteration, x, index) for x in history_cts]
         inner = evaluator.within(flag)
         args = [*loop.arguments(carry, index), *result_cts]
         outs = inner.run(iteration.reversed_pass(reach), args, cells.memories(adjoint))

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxplan.control.iteration import Iteration, Operands, Residuals
-from jaxplan.control.lanes import Pull, swap_results, swap_rows
+from jaxplan.control.lanes import Pull, swap_results, swap_rows, take_own
 from jaxplan.control.tracing.staging import (
     Arrays,
     Mask,
@@ -48,9 +48,7 @@ def pull_in_blocks(
         if iteration.has_gate:  # A lane with no pass has none that is safe to take again.
             has_passes = take_lanes(passes, lanes) > 0
             lanes, is_real = jnp.where(has_passes, lanes, lanes[-1]), is_real & has_passes
-        mine = scatter(
-            [take_lanes(x, lanes) for x in select(operands, is_batched)], is_batched, operands
-        )
+        mine = take_own(operands, is_batched, lanes)
         block_cts = [
             None if ct is None else where_lanes(is_real, take_lanes(ct, lanes), 0) for ct in cts
         ]

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxplan.control.arms import Arms
-from jaxplan.control.lanes import one_by_one
+from jaxplan.control.lanes import one_by_one, take_own
 from jaxplan.control.tracing.staging import (
     Arrays,
     Mask,
@@ -76,10 +76,8 @@ def run_lanes(
     differentiable: bool,
 ) -> Arrays:
     """Each lane has an `index`. `is_batched` says which operands have lanes too."""
-    width, mask = (
-        policy.group_width(arms.functions, is_batched, index.shape[0]),
-        (True, *is_batched),
-    )
+    width = policy.group_width(arms.functions, is_batched, index.shape[0])
+    mask = (True, *is_batched)
     if width is None:
         every_arm = jax.vmap(lambda i, *xs: lax.switch(i, arms.functions, *xs), lane_axes(mask))
         return every_arm(index, *operands)
@@ -113,9 +111,7 @@ def _by_arm(arms: Arms, index: jax.Array, operands: Arrays, is_batched: Mask, wi
         def one_block(state: tuple[Any, Arrays]) -> tuple[Any, Arrays]:
             start, outs = state
             lanes = groups.lanes(arm, start + np.arange(width, dtype=np.int32))
-            mine = scatter(
-                [take_lanes(x, lanes) for x in select(operands, is_batched)], is_batched, operands
-            )
+            mine = take_own(operands, is_batched, lanes)
             rows = jax.vmap(arms.functions[arm], lane_axes(is_batched), axis_size=width)(*mine)
             return start + width, [
                 put_lanes(x, lanes, row) for x, row in zip(outs, rows, strict=True)

@@ -98,9 +98,8 @@ def advance(
         block = NAN_CHECK_EVERY - lax.rem(s.passes, np.int32(NAN_CHECK_EVERY))
         block_end = s.passes + jnp.minimum(end - s.passes, block)
         s = repeat(one_pass, s._replace(marks=(), has_nan=None), block_end)
-        return s._replace(
-            has_nan=is_alarming(iteration.watch, (*operands.consts, *s.carry)), marks=marks
-        )
+        has_nan = is_alarming(iteration.watch, (*operands.consts, *s.carry))
+        return s._replace(has_nan=has_nan, marks=marks)
 
     if iteration.watch or state.marks:
         return repeat(one_block, state._replace(has_nan=np.False_), end)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxplan.control.iteration import FLAG, Iteration, LoopOutputs
-from jaxplan.control.lanes import swap_results, swap_rows
+from jaxplan.control.lanes import swap_results, widened
 from jaxplan.control.nans import is_alarming
 from jaxplan.control.tracing.staging import (
     Arrays,
@@ -41,7 +41,7 @@ def run_until_first_finishes(
     types = with_lanes(iteration.step.in_types, (*flow.operands, False), size)
     staged = Staged(step, (*types[:end], flags, *types[end:]))
     wide = replace(iteration, step=staged, n_carry=n + 1)
-    operands = swap_rows(iteration, spread(flat, is_batched, flow.operands, size), flow.operands)
+    operands = widened(iteration, flat, is_batched, flow.operands, size)
     is_shut = jnp.broadcast_to(~operands[0], flags.shape) if iteration.has_gate else zeros(flags)
     operands.insert(end, is_shut)
     outs = wide.outputs(forward.run(wide, wide.split(operands)))

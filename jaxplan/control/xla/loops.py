@@ -12,9 +12,8 @@ from jaxplan.control.xla.refill import run_lanes
 
 def run(call: LoopCall, args: Arrays) -> Arrays:
     def one_loop(iteration: Iteration, operands: Arrays) -> Arrays:
-        return forward.run(
-            iteration, iteration.split(operands), layout_of(iteration) if call.taped else None
-        )
+        layout = layout_of(iteration) if call.taped else None
+        return forward.run(iteration, iteration.split(operands), layout)
 
     iteration, is_batched = call.iteration, call.is_batched
     if is_batched is None:
@@ -28,9 +27,8 @@ def run(call: LoopCall, args: Arrays) -> Arrays:
 
 def _pull_one(iteration: Iteration, residuals: Residuals, wrt: Mask, cts: Arrays) -> Arrays:
     tape = layout_of(iteration).unflatten(residuals.tape) if residuals.tape else None
-    return backward.pull(
-        iteration, iteration.split(residuals.operands), residuals.passes, tape, wrt, cts
-    )
+    operands = iteration.split(residuals.operands)
+    return backward.pull(iteration, operands, residuals.passes, tape, wrt, cts)
 
 
 def pull(call: PullCall, args: Arrays) -> Arrays:

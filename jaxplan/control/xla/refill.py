@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxplan.control.iteration import Iteration, Operands
+from jaxplan.control.lanes import take_own
 from jaxplan.control.nans import is_alarming
 from jaxplan.control.tracing.staging import (
     Arrays,
@@ -71,37 +72,26 @@ def run_lanes(iteration: Iteration, flat: Arrays, is_batched: Mask) -> list[Any]
     size = len(select(flat, is_batched)[0])
     runner = _Runner(iteration, iteration.split(flat), iteration.split(is_batched), size)
     flow, done_differs = iteration.batched(is_batched)
-    starts_in_lockstep = size > 1 and policy.starts_in_lockstep(
+    apart = iteration.apart(is_batched)
+    in_step = size > 1 and policy.starts_in_lockstep(
         iteration.step, flow.operands, size, done_differs
     )
-    if starts_in_lockstep:
-        carry, history, passes, done, _ = run_until_first_finishes(
-            iteration, flat, is_batched, size
-        )
-        batch = LaneStates(LaneProgress.of(passes, carry, done), list(history))
+    if in_step:
+        outs = run_until_first_finishes(iteration, flat, is_batched, size)
+        batch = LaneStates(LaneProgress.of(outs.passes, outs.carry, outs.done), list(outs.history))
     else:
         everything = (True,) * iteration.n_carry
         carry = spread(runner.operands.carry, tuple(runner.is_batched.carry), everything, size)
         history = [zeros(t, size) for t in iteration.history_types]
         lanes = LaneProgress(jnp.zeros(size, np.uint32), carry)
         batch = LaneStates(lanes.stopped(~flat[0]) if iteration.has_gate else lanes, history)
-    if (
-        starts_in_lockstep
-        and done_differs
-        and (first := policy.first_round(iteration.step, iteration.apart(is_batched), size))
-    ):
+    if in_step and done_differs and (first := policy.first_round(iteration.step, apart, size)):
         batch = LaneStates(*runner.advance(first, None, None, *batch, keep=None))
     # Only a NaN can leave lanes over from a run in lockstep, if they share their `done`.
-    stages = policy.stages(
-        iteration.step,
-        iteration.apart(is_batched),
-        size,
-        is_rare=starts_in_lockstep and not done_differs,
-    )
+    stages = policy.stages(iteration.step, apart, size, is_rare=in_step and not done_differs)
     for number, stage in enumerate(stages):
-        batch = runner.run(
-            stage, batch, all_wait=number == 0 and not (starts_in_lockstep or iteration.has_gate)
-        )
+        all_wait = number == 0 and not (in_step or iteration.has_gate)
+        batch = runner.run(stage, batch, all_wait)
     return [*batch.lanes.carry, *batch.history, batch.lanes.passes, batch.lanes.done]
 
 
@@ -197,16 +187,12 @@ class _Runner(NamedTuple):
         A stage without masks takes one pass.
         A slot reads the operands of lane `source` and records to `target`. None is its own number.
         """
-        iteration, consts, limit = (
-            self.iteration,
-            self.operands.consts,
-            np.uint32(self.iteration.most_passes),
-        )
+        iteration, consts = self.iteration, self.operands.consts
+        limit = np.uint32(iteration.most_passes)
         if source is None or target is None:
             source = target = jnp.arange(self.size, dtype=np.int32)
         else:
-            mine = [take_lanes(x, source) for x in select(consts, self.is_batched.consts)]
-            consts = scatter(mine, tuple(self.is_batched.consts), consts)
+            consts = take_own(consts, tuple(self.is_batched.consts), source)
         axes = lane_axes(iteration.apart(self.is_batched.flat()))
 
         def one_pass(
@@ -215,9 +201,8 @@ class _Runner(NamedTuple):
             live, index = slots.clock < pause, jnp.minimum(slots.passes, iteration.most_passes - 1)
             pairs = zip(self.operands.rows, self.is_batched.rows, strict=True)
             row = [take_lanes(x, (source, index) if own else index) for x, own in pairs]
-            *outs, done = jax.vmap(forward.run_pass(iteration), axes)(
-                *consts, *slots.carry, *row, index
-            )
+            run_pass = jax.vmap(forward.run_pass(iteration), axes)
+            *outs, done = run_pass(*consts, *slots.carry, *row, index)
             carry, records = iteration.groups(outs)
             if stage.masks:
                 carry = [where_lanes(live, *pair) for pair in zip(carry, slots.carry, strict=True)]

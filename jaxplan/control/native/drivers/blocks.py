@@ -47,11 +47,8 @@ def pull(
     ring_bytes: int,
 ) -> None:
     """The cotangent of an operand that lanes share has a row for each task, which adds to it."""
-    iteration, division, (residuals, ct_inputs) = (
-        call.iteration,
-        Division.loaded(),
-        call.split(inputs),
-    )
+    iteration, division = call.iteration, Division.loaded()
+    residuals, ct_inputs = call.split(inputs)
     order = (
         Order(residuals.passes) if residuals.passes.has_lanes and ir.current().has_lanes else None
     )

@@ -29,11 +29,8 @@ def written_out(
     if iteration.watch or iteration.record_every != 1 or iteration.step.uses(*LOOPS, "scan"):
         return None
     if not iteration.stops:
-        return (
-            _counted(iteration, iteration.limit)
-            if iteration.limit and iteration.limit <= most
-            else None
-        )
+        limit = iteration.limit
+        return _counted(iteration, limit) if limit and limit <= most else None
     if not (
         iteration.has_gate and iteration.limit is None and (bounds := _bounds(iteration, body()))
     ):
