@@ -15,6 +15,7 @@ from jaxplan.control.native import cpu, devices, jit
 from tests.support import assert_close, by_lane, program_and_oracle
 from tests.support.backends import kernel_calls
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 XS = np.random.default_rng(0).uniform(1, 9, (5, 4)).astype(np.float32)
 
 
@@ -64,8 +65,9 @@ def test_a_loop_that_cannot_fuse_goes_to_xla_and_its_inner_loop_chooses_again(re
     assert [record[:2] for record in explanation] == [("outer", "xla"), ("inner", "native")]
     assert reason in explanation[0].reason
     assert str(explanation).splitlines()[1].split()[:2] == ["outer", "xla"]
-    assert kernel_calls(jax.jit(jax.vmap(run)).lower(XS))
-    assert_close(jax.vmap(run)(XS), by_lane(oracle, XS), rtol=1e-3)
+    lowered = jax.jit(jax.vmap(run)).lower(XS)
+    assert kernel_calls(lowered)
+    assert_close(lowered.compile()(XS), by_lane(oracle, XS), rtol=1e-3)
     with jp.backend("native"), pytest.raises(jp.GraphError, match=f"'outer'.*{reason}"):
         jax.vmap(run)(XS)
 

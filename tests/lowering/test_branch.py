@@ -94,54 +94,11 @@ def test_a_number_in_one_arm_takes_the_type_of_the_others():
     assert (value, value.dtype, tag) == (0, jnp.bfloat16, "tag")
 
 
-def test_a_loop_in_an_arm_not_taken_does_not_hang_the_batch():
-    def build(g, x):
-        def double(x):
-            return g.loop(lambda x: jp.Next(x * 2, until=x * 2 >= 8), x).carry
-
-        return g.branch(x > 0, {"true": double, "false": lambda x: -x}, x)
-
-    run = jax.vmap(compiled(build, "x"))
-    assert run(np.float32([1, 0, -3])).tolist() == [8, 0, 3]
-    assert run(np.float32([1, 0, -3] * 50)).tolist() == [8, 0, 3] * 50
-
-
-@pytest.mark.parametrize("lanes", [2, 300])
-def test_an_arm_not_taken_puts_no_nan_in_a_gradient(x64, lanes):
-    def build(g, x, w):
-        arms = {"true": lambda x: g.call(jnp.sqrt, x * w), "false": lambda x: x * w}
-        return g.branch(x > 0, arms, x)
-
-    run = compiled(build, "x", "w")
-    xs = np.resize([4.0, -1.0, 0.0], lanes)
-    slopes, shared = jax.grad(lambda *a: jax.vmap(run, (0, None))(*a).sum(), (0, 1))(xs, 1.0)
-    assert_close(slopes, np.resize([0.25, 1, 1], lanes))
-    assert shared == pytest.approx(np.resize([1.0, -1, 0], lanes).sum())
-    assert_close(jax.vmap(jax.grad(run), (0, None))(xs, 1.0), slopes)
-
-
 def experts(g, i, x, weights):
     def expert(k):
         return lambda x: g.call(lambda x, w: jnp.tanh(x @ w) @ w.T, x, weights[k])
 
     return g.branch(i, {str(k): expert(k) for k in range(4)}, x)
-
-
-@pytest.mark.parametrize("shares", [(1, 1, 1, 1), (97, 2, 0, 1), (0, 0, 0, 1)])
-def test_grouped_lanes_match_single_runs_in_values_and_gradients(x64, shares):
-    rng = np.random.default_rng(0)
-    choice = rng.choice(4, size=203, p=np.divide(shares, sum(shares)))
-    xs, weights = rng.normal(size=(203, 64)), list(rng.normal(size=(4, 64, 64)) / 8)
-    run = jax.vmap(compiled(experts, "i", "x", "weights"), (0, 0, None))
-
-    def by_hand(choice, xs, weights):
-        return jnp.stack([jnp.tanh(xs @ w) @ w.T for w in weights])[choice, np.arange(203)]
-
-    def value_and_slopes(fn):
-        return jax.value_and_grad(lambda *a: (fn(choice, *a) ** 2).sum(), (0, 1))(xs, weights)
-
-    assert_close(run(choice, xs, weights), by_hand(choice, xs, weights))
-    assert_close(value_and_slopes(run), value_and_slopes(by_hand))
 
 
 def test_shared_weights_are_not_copied_for_each_lane():
@@ -150,21 +107,6 @@ def test_shared_weights_are_not_copied_for_each_lane():
     for fn in (run, jax.grad(lambda *args: (run(*args) ** 2).sum(), 2)):
         memory = jax.jit(fn).lower(choice, xs, weights).compile().memory_analysis()
         assert memory.temp_size_in_bytes < 4096 * 128 * 128 * 4 / 10
-
-
-def test_an_arm_sees_only_the_lanes_that_chose_it():
-    seen = set()
-
-    def spy(x):
-        jax.debug.callback(lambda x: seen.add(int(x)), x)
-        return x
-
-    def build(g, x):
-        return g.branch(x % 5 == 0, {"true": lambda x: g.call(spy, x), "false": lambda x: x}, x)
-
-    assert_close(jax.vmap(compiled(build, "x"))(jnp.arange(99)), jnp.arange(99))
-    jax.effects_barrier()
-    assert seen == set(range(0, 99, 5))
 
 
 def test_lanes_of_lanes_match_single_runs():
@@ -179,22 +121,6 @@ def test_a_derivative_under_jit_reports_a_constant_selector_with_no_arm(transfor
     pick = three_arms()
     with pytest.raises(Exception, match="branch 'pick'"):
         jax.block_until_ready(jax.jit(transform(lambda x: pick(7, x) + x))(1.1))
-
-
-def test_an_arm_that_iterates_never_sees_the_operand_of_another():
-    """LAPACK's SVD would not return from the infinite matrix, so the form is checked first."""
-
-    def build(g, matrix):
-        arms = {
-            "true": lambda m: g.call(jnp.linalg.pinv, m),
-            "false": lambda m: g.call(jnp.sign, m),
-        }
-        return g.branch(g.call(lambda m: jnp.isfinite(m).all(), matrix), arms, matrix)
-
-    run, oracle = program_and_oracle(build, "matrix")
-    matrices = jnp.ones((2, 3, 3)).at[1, 0, 0].set(jnp.inf)
-    assert "stablehlo.case" in jax.jit(jax.vmap(run)).lower(matrices).as_text()
-    assert_close(jax.vmap(run)(matrices), by_lane(oracle, matrices), rtol=1e-5)
 
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])

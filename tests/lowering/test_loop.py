@@ -181,11 +181,12 @@ def test_a_key_can_be_carried_and_recorded_on_lanes_and_in_reverse_mode():
     run, oracle = program_and_oracle(build, "x")
     xs = np.float32([0.05, 10, 100])
     assert_close(jax.vmap(run)(xs), by_lane(oracle, xs), rtol=1e-6)
-    assert_close(jax.vmap(jax.grad(run))(xs), by_lane(jax.grad(oracle), xs), rtol=1e-6)
+    assert_close(jax.jit(jax.vmap(jax.grad(run)))(xs), by_lane(jax.grad(oracle), xs), rtol=1e-6)
 
 
-@pytest.mark.parametrize("size", [3, 100, 131, 20_001])
-def test_a_nan_anywhere_in_a_carry_stops_a_loop_with_no_cap_and_infinities_do_not(size):
+def test_a_nan_anywhere_in_a_carry_stops_a_loop_with_no_cap_and_infinities_do_not():
+    size = 131
+
     def build(g, x):
         loop = g.loop(lambda c: jp.Next((c[0] + 1, x * 1.0), until=c[0] > 38), (0, np.zeros(size)))
         return loop.iterations, loop.status

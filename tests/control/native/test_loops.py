@@ -9,41 +9,29 @@ import pytest
 from jax import lax
 
 from jaxplan.control.iteration import COUNT, Iteration
-from jaxplan.control.loop import loop
-from jaxplan.control.nans import Watch
 from jaxplan.control.native import backward, cpu
 from jaxplan.control.native.ir.values import Builder, as_index, building
-from jaxplan.control.tracing.staging import Staged, type_of
+from jaxplan.control.tracing.staging import Staged
 from tests.support import assert_close, difference
 from tests.support.backends import kernel_calls, running_as
+from tests.support.loops import iterate
 
-pytestmark = pytest.mark.usefixtures("x64")
-KERNELS = pytest.mark.parametrize("way", ["native", "threads"])
-
-
-def iterate(step, consts, carry, rows=(), limit=None, watch=False, every=1):
-    """`(*carry, *history, passes, done)`, for `step(*consts, *carry, *row, index)`."""
-    operands = list(map(jnp.asarray, (*consts, *carry, *rows)))
-    fixed = len(consts) + len(carry)
-    types = [type_of(x, x.shape[i >= fixed :]) for i, x in enumerate(operands)]
-    staged = Staged(step, (*types, COUNT))
-    watched = None
-    if watch:  # The first leaf of the carry, which starts as numbers.
-        consts, operands = (None, *consts), [jnp.zeros(carry[0].shape, bool), *operands]
-        staged = Staged(lambda _, *args: step(*args), (type_of(operands[0]), *types, COUNT))
-        watched = Watch(((len(consts), 0),), None, False)
-    it = Iteration("test", staged, len(consts), len(carry), limit, True, watched, every)
-    return loop(it, operands)
+pytestmark = pytest.mark.usefixtures("x64", "unoptimised")
 
 
-def both_ways(way, fn, *args):
-    results = []
-    for each in (way, "xla"):
-        with running_as(each):
+def agreed(fn, *args, ways=("native", "threads")):
+    """`fn` compiled with XLA's loops, once each kind of kernel has given the same results."""
+
+    def compiled_as(way):
+        with running_as(way):
             lowered = jax.jit(lambda *xs: fn(*xs)).lower(*args)
-        assert bool(kernel_calls(lowered)) == (each != "xla")
-        results.append(lowered.compile()(*args))
-    return results
+        assert bool(kernel_calls(lowered)) == (way != "xla")
+        return lowered.compile()
+
+    in_xla = compiled_as("xla")
+    for way in ways:
+        assert_close(compiled_as(way)(*args), in_xla(*args))
+    return in_xla
 
 
 def filtered(gain, state, signal, weights, every=3):
@@ -53,13 +41,12 @@ def filtered(gain, state, signal, weights, every=3):
         x = jnp.sin(gain * x + u * w) + jnp.roll(x, 1) / 2
         return x, x.sum() * gain, index >= 40 * gain
 
-    return iterate(step, [gain], [state], [signal, weights], limit=30, every=every)
+    return iterate(step, [gain], [state], [signal, weights], limit=30, every=every).flat()
 
 
-@KERNELS
 @pytest.mark.parametrize("size", [2, 40])
 @pytest.mark.parametrize("gain_axis", [0, None])
-def test_rows_records_and_their_derivatives_agree_with_xla(way, size, gain_axis):
+def test_rows_records_and_their_derivatives_agree_with_xla(size, gain_axis):
     rng = np.random.default_rng(0)
     gains = rng.uniform(0.01, 0.9, 37) if gain_axis == 0 else 0.5
     args = gains, rng.normal(size=size), rng.normal(size=(37, 30, size)), rng.normal(size=30)
@@ -70,23 +57,21 @@ def test_rows_records_and_their_derivatives_agree_with_xla(way, size, gain_axis)
         return (state**2).sum() + jnp.cos(history).sum()
 
     def everything(*args):
-        return batched(*args), jax.grad(total, (0, 1, 2, 3))(*args)
+        return batched(*args), *jax.value_and_grad(total, (0, 1, 2, 3))(*args)
 
-    found, expected = both_ways(way, everything, *args)
-    assert_close(found, expected)
-    with running_as(way):
-        slope = difference(jax.jit(lambda w: total(*args[:3], w)), args[3], np.ones(30))
-    assert_close(found[1][3].sum(), slope, rtol=1e-6)
+    run = agreed(everything, *args)
+    slope = difference(lambda w: run(*args[:3], w)[1], args[3], np.ones(30))
+    assert_close(run(*args)[2][3].sum(), slope, rtol=1e-6)
 
 
 def halved(x, rate, limit):
     def step(rate, x, _):
         return x * rate, x * rate < 1
 
-    return iterate(step, [rate], [x], limit=limit)
+    return iterate(step, [rate], [x], limit=limit).flat()
 
 
-@KERNELS
+@pytest.mark.parametrize("way", ["native", "threads"])
 def test_reverse_mode_is_right_on_both_sides_of_every_level_of_checkpoints(way):
     # The carry is so wide that a ring holds only a few, and a checkpoint has to be found for each.
     passes = np.array(
@@ -97,7 +82,7 @@ def test_reverse_mode_is_right_on_both_sides_of_every_level_of_checkpoints(way):
         def step(count, x, index):
             return x + 1e-4 * x * x, index + 1 >= count
 
-        return iterate(step, [count], [start * jnp.ones(600)], limit=2**31 - 1)[0][0]
+        return iterate(step, [count], [start * jnp.ones(600)], limit=2**31 - 1).carry[0][0]
 
     expected = []
     for count in passes:
@@ -126,7 +111,7 @@ def chaotic(x, rate):
         x = jnp.sin(rate * x + 0.3) * jnp.exp(x / 7) + x[::-1] ** 2 / 9
         return x, index >= 30 * rate
 
-    return iterate(step, [rate], [x], limit=500, watch=True)[0]
+    return iterate(step, [rate], [x], limit=500, watch=True).carry[0]
 
 
 def test_a_lane_has_the_same_bits_in_any_batch_and_on_any_number_of_threads():
@@ -146,33 +131,29 @@ def test_a_lane_has_the_same_bits_in_any_batch_and_on_any_number_of_threads():
         assert_close(run(lanes, 2)[:2], (values[lanes], slopes[lanes]), rtol=0, atol=0)
 
 
-@KERNELS
 @pytest.mark.parametrize("shares_done", [False, True])
-def test_a_nan_and_the_cap_stop_each_lane_where_xla_does(way, shares_done):
+def test_a_nan_and_the_cap_stop_each_lane_where_xla_does(shares_done):
     def one(fuse, passes):
         def step(passes, x, wide, index):
             x = jnp.where(x > 0, x - 1, jnp.nan)
             return x * 1, wide.at[index % 40].add(1), index >= (70 if shares_done else passes)
 
-        return iterate(step, [passes], [fuse, jnp.zeros(40)], limit=60, watch=True)[:3]
+        return iterate(step, [passes], [fuse, jnp.zeros(40)], limit=60, watch=True).flat()[:3]
 
     rng = np.random.default_rng(0)
-    found, expected = both_ways(
-        way, jax.vmap(one), rng.uniform(0, 90, 300), rng.integers(0, 80, 300)
-    )
-    assert_close(found, expected)
-    assert {16, 32, 48, 60} <= set(found[2].tolist())
+    args = rng.uniform(0, 90, 300), rng.integers(0, 80, 300)
+    *_, passes = agreed(jax.vmap(one), *args)(*args)
+    assert {16, 32, 48, 60} <= set(passes.tolist())
 
 
-@KERNELS
-def test_loops_and_lanes_inside_a_kernel_agree_with_xla_to_second_order(way):
+def test_loops_and_lanes_inside_a_kernel_agree_with_xla_to_second_order():
     def outer(x, rate):
         def step(rate, x, total, index):
             ragged = jax.vmap(lambda x: halved(x, rate, 50)[0])(x * jnp.arange(1.0, 4))
             together = jax.vmap(lambda y: filtered(0.1, y, jnp.ones((30, 2)), jnp.ones(30))[1])
             return x - 9, total + jnp.sin(ragged).sum() + together(x * jnp.eye(2)).sum(), x < 12
 
-        return iterate(step, [rate], [x, 0.0], limit=20)[1]
+        return iterate(step, [rate], [x, 0.0], limit=20).carry[1]
 
     def total(rate, xs):
         return jax.vmap(outer, (0, None))(xs, rate).sum()
@@ -180,23 +161,22 @@ def test_loops_and_lanes_inside_a_kernel_agree_with_xla_to_second_order(way):
     def derivatives(rate, xs):
         return jax.value_and_grad(total, (0, 1))(rate, xs), jax.hessian(total)(rate, xs)
 
-    assert_close(*both_ways(way, derivatives, 0.7, np.random.default_rng(0).uniform(4, 60, 21)))
+    agreed(derivatives, 0.7, np.random.default_rng(0).uniform(4, 60, 21))
 
 
-@KERNELS
-def test_a_jacobian_in_reverse_mode_and_keys_in_the_carry_agree_with_xla(way):
+def test_a_jacobian_in_reverse_mode_and_keys_in_the_carry_agree_with_xla():
     def walk(scale, key):
         def step(scale, x, key, _):
             key, draw = jax.random.split(key)
             x = x + scale * jax.random.normal(draw, (2,))
             return x, key, abs(x).max() > 3
 
-        x, key, *_ = iterate(step, [scale], [jnp.zeros(2), key], limit=200)
+        x, key = iterate(step, [scale], [jnp.zeros(2), key], limit=200).carry
         return x, jax.random.key_data(key)
 
     keys = jax.random.split(jax.random.key(0), 19)
     jacobians = jax.vmap(jax.jacrev(walk, has_aux=True), (None, 0))
-    assert_close(*both_ways(way, jacobians, np.array([0.5, 0.7]), keys))
+    agreed(jacobians, np.array([0.5, 0.7]), keys)
 
 
 def test_a_large_table_is_read_in_place_and_no_index_leaves_it():
@@ -206,11 +186,11 @@ def test_a_large_table_is_read_in_place_and_no_index_leaves_it():
         def step(place, own, total, index):
             return total + jnp.asarray(table)[place + index] + own[place], index >= place % 3
 
-        return iterate(step, [place, own], [0.0], limit=5)[0]
+        return iterate(step, [place, own], [0.0], limit=5).carry[0]
 
     places = np.array([0, 5, -1, 99_999, 10**12, -(10**12), np.iinfo(np.int64).min])
     own = np.random.default_rng(0).normal(size=(len(places), 5000))
-    assert_close(*both_ways("native", jax.vmap(one), places, own))
+    agreed(jax.vmap(one), places, own, ways=["native"])
 
 
 def test_a_kernel_can_be_called_from_an_xla_loop_with_no_callback():

@@ -1,5 +1,7 @@
 """Unchanged Diffrax, Optimistix and BlackJAX code gives its own results, on the backend named."""
 
+import functools
+
 import blackjax
 import diffrax as dx
 import equinox as eqx
@@ -86,6 +88,15 @@ def fixed_point(a):
     ).value
 
 
+def total_of(fn):
+    return lambda a: jnp.sin(fn(a)).sum()
+
+
+@functools.cache
+def plain_value_and_gradient(fn):
+    return by_lane(jax.jit(jax.value_and_grad(total_of(fn))), RATES)
+
+
 @pytest.mark.parametrize(
     ("fn", "backend"),
     [
@@ -97,14 +108,11 @@ def fixed_point(a):
     ids=lambda x: getattr(x, "__name__", x),
 )
 def test_a_solve_has_its_plain_value_and_gradient(fn, backend):
-    def total(a):
-        return jnp.sin(fn(a)).sum()
-
     with jp.backend("xla" if backend == "xla" else "auto"):
-        fast = jax.jit(jax.vmap(jax.value_and_grad(jp.accelerate(total))))
+        fast = jax.jit(jax.vmap(jax.value_and_grad(jp.accelerate(total_of(fn)))))
         assert {loop.backend for loop in jp.explain(fast, RATES)} == {backend}
         found = fast(RATES)
-    assert_close(found, by_lane(jax.jit(jax.value_and_grad(total)), RATES), rtol=1e-7)
+    assert_close(found, plain_value_and_gradient(fn), rtol=1e-7)
 
 
 def test_a_graphs_kernel_is_accelerated_and_a_failed_solve_still_raises():
