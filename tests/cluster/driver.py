@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
@@ -29,6 +30,15 @@ class TwoNodes:
 
     def kill_w2(self):
         self._cluster.remove_node(self._second, allow_graceful=False)
+
+    @contextmanager
+    def with_w3(self, gpus):
+        """A third node. Ray hands out its GPUs, though JAX finds none."""
+        node = self._cluster.add_node(labels={"worker": "w3"}, num_gpus=gpus)
+        try:
+            yield
+        finally:
+            self._cluster.remove_node(node, allow_graceful=False)
 
 
 @functools.cache

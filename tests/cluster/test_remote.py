@@ -20,6 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxplan as jp
 from jaxplan.core.settings import BACKENDS, current_backend
+from jaxplan.plan import Tag, WorkerId
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -68,6 +69,15 @@ def test_a_body_runs_on_the_node_with_its_label(cluster):
     assert found["gpu"]["preallocates"] == "false"
     assert found["gpu"]["gpus"] == ""  # It has reserved none.
     assert worker_of(worker="w2") == found["w2"]
+
+
+def test_an_edited_plans_target_picks_the_worker(cluster):
+    g = remotely(lambda g: g.call(whereabouts), worker="w2")
+    plan = jp.compile(g).plan
+    assert plan.target == WorkerId("w2")
+    for target, machine in ((WorkerId("w1"), cluster.w1), (Tag("gpu"), cluster.w2)):
+        found = jp.compile(g, plan=dataclasses.replace(plan, target=target)).run({})
+        assert found.outputs["y"]["machine"] == found.events[-1].data["machine"] == machine
 
 
 def test_an_unknown_tag_fails_at_once_and_lists_the_nodes(cluster):
@@ -127,12 +137,12 @@ def test_a_graph_is_sent_once_and_then_only_bindings(cluster):
 
 
 def test_a_worker_that_evicted_the_graph_or_died_gets_it_again(cluster):
-    from jaxplan.shell import remote_call, remote_worker
+    from jaxplan.cluster import pool
 
     program = jp.compile(remotely(lambda g, x: x * x - x, 3.0))
     assert kinds(program.run({}), program.run({})) == ["sent", "remote", "remote"]
-    [link] = [link for link in remote_call._links.values() if link.machine.id == cluster.w2]
-    others = [link.actor.keep.remote(~n, b"", None) for n in range(remote_worker.GRAPHS_KEPT)]
+    worker = pool._workers[cluster.w2]
+    others = [worker.actor.keep.remote(~n, b"", None, None) for n in range(worker.capacity)]
     sys.modules["ray"].get(others)
     evicted = program.run({})
     os.kill(int(worker_of(worker="w2")["process"]), signal.SIGKILL)
@@ -168,6 +178,7 @@ def test_failures_have_their_local_classes_and_the_callers_ids(cluster):
             with pytest.raises(kind) as local:
                 jp.compile(g)()
             assert (remote.value.node, str(remote.value)) == (id, str(local.value))
+            assert remote.value.problem == local.value.problem
             assert type(remote.value.__cause__) is type(local.value.__cause__)
         with pytest.warns(jp.LoopWarning, match=id):
             assert run(functools.partial(endless, id=id, on_cap="warn")).capped == (id,)
@@ -316,13 +327,13 @@ def test_a_worker_killed_for_memory_or_with_its_node_is_lost(cluster):
 
 
 def test_a_worker_reserves_its_gpu_and_does_not_wait_for_ever_for_one(cluster):
-    from jaxplan.shell import remote_call
+    from jaxplan.cluster import placement, pool
 
-    with_gpus = [machine._replace(gpus=2) for machine in remote_call.machines()]
+    with_gpus = [machine._replace(gpus=2) for machine in pool.machines()]
     with pytest.MonkeyPatch.context() as patch:  # The nodes have none for Ray to give.
-        patch.setattr(remote_call, "machines", lambda: with_gpus)
-        patch.setattr(remote_call, "_links", {})
-        patch.setattr(remote_call, "GPU_SECONDS", 0)
+        patch.setattr(pool, "machines", lambda: with_gpus)
+        patch.setattr(pool, "_workers", {})
+        patch.setattr(placement, "GPU_SECONDS", 0)
         with pytest.raises(jp.ExecutionError, match=r"for a GPU|lost its worker"):
             run(lambda g, x: x + 1, 1.0)
 

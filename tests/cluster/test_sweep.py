@@ -1,11 +1,13 @@
 """`jaxplan run --ray` on a real cluster."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,6 +81,23 @@ def build():
     return g
 """
 
+LOCATING = """
+import os
+import jax
+import jaxplan as jp
+
+def build(log, fatal=-1.0):
+    def note(x):
+        with open(log, "a") as file:
+            print(os.getpid(), __file__, os.environ["CUDA_VISIBLE_DEVICES"], file=file)
+        return os._exit(1) if x == fatal else x
+
+    g = jp.Graph()
+    call = lambda x: jax.pure_callback(note, x, x, vmap_method="sequential")
+    g.output(y=g.call(call, g.input("x", shape=())))
+    return g
+"""
+
 
 def write(folder, experiment, **config):
     (folder / "e.py").write_text(experiment)
@@ -131,6 +150,24 @@ def test_a_worker_has_the_drivers_backend_and_its_nodes_cpus(cluster, tmp_path):
     assert trial.output("budget").tolist() == [min(cpus, cores()), 1]
 
 
+def remote_worker(label):
+    """The process that `g.remote` gets there, and the GPUs that it sees."""
+    look = jp.kernel(host=True)(lambda: (str(os.getpid()), os.environ["CUDA_VISIBLE_DEVICES"]))
+    g = jp.Graph()
+    g.output(y=g.remote(lambda: g.call(look), worker=label))
+    return jp.compile(g)()["y"]
+
+
+def test_a_sweep_borrows_the_workers_of_remote_nodes_and_removes_its_files(cluster, tmp_path):
+    before = remote_worker("w1"), remote_worker("w2")
+    config = write(tmp_path, LOCATING, params={"log": str(tmp_path / "log"), "x": 1.0})
+    [trial] = jp.run_config(config, out=tmp_path / "out", ray=cluster.address)
+    process, copy = (tmp_path / "log").read_text().split()
+    assert (trial.output("y"), Path(copy).parent.exists()) == (1, False)
+    assert (process, "") in before
+    assert (remote_worker("w1"), remote_worker("w2")) == before
+
+
 def test_a_bad_address_is_refused_and_starts_no_cluster(cluster, tmp_path):
     config = write(tmp_path, STALLING, params={"doomed": "", "folder": "", "x": 1.0})
     with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as web:
@@ -177,3 +214,17 @@ def test_a_node_killed_mid_sweep_loses_and_doubles_no_trial(cluster, tmp_path):
     assert sorted(map(float, (tmp_path / cluster.w1).read_text().split())) == list(range(16))
     assert sorted(zip(table.x, table.y, strict=True)) == [(x, x * x) for x in range(16)]
     assert sys.modules["ray"].is_initialized()
+
+
+def test_a_sweep_takes_all_gpus_and_outlives_a_batch_that_kills_its_workers(cluster, tmp_path):
+    params = {"log": str(tmp_path / "log"), "fatal": 1.0}
+    config = write(tmp_path, LOCATING, params=params, sweep={"grid": {"x": [1.0, 2.0]}, "lanes": 1})
+    with cluster.with_w3(gpus=2):
+        assert remote_worker("w3")[1] in ("0", "1")
+        table = jp.run_config(config, out=tmp_path / "out", ray=cluster.address).table()
+        assert remote_worker("w3")[1] in ("0", "1")
+    seen = {line.split()[2] for line in (tmp_path / "log").read_text().splitlines()}
+    assert seen <= {"0,1", "1,0"}
+    killer, other = table.sort_values("x").itertuples()
+    assert "3 workers died" in killer.error
+    assert (other.status, other.y) == ("completed", 2)

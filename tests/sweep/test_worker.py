@@ -1,20 +1,19 @@
 """A cluster's worker, in this process: it runs only the graph that its driver hashed."""
 
 import asyncio
-import pickle
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import jax
 import pytest
 
-from jaxplan.cluster.pickling import unpack
+from jaxplan.cluster.actor import Actor
+from jaxplan.cluster.pickling import pack, unpack
 from jaxplan.cluster.setup import Setup
 from jaxplan.core.threads.cores import BUDGET
 from jaxplan.sweep.config.read import read_config
 from jaxplan.sweep.run.batches import Batcher
-from jaxplan.sweep.run.cluster_worker import SweepActor
+from jaxplan.sweep.run.cluster import RemoteGroup
 from jaxplan.sweep.run.examine import examples
 from jaxplan.sweep.trials.experiment import locate
 from jaxplan.sweep.trials.groups import Work
@@ -46,16 +45,23 @@ def job(project, monkeypatch):
         return next(batcher.jobs([work], SimpleNamespace(slots=1, accelerators=0)))
 
 
-def on_worker(job, source=EXPERIMENT):
-    async def serve(bench):
-        await bench.write(Path("e.py").resolve(), 0, source.encode())
-        await bench.keep(pickle.dumps(job.spec), [])
+def answer_of_worker(job, source=EXPERIMENT, setup=None):
+    async def serve(actor):
+        await actor.write("files", Path("e.py").resolve(), 0, source.encode())
+        await actor.keep(0, group, setup or Setup.here(), "files")
         try:
-            return await bench.run(job.spec.key, job.trials, pickle.dumps(job.lanes), None)
+            return await actor.call(0, batch, job.spec.mode, None)
         finally:
-            await bench.close()
+            await actor.remove("files")
+            assert await actor.call(0, batch, job.spec.mode, None) is None
 
-    [lane] = unpack(asyncio.run(serve(SweepActor(1, BUDGET.cores))))[0]
+    batch = pack((job.trials, job.lanes))[0]
+    group, code = pack(RemoteGroup(job.spec), by_value=False)
+    return unpack(asyncio.run(serve(Actor(BUDGET.cores, 1, 1))), code)[0]
+
+
+def on_worker(job, source=EXPERIMENT):
+    [lane] = answer_of_worker(job, source)
     return lane
 
 
@@ -69,9 +75,7 @@ def test_a_worker_that_builds_another_graph_fails_its_trials(job, monkeypatch, v
     assert f"other {part} than the driver's" in on_worker(job).notes["error"]
 
 
-def test_a_worker_with_other_code_or_libraries_fails_its_trials(job):
+def test_a_worker_with_other_code_or_libraries_runs_no_trial(job):
     other = EXPERIMENT.replace("here.exists()", "here.is_file()")
     assert "other code or libraries" in on_worker(job, other).notes["error"]
-    likeness = job.spec.likeness._replace(setup=Setup({"jax": "jax 0.1"}))
-    lane = on_worker(job._replace(spec=replace(job.spec, likeness=likeness)))
-    assert (lane.status, "jax 0.1" in lane.notes["error"]) == ("failed", True)
+    assert "jax 0.1" in answer_of_worker(job, setup=Setup({"jax": "jax 0.1"})).problem
