@@ -13,13 +13,16 @@ CUDA ?= $(shell [ "$(firstword $(subst ., ,$(DRIVER)))" -ge 580 ] 2>/dev/null &&
 GPU_TESTS ?= tests/control tests/lowering/test_accelerators.py --ignore-glob='*/test_maths*'
 GPU_TEST_SECONDS ?= 180
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint docs bench gpu
 
 demo: $(VENV)/.installed
 	"$(BIN)/jaxplan" run configs/predator_prey.yaml
 
 test: $(VENV)/.installed-dev
 	"$(BIN)/python" -m pytest -n auto --dist loadgroup $(PYTEST_ARGS)
+
+docs: $(VENV)/.installed
+	"$(BIN)/python" docs/generate_api.py
 
 bench: $(VENV)/.installed-bench
 	"$(BIN)/python" -m experiments.benchmarks $(BENCH_ARGS)

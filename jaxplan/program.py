@@ -185,8 +185,9 @@ class Program:
         return stream(walk, self.compiled, self.check(self._bindings(args, inputs)))
 
     def lower(self, /, *args: PyTree, **inputs: PyTree) -> jax.stages.Lowered:
-        """A pure program's one computation. It has no callbacks: faults are among its results.
+        """A pure program's one computation, as JAX's `Lowered`.
 
+        It has no callbacks: faults are among its results.
         A `jax.ShapeDtypeStruct` may stand for an array.
         """
         args, inputs = jax.tree.map(_example, (args, inputs))

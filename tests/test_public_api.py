@@ -4,25 +4,18 @@ import ast
 import dataclasses
 import enum
 import inspect
-import re
 import subprocess
 import sys
-import typing
 from pathlib import Path
 
 import typer
 
 import jaxplan as jp
 import jaxplan_kernels
+from docs.generate_api import returned_classes
 from jaxplan.cli.commands import app
-from jaxplan.compiler import Diagnostic
-from jaxplan.graph.results import LoopResult, StreamResult
-from jaxplan.plan.diagram.picture import DisplayGraph
-from jaxplan.shell.context import Event
-from jaxplan.store.questions import Question
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
 EXPORTS = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (jp, jp.plan, jp.testing, jaxplan_kernels)
@@ -30,19 +23,6 @@ EXPORTS = {
     if not inspect.ismodule(getattr(module, name))
 }
 NOT_MADE_BY_USERS = (jp.ChildBatch, jp.ChildCompletion, jp.ChildExecutor, jp.Ref, jp.Run)
-
-
-def returned_by(fn):
-    return typing.get_type_hints(fn)["return"]
-
-
-def returned_types():
-    """The classes whose instances users get, though they cannot import them."""
-    results = returned_by(jp.load)
-    relative, _ = typing.get_args(returned_by(jp.relativize))
-    found = map(returned_by, (results.best, jp.cache_info, jp.check_gradients))
-    others = (Diagnostic, DisplayGraph, Event, LoopResult, Question, StreamResult)
-    return sorted([results, relative, *found, *others], key=lambda cls: cls.__name__)
 
 
 def signature(fn):
@@ -98,7 +78,7 @@ def describe_command(name, command):
 def snapshot():
     lines = [line for name in sorted(EXPORTS) for line in describe(name, EXPORTS[name])]
     lines += ["", "# Returned, but not exported"]
-    lines += [line for cls in returned_types() for line in describe(cls.__name__, cls)]
+    lines += [line for cls in returned_classes() for line in describe(cls.__name__, cls)]
     lines += ["", "# Commands", *describe_command("jaxplan", typer.main.get_command(app))]
     return "\n".join(lines) + "\n"
 
@@ -112,34 +92,6 @@ def test_type_checkers_see_the_names_that_load_lazily():
     seen = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias)} - {None}
     errors = {n for n in jp.__all__ if getattr(getattr(jp, n), "__module__", "").endswith("errors")}
     assert seen | errors == set(jp.__all__)
-
-
-def documented():
-    """Each `name(parameters)` of the reference. The parameters are "" if it gives none."""
-    text = REFERENCE.read_text(encoding="utf-8")
-    return re.findall(r"`(?:testing\.)?([\w.]+)(\([^`]*\))?`", text)
-
-
-def test_the_reference_has_every_public_name():
-    methods = {f"g.{name}" for name in vars(jp.Graph) if name[0] != "_"} - {"g.name", "g.from_json"}
-    names = {name.rpartition(".")[2] for name in EXPORTS}
-    assert (names | methods) - {name for name, _ in documented()} == set()
-
-
-def test_the_signatures_in_the_reference_are_true():
-    def plain(text):
-        text = re.sub(r"=<[^>]*>", "=...", text.replace('"', "'"))
-        return [p for p in text[1:-1].split(", ") if p not in ("", "self", "/", "*", "id=None")]
-
-    known = {name.rpartition(".")[2]: value for name, value in EXPORTS.items()}
-    known |= {f"g.{name}": value for name, value in vars(jp.Graph).items()}
-    known |= {f"program.{name}": value for name, value in vars(jp.Program).items()}
-    for name, given in documented():
-        if given and name in known:
-            said, real = plain(given), plain(signature(known[name]))
-            if said[-1:] == ["..."]:
-                said, real = said[:-1], real[: len(said) - 1]
-            assert said == real, name
 
 
 FRESH_PROCESS = """

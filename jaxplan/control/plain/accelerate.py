@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core.primitives import while_p
 
-from jaxplan.control.plain.rewrite import rewritten
+from jaxplan.control.loop import loop
 from jaxplan.control.rewriting import equinox
+from jaxplan.control.rewriting.rewriter import Rewriter
 from jaxplan.control.tracing.staging import Arrays, Flat, equations
 from jaxplan.core.errors import GraphError
 from jaxplan.core.jaxprs import bind, read
@@ -197,3 +198,13 @@ def _check_hashable(tree: PyTree, root: str) -> None:
                 f"{name} is a {type(leaf).__name__}, which is neither an array nor hashable.",
                 "Pass arrays, pytrees, or values that cannot change, such as a frozen dataclass.",
             )
+
+
+def rewritten(thunk: Callable[[], PyTree], name: str, lanes_are_apart: bool = False) -> PyTree:
+    """What `thunk()` gives, computed with our primitives. It may close over tracers.
+
+    Args:
+        name: what `explain` calls the function that a loop is in, unless a `jit` is nearer.
+        lanes_are_apart: whether lanes never see each other here, whatever the code asks for.
+    """
+    return Rewriter(loop, name, lanes_are_apart).call(thunk)

@@ -57,6 +57,7 @@ class RelativeGraph:
 
     @property
     def input_tensors(self) -> tuple[Tensor, ...]:
+        """The types of the arrays in its inputs."""
         return self.tensors[self.literals.count(None) :]
 
     @cached_property
@@ -68,6 +69,7 @@ class RelativeGraph:
 
     @cached_property
     def key_count(self) -> int:
+        """How many `g.key()` nodes it has."""
         return sum(isinstance(node, Key) for node in all_nodes(self.body.nodes))
 
     def __repr__(self) -> str:

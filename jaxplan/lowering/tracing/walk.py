@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxplan.compiler.emit import body_plans
-from jaxplan.control.plain.rewrite import rewritten
+from jaxplan.control.plain.accelerate import rewritten
 from jaxplan.control.tracing.forward_mode import push_jointly, with_rule
 from jaxplan.control.tracing.staging import Arrays, Staged, type_of
 from jaxplan.core.keys import derive_key

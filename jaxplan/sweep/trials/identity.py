@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxplan.cluster.setup import Setup
 from jaxplan.control.tracing.staging import equations, key_words
 from jaxplan.core.errors import ExecutionError
 from jaxplan.core.identity import Hasher, fingerprint
@@ -56,7 +55,6 @@ def draws_from_seed(compiled: CompiledGraph) -> bool:
 class Likeness(NamedTuple):
     """What a pure program has to have in common on two machines, where its paths differ."""
 
-    setup: Setup
     platform: str
     parts: dict[str, str]
 
@@ -76,7 +74,7 @@ class Likeness(NamedTuple):
             "traces": prepared.executable.digest if prepared else "",
             "constants": fingerprint([np.asarray(key_words(x)) for x in numbers]),
         }
-        return cls(Setup.here(), jax.default_backend(), parts)
+        return cls(jax.default_backend(), parts)
 
     def check(self, own: "Likeness") -> None:
         if others := [name for name, digest in self.parts.items() if own.parts[name] != digest]:
