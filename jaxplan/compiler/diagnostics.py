@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 import numpy as np
 
-from jaxplan.compiler.captures import captured_arrays
+from jaxplan.core.identity.content import captured_arrays
 from jaxplan.core.values import describe
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Body, Call, Definition, Grad, Key, Loop
@@ -19,6 +19,8 @@ LARGE_BYTES = 1_000_000
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """A warning in `program.diagnostics`: its `kind`, the id of its `node`, and a `message`."""
+
     kind: Literal["dead_node", "blocked_gradient", "large_constant"]
     node: str
     message: str
@@ -28,7 +30,7 @@ class Diagnostic:
 
 
 def diagnose(source: Definition, live: Definition) -> tuple[Diagnostic, ...]:
-    """`source` is the graph as written, and `live` what the compiler kept of it."""
+    """The warnings about the graph `source`, of which the compiler has kept `live`."""
     kept = {node.id for node in all_nodes(live.body.nodes)}
     return (*_dead_nodes(source.body, kept), *_blocked_gradients(live), *_large_constants(live))
 
@@ -78,7 +80,7 @@ def _large_constants(live: Definition) -> Iterator[Diagnostic]:
         for node in all_nodes(live.body.nodes)
         if isinstance(node, Call) and isinstance(node.kernel, Kernel) and not node.kernel.host
     }
-    seen: set[int] = set()
+    seen: dict[int, object] = {}
     for node_id, fn in functions.items():
         for array in captured_arrays(fn, seen):
             if array.nbytes >= LARGE_BYTES:

@@ -1,12 +1,12 @@
 """What ordinary Python gets from a graph: NumPy values, and seeds for its children."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import jax
 import numpy as np
 
+from jaxplan.core.identity.hashes import hash_bytes
 from jaxplan.core.keys import root_key
 from jaxplan.core.narrowing import check_unmasked, is_wide
 from jaxplan.core.values import HostFloat, split, to_jax
@@ -63,8 +63,4 @@ def child_seeds(seed: Any, node: str, position: Sequence[int]) -> Callable[[int]
     """The seed for each ordinal of a batch. `position` is its passes and rows, turn and index."""
     words = np.asarray(jax.random.key_data(root_key(seed))).tolist()
     stem = ascii((words, node, list(position))).encode()
-
-    def of_child(ordinal: int) -> int:
-        return int.from_bytes(hashlib.blake2b(b"%b%d" % (stem, ordinal), digest_size=8).digest())
-
-    return of_child
+    return lambda ordinal: int.from_bytes(hash_bytes(b"%b%d" % (stem, ordinal), size=8))

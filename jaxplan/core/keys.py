@@ -1,6 +1,5 @@
 """PRNG keys as a function of the seed and a place in the graph, never of execution order."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxplan.core.identity.hashes import hash_bytes
+
 _IMPL = "threefry2x32"
 
 
 def salt(node_id: str) -> np.ndarray:
     """64 bits of a node's id. With 32, two of 10,000 ids would collide in one graph in 100."""
-    digest = hashlib.blake2b(node_id.encode(errors="surrogatepass"), digest_size=8).digest()
+    digest = hash_bytes(node_id.encode(errors="surrogatepass"), size=8)
     return np.frombuffer(digest, "<u4").astype(np.uint32)
 
 

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from jaxplan.core.identity.libraries import release
+from jaxplan.core.identity.libraries import loaded, release
 
 
-def import_name(obj: Any, unwrap: Callable[[Any], Any] = lambda found: found) -> str | None:
+def import_name(obj: Any, unwrap: Callable[[Any], Any] = lambda held: held) -> str | None:
     """A name that gives `obj`, or what `unwrap` finds it in. A public module's is preferred."""
     name = getattr(obj, "__qualname__", None) or getattr(obj, "__name__", None)
     home = getattr(obj, "__module__", None) or type(obj).__module__
@@ -18,11 +18,9 @@ def import_name(obj: Any, unwrap: Callable[[Any], Any] = lambda found: found) ->
         name = next((k for k, value in vars(sys.modules[home]).items() if value is obj), name)
 
     def holds(module: str) -> bool:
-        found: Any = sys.modules.get(module)
-        for part in name.split("."):
-            found = getattr(found, "__dict__", {}).get(part)
-            found = found.__func__ if isinstance(found, staticmethod) else found
-        return found is obj or unwrap(found) is obj
+        held = loaded(f"{module}:{name}")
+        held = held.__func__ if isinstance(held, staticmethod) else held
+        return held is obj or unwrap(held) is obj
 
     if not _is_private(home) and holds(home):
         return f"{home}:{name}"

@@ -9,7 +9,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,8 +17,9 @@ import jax
 from jax.tree_util import Partial
 
 from jaxplan.core.identity.bytecode import summarise
-from jaxplan.core.identity.captures import assigned, is_kernel
 from jaxplan.core.identity.libraries import is_from_index
+from jaxplan.core.identity.policies import is_kernel
+from jaxplan.core.identity.walk import closure_of
 
 Rebound = Sequence[tuple[FunctionType, str, Any]]
 """Variables that have changed: the function that names each, its name, and what it held."""
@@ -28,34 +29,26 @@ _DEFAULTS = "__defaults__"
 _JIT = type(jax.jit(abs))
 
 
-@functools.lru_cache(4096)
-def _names(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The globals that `code` reads, and the globals and cells that it assigns."""
-    names = (read.name for read in summarise(code).reads if read.is_global)
-    return tuple(dict.fromkeys(names)), frozenset(assigned(code))
-
-
 class _Function:
     """A function's variables, as they were. A keyword's default is named `keyword=`."""
+
+    bound: dict[str, Any]
+    """Those of `values` that are not left live. The snapshot sets it."""
 
     def __init__(self, fn: FunctionType, earlier: Mapping[str, Any]) -> None:
         self.fn, self.code = fn, fn.__code__
         self.cells = dict(zip(self.code.co_freevars, fn.__closure__ or (), strict=True))
         is_library = is_from_index(fn.__globals__.get("__name__"))
-        names, self.assigned = (
-            ((), frozenset[str]()) if is_library and not self.cells else _names(self.code)
-        )
-        self.globals = () if is_library else names
+        reads = () if is_library else summarise(self.code).reads
+        self.globals = [read.name for read in reads if read.is_global]
+        self.assigned = summarise(self.code).assigned if self.cells or not is_library else ()
         self.values = self.read() | dict(earlier)
 
     def read(self) -> dict[str, Any]:
         fn = self.fn
         values = {name: fn.__globals__.get(name, _UNBOUND) for name in self.globals}
-        for name, cell in self.cells.items():
-            try:
-                values[name] = cell.cell_contents
-            except ValueError:
-                values[name] = _UNBOUND
+        if self.cells:
+            values |= dict.fromkeys(self.cells, _UNBOUND) | closure_of(fn)
         values[_DEFAULTS] = fn.__defaults__
         return values | {f"{name}=": value for name, value in (fn.__kwdefaults__ or {}).items()}
 
@@ -89,14 +82,9 @@ class Snapshot:
                     pending.append(part)
                 self._holders.setdefault(id(part), []).append(holder)
         live = {each.place(name) for each in self._functions for name in each.assigned}
-        self._bound = [
-            {
-                n: v
-                for n, v in each.values.items()
-                if v is not _UNBOUND and each.place(n) not in live
-            }
-            for each in self._functions
-        ]
+        for each in self._functions:
+            held = each.values.items()
+            each.bound = {n: v for n, v in held if v is not _UNBOUND and each.place(n) not in live}
         self._first = [value for each in self._functions for value in each.values.values()]
         self._latest: tuple[list[Any], tuple[Any, ...]] = [] if rebound else self._first, roots
 
@@ -107,11 +95,11 @@ class Snapshot:
         return _are_same(self._first, self._read())
 
     def rebound(self) -> Rebound:
-        found = []
-        for each, bound in zip(self._functions, self._bound, strict=True):
-            now = each.read()
-            found += [(each.fn, n, v) for n, v in bound.items() if now.get(n, _UNBOUND) is not v]
-        return found
+        changed = []
+        for each in self._functions:
+            now, old = each.read(), each.bound.items()
+            changed += [(each.fn, n, v) for n, v in old if now.get(n, _UNBOUND) is not v]
+        return changed
 
     def restored(self) -> tuple[Any, ...]:
         """The roots as they were: each itself, unless a variable that it reaches has changed."""
@@ -133,8 +121,7 @@ class Snapshot:
 
     def _copy(self, stale: set[int]) -> tuple[Any, ...]:
         """Functions are made empty and then filled, because they may name each other."""
-        pairs = zip(self._functions, self._bound, strict=True)
-        functions = [(each, bound) for each, bound in pairs if id(each.fn) in stale]
+        functions = [(each, each.bound) for each in self._functions if id(each.fn) in stale]
         copies: dict[int, Any] = {}
 
         def copied(value: Any) -> Any:

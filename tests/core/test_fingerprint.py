@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxplan as jp
-from jaxplan.core.identity import Hasher, arrays, fingerprint
+from jaxplan.core.identity import CODE, CONSTANTS, EXACT, SETTINGS, Hasher, arrays, fingerprint
 from jaxplan.graph.builder import definition
 
 PRELUDE = """
@@ -72,7 +72,7 @@ def test_an_edit_changes_the_fingerprint_and_a_move_does_not(source):
 def test_fingerprints_are_equal_in_another_process():
     sources = [source.replace("@@", "1") for source in CASES.values()]
     script = (
-        "from jaxplan.core.fingerprint import fingerprint\n"
+        "from jaxplan.core.identity import fingerprint\n"
         f"for source in {sources!r}:\n"
         f"    exec({PRELUDE!r} + source, scope := {{'__name__': '__main__'}})\n"
         "    print(fingerprint(scope['f']))"
@@ -127,9 +127,25 @@ def test_only_the_used_part_of_a_users_module_counts(source, monkeypatch):
 def test_without_captures_only_code_counts():
     def code(log, k):
         source = f"log = {log}\ndef h(): return {k}\ndef f(): log.append(h())"
-        return fingerprint(made(source), captured="code")
+        return fingerprint(made(source), policy=CODE)
 
     assert code([], 1) == code([1, 2], 1) != code([], 2)
+
+
+@pytest.mark.parametrize(
+    ("source", "counted_by"),
+    [
+        ("log = [@@]\ndef f(): log.append(0)", [EXACT]),
+        ("n = @@\ndef f():\n global n\n n += 1", [EXACT]),
+        ("table = {'k': @@}\ndef f(): return table['k']", [EXACT, SETTINGS]),
+        ("K = @@\ndef f(): return K", [EXACT, SETTINGS, CONSTANTS]),
+        ("def f(): return @@", [EXACT, SETTINGS, CONSTANTS, CODE]),
+    ],
+)
+def test_each_policy_leaves_out_more(source, counted_by):
+    one, two = (made(source.replace("@@", value)) for value in "12")
+    policies = [EXACT, SETTINGS, CONSTANTS, CODE]
+    assert [p for p in policies if Hasher(p)(one) != Hasher(p)(two)] == counted_by
 
 
 def test_opaque_objects_and_tracers_equal_only_themselves():
@@ -143,7 +159,7 @@ def test_opaque_objects_and_tracers_equal_only_themselves():
 
 def test_opaque_objects_may_count_by_their_class():
     makers = [threading.Lock, object] * 20
-    assert len({Hasher(opaque_by_type=True)(make()) for make in makers}) == 2
+    assert len({Hasher(EXACT.portable)(make()) for make in makers}) == 2
 
 
 def test_a_memory_map_is_hashed_in_blocks_as_the_array_that_it_holds(tmp_path, monkeypatch):

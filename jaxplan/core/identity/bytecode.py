@@ -2,11 +2,13 @@
 
 import bisect
 import dis
-import hashlib
 import inspect
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
+
+from jaxplan.core.identity.hashes import content_hash
+from jaxplan.core.lru import LRU
 
 _SKIPPED = {"NOP", "EXTENDED_ARG", "RESUME", "NOT_TAKEN", "MAKE_CELL"}
 _GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
@@ -40,6 +42,8 @@ class Summary(NamedTuple):
     digest: str
     reads: tuple[Read, ...]
     imports: tuple[Import, ...]
+    assigned: frozenset[str]
+    """The names that it assigns as `global` or `nonlocal`."""
 
 
 class _Op(NamedTuple):
@@ -49,21 +53,34 @@ class _Op(NamedTuple):
     offset: int
 
 
+_summaries: LRU[int, tuple[CodeType, Summary]] = LRU(4096)
+"""By id. An entry keeps its code alive, so that no other object takes that id."""
+
+
 def summarise(code: CodeType) -> Summary:
+    """What `code`, and the code nested in it, does and names."""
+    return _summaries.get_or_make(id(code), lambda: (code, _summarise(code)))[1]
+
+
+def _summarise(code: CodeType) -> Summary:
     """Variables are numbered as they first appear, in `code` and the code nested in it."""
     numbers: dict[tuple[bool, str], int] = {}
     reads: dict[Read, None] = {}
     imports: list[Import] = []
+    assigned: set[str] = set()
 
     def number(name: str, is_global: bool = False) -> int:
         return numbers.setdefault((is_global, name), len(numbers))
 
-    def describe(block: CodeType) -> list[Any]:
+    def describe(block: CodeType, own_cells: tuple[str, ...]) -> list[Any]:
+        own_cells += block.co_cellvars
         ops = list(_operations(block))
         offsets = [op.offset for op in ops]
         lines: list[Any] = [_signature(block), [number(name) for name in _parameters(block)]]
         for i, op in enumerate(ops):
             value = op.value
+            if op.name in ("STORE_GLOBAL", "STORE_DEREF") and value not in own_cells:
+                assigned.add(value)
             if op.name in _GLOBAL:
                 reads[Read(True, value, _attributes(ops, i))] = None
                 value = number(value, True) if op.name == "LOAD_GLOBAL" else value
@@ -74,7 +91,7 @@ def summarise(code: CodeType) -> Summary:
             elif op.opcode in _JUMPS:
                 value = bisect.bisect_left(offsets, value)
             elif isinstance(value, CodeType):
-                value = describe(value)
+                value = describe(value, own_cells)
             elif op.name == "IMPORT_NAME":
                 imports.append(Import("." * ops[i - 2].value + value, ops[i - 1].value or ()))
             elif i + 1 < len(ops) and _stores_note(ops[i + 1]):
@@ -86,11 +103,12 @@ def summarise(code: CodeType) -> Summary:
             lines.append([bisect.bisect_left(offsets, offset) for offset in entry[:3]])
         return lines
 
-    text = repr(describe(code))
+    text = repr(describe(code, ()))
     named = {read.name for read in reads if not read.is_global}
     reads |= {Read(False, name, ()): None for name in code.co_freevars if name not in named}
     text += repr([number(read.name, read.is_global) for read in reads])
-    return Summary(hashlib.sha256(text.encode()).hexdigest(), tuple(reads), tuple(imports))
+    digest = content_hash(text.encode()).hexdigest()
+    return Summary(digest, tuple(reads), tuple(imports), frozenset(assigned))
 
 
 def _operations(code: CodeType) -> Iterator[_Op]:

@@ -1,13 +1,10 @@
 """What each kind of object consists of: a label, and the objects that it holds."""
 
 import builtins
-import collections
 import copyreg
 import dataclasses
 import enum
 import functools
-import importlib
-import importlib.util
 import inspect
 import os
 import re
@@ -15,47 +12,35 @@ import uuid
 import weakref
 from collections.abc import Mapping, Sequence
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxplan.core.identity.arrays import digest_bytes
-from jaxplan.core.identity.bytecode import Import, Read, Summary, summarise
-from jaxplan.core.identity.captures import (
-    ADDERS,
-    Captured,
-    assigned,
-    is_code,
-    is_constant,
-    is_kernel,
-)
+from jaxplan.core.identity.arrays import digest_bytes, without_key_type
+from jaxplan.core.identity.bytecode import summarise
 from jaxplan.core.identity.libraries import holder, public_name, release, sentinel_name
+from jaxplan.core.identity.policies import EXACT, Policy, is_code, is_kernel
+from jaxplan.core.identity.walk import (
+    ABSENT,
+    Content,
+    Variable,
+    attributes_in,
+    closure_of,
+    imports_of,
+    variables_of,
+    walk,
+)
+from jaxplan.core.values import is_array
 
-
-class Content(NamedTuple):
-    label: str
-    parts: Sequence[Any] = ()
-    ordered: bool = True
-
-
-_ABSENT, _DATA = Content("absent"), Content("data")
+_DATA = Content("data")
+"""Stands for a captured value that does not count."""
 _CONSOLE = ("print", "input")
 """Ray and Jupyter replace these built-ins in some processes, at times of their own choosing."""
 _JIT = type(jax.jit(abs))
 _is_plain_tree = re.compile(r"PyTreeDef(?:[*,:()\[\]{} ]|None|'\w*')*+").fullmatch
 _HEAP_TYPE = 1 << 9
-# Names, places, documentation and caches. `update_wrapper` copies `_jit_info` onto wrappers, and
-# pydantic derives these from a model's fields and methods, with addresses in them.
-NOTES = frozenset(
-    """__module__ __name__ __qualname__ __doc__ __annotations__ __annotate__ __annotate_func__
-    __annotations_cache__ __type_params__ __firstlineno__ __static_attributes__ __dict__ __weakref__
-    __slotnames__ __orig_bases__ __orig_class__ __parameters__ __dataclass_params__ __signature__
-    __file__ __cached__ __path__ __spec__ __loader__ __package__ __builtins__ __warningregistry__
-    __pydantic_core_schema__ __pydantic_validator__ __pydantic_serializer__
-    __pydantic_parent_namespace__ __pydantic_setattr_handlers__
-    _abc_impl _jit_info""".split()  # noqa: SIM905
-)
+"""CPython's `Py_TPFLAGS_HEAPTYPE`, which every class that is written in Python has."""
 
 
 def atom(obj: Any) -> bytes | None:
@@ -71,10 +56,11 @@ def atom(obj: Any) -> bytes | None:
 
 
 class Reader:
-    def __init__(self, captured: Captured, opaque_by_type: bool) -> None:
-        self._captured, self._takes_data = captured, captured in ("all", "read")
-        self._opaque = _by_type if opaque_by_type else _identity
-        self._summaries: dict[int, tuple[CodeType, Summary]] = {}
+    """Gives the `Content` of any object, with as much of what code captures as `policy` counts."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._opaque = _by_type if policy.opaque_by_type else _identity
         self._records: set[type] = set()
 
     def read(self, obj: Any) -> Content:
@@ -137,7 +123,7 @@ class Reader:
             case inspect.Signature():
                 return Content("signature", [p.default for p in obj.parameters.values()])
             case CodeType():
-                return Content(self._summary(obj).digest)
+                return Content(summarise(obj).digest)
             case weakref.ref():
                 return Content("weak", (obj(),))
         if type(obj) is _JIT:
@@ -147,20 +133,16 @@ class Reader:
 
     def _capture(self, value: Any) -> Any:
         """A value that code holds, or a placeholder if it does not count."""
-        if self._takes_data or isinstance(value, Content) or is_code(value):
-            return value
-        return value if self._captured == "constants" and is_constant(value) else _DATA
+        return value if self._policy.counts(value) or isinstance(value, Content) else _DATA
 
-    def _variable(self, read: Read, value: Any, written: set[str]) -> Any:
-        """What a function reads by name. A function that its maker was handed is not its code."""
+    def _variable(self, variable: Variable) -> Any:
+        """What stands for a variable. A function that its maker was handed is not its code."""
+        read, value, is_own_state = variable
         if read.name in _CONSOLE and value is getattr(builtins, read.name):
             return Content(read.name)
-        if self._captured == "all":
-            return value
-        is_log = isinstance(value, list | set | collections.deque) and ADDERS & {*read.attributes}
-        if is_log or read.name in written:
+        if is_own_state and not self._policy.own_state:
             return _DATA
-        if self._captured == "code" and not read.is_global and not read.attributes:
+        if not (self._policy.constants or read.is_global or read.attributes):
             helper = value.fn if is_kernel(type(value)) else value
             if not is_code(value) or getattr(helper, "__name__", None) != read.name:
                 return _DATA
@@ -173,21 +155,13 @@ class Reader:
         return counted
 
     def _attributes(self, state: Mapping[str, Any], captures: bool) -> Content:
-        names = sorted(state.keys() - NOTES)
-        values = [self._capture(state[name]) if captures else state[name] for name in names]
-        if not self._takes_data:  # Data may come and go, as well as change.
-            names = [name for name, value in zip(names, values, strict=True) if value is not _DATA]
-            values = [value for value in values if value is not _DATA]
-        return Content(repr(names), values)
-
-    def _summary(self, code: CodeType) -> Summary:
-        if id(code) not in self._summaries:
-            self._summaries[id(code)] = code, summarise(code)
-        return self._summaries[id(code)][1]
+        """With `captures`, they belong to code. Its data may come and go, as well as change."""
+        held = {name: self._capture(x) if captures else x for name, x in attributes_in(state)}
+        names = [name for name, value in held.items() if value is not _DATA]
+        return Content(repr(names), [held[name] for name in names])
 
     def _function(self, fn: FunctionType) -> Content:
         code = fn.__code__
-        cells = dict(zip(code.co_freevars, map(cell_value, fn.__closure__ or ()), strict=True))
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(fn.__defaults__ or ()), strict=False))
         defaults |= fn.__kwdefaults__ or {}
@@ -196,17 +170,14 @@ class Reader:
         if not code.co_filename.startswith("<") and (library := release(module)):
             # The line tells lambdas apart, unless they share it.
             label = f"{module}.{code.co_qualname}:{code.co_firstlineno} of {library}"
-            return Content(label, (code, *parts, *map(self._capture, cells.values())))
-        summary = self._summary(code)
+            closure = dict.fromkeys(code.co_freevars, ABSENT) | closure_of(fn)
+            return Content(label, (code, *parts, *map(self._capture, closure.values())))
         parts.append(self._attributes(vars(fn), captures=True))
-        written = set() if self._captured == "all" else assigned(code)
-        for read in summary.reads:
-            parts.append(self._variable(read, resolve(read, fn.__globals__, cells), written))
-        for statement in summary.imports:
-            parts += map(self._capture, imported(statement, fn.__globals__.get("__package__")))
+        parts += map(self._variable, variables_of(fn))
+        parts += (self._capture(value) for _, values in imports_of(fn) for value in values)
         if any(part is builtins.globals or part is builtins.eval for part in parts):
             parts.append(self._attributes(fn.__globals__, captures=True))
-        return Content(summary.digest, parts)
+        return Content(summarise(code).digest, parts)
 
     def _class(self, cls: type) -> Content:
         if not cls.__flags__ & _HEAP_TYPE:
@@ -234,22 +205,41 @@ class Reader:
             return _record(obj)
         attributes = self._attributes(state, captures=callable(obj))
         reduce = copyreg.dispatch_table.get(kind)
-        recipe: Any = reduce(obj) if reduce else obj.__reduce_ex__(4)
-        if isinstance(recipe, str):
+        reduced: Any = reduce(obj) if reduce else obj.__reduce_ex__(4)
+        if isinstance(reduced, str):
             if "__wrapped__" in state:
                 return Content("wrapper", (kind, attributes))
-            library = holder(obj, recipe)
-            return Content(f"{recipe} of {library}", (kind,)) if library else self._opaque(obj)
-        make, arguments, saved, items, pairs = (*recipe, None, None, None)[:5]
+            library = holder(obj, reduced)
+            return Content(f"{reduced} of {library}", (kind,)) if library else self._opaque(obj)
+        make, arguments, saved, items, pairs = (*reduced, None, None, None)[:5]
         if isinstance(saved, dict) and saved.keys() == state.keys():
             saved = None
-        elif _has_own_recipe(kind) and release(kind.__module__):
-            attributes = _ABSENT  # The library knows which of its attributes matter.
+        elif _has_own_pickling(kind) and release(kind.__module__):
+            attributes = ABSENT  # The library knows which of its attributes matter.
         rest = (saved, list(items or ()), list(pairs or ()))
         return Content("instance", (kind, attributes, make, arguments, *rest))
 
 
-def _has_own_recipe(kind: type) -> bool:
+def captured_arrays(fn: Any, seen: dict[int, Any]) -> list[Any]:
+    """The arrays that `fn` holds on to, apart from those of classes and of whole modules.
+
+    Objects in `seen`, by id, are skipped, and those that are met are added to it.
+    """
+    reader, arrays = Reader(EXACT.portable), []
+
+    def visit(obj: Any, depth: int) -> Sequence[Any] | None:
+        if id(obj) in seen or isinstance(obj, int | float | str | bytes | type | ModuleType | None):
+            return None
+        seen[id(obj)] = obj
+        if is_array(obj):
+            arrays.append(obj)
+        return None if isinstance(obj, np.ndarray | jax.Array) else reader.read(obj).parts
+
+    walk(fn, visit)
+    return arrays
+
+
+def _has_own_pickling(kind: type) -> bool:
     return kind.__reduce__ is not object.__reduce__ or kind.__getstate__ is not object.__getstate__
 
 
@@ -261,50 +251,13 @@ def _record(obj: Any) -> Content:
     return Content("record " + " ".join(state), (type(obj), *state.values()))
 
 
-def cell_value(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
-
-
-def resolve(read: Read, scope: Mapping[str, Any], cells: Mapping[str, Any]) -> Any:
-    """What `read` gives. Of a user's module, only the attribute that is taken counts."""
-    if not read.is_global:
-        value = cells[read.name]
-    elif read.name == "__name__":
-        return _ABSENT
-    else:
-        value = scope.get(read.name, vars(builtins).get(read.name, _ABSENT))
-    for name in read.attributes:
-        if not isinstance(value, ModuleType) or release(value.__name__):
-            break
-        value = getattr(value, name, _ABSENT)
-    return value
-
-
-def imported(statement: Import, package: str | None) -> list[Any]:
-    """What an import inside a function gives. A user's module is imported to see that."""
-    try:
-        name = importlib.util.resolve_name(statement.module, package)
-        if library := release(name):
-            return [Content(library)]
-        module = builtins.__import__(name, fromlist=statement.names)
-    except ImportError:
-        return [_ABSENT]
-    return [getattr(module, item, _ABSENT) for item in statement.names] or [module]
-
-
 def _array(array: Any) -> Content:
     label = f"{array.dtype!r}{array.shape}"
     if isinstance(array, jax.Array):
         label += f" jax, weak={jax.typeof(array).weak_type}"
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-            with jax.ensure_compile_time_eval():
-                array = jax.random.key_data(array)
     elif array.dtype.hasobject:
         return Content(label, (array.tolist(),))
-    return Content(label + digest_bytes(array))
+    return Content(label + digest_bytes(without_key_type(array)))
 
 
 def _by_type(obj: Any) -> Content:

@@ -1,10 +1,14 @@
-"""Telling whether a resumed run has the same values as before."""
+"""The journal's policy: whether a resumed run has the same data as before.
+
+Unlike a fingerprint, a digest holds no library's version, and knows a record's class by its name
+alone. Journals of store format 1 hold digests, so their spelling must not change. `by_name`,
+`by_code` and `by_content` say how much counts of what is not plain data.
+"""
 
 import dataclasses
 import enum
-import hashlib
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from pathlib import PurePath
 from typing import Any
@@ -13,26 +17,31 @@ from uuid import UUID
 import jax
 import numpy as np
 
-from jaxplan.core.host import is_key
-from jaxplan.core.identity import Hasher
-from jaxplan.core.identity.arrays import digest_bytes
+from jaxplan.core.identity.arrays import digest_bytes, without_key_type
+from jaxplan.core.identity.hasher import fingerprint
+from jaxplan.core.identity.hashes import SIZE, content_hash
+from jaxplan.core.identity.policies import CODE, CONSTANTS, SETTINGS
+from jaxplan.core.identity.walk import walk
 from jaxplan.core.values import function_name
 
 _ATOMS = frozenset({type(None), bool, float, complex, str, bytes, range})
 _MAX_DEPTH = 100
+"""Containers are not entered beyond this depth, which also ends a cycle."""
 
 
 def by_name(value: Any) -> str:
+    """A function counts by its name, and any other object by that of its class."""
     return function_name(value) if callable(value) else type(value).__name__
 
 
 def by_code(value: Any) -> str:
-    return Hasher("code")(value) if callable(value) else by_name(value)
+    """A function counts by its code, and any other object by the name of its class."""
+    return fingerprint(value, policy=CODE) if callable(value) else by_name(value)
 
 
 def by_content(value: Any) -> str:
-    """What cannot be seen into, such as a connection, still counts by its class."""
-    return Hasher("constants" if callable(value) else "read", opaque_by_type=True)(value)
+    """A function counts by its code and constants, and any other object by what it holds."""
+    return fingerprint(value, policy=(CONSTANTS if callable(value) else SETTINGS).portable)
 
 
 def digest(value: Any, of_object: Callable[[Any], str] = by_name) -> str:
@@ -40,49 +49,46 @@ def digest(value: Any, of_object: Callable[[Any], str] = by_name) -> str:
 
     `of_object` stands in for functions, and for objects that are not plain data.
     """
-    hasher = hashlib.sha256()
+    stream = content_hash()
     arrays: dict[int, tuple[Any, str]] = {}  # Every child of a batch may be given the same one.
 
-    def add(label: str, items: Any = (), depth: int = 0) -> None:
-        hasher.update(b"%a%d" % (label, len(items)))
-        for item in items if depth < _MAX_DEPTH else ():
-            visit(item, depth + 1)
-
-    def visit(value: Any, depth: int) -> None:
+    def visit(value: Any, depth: int) -> Sequence[Any] | None:
         kind = type(value)
+        parts: Any = ()
         if kind in _ATOMS:
-            add(repr(value))
+            label = repr(value)
         elif kind is int:
-            add(hex(value))
+            label = hex(value)
         elif isinstance(value, list | tuple):
-            add(kind.__name__, value, depth)
+            label, parts = kind.__name__, value
         elif isinstance(value, np.ndarray) and value.dtype.hasobject:
-            add(f"objects{value.shape}", value.ravel(), depth)
+            label, parts = f"objects{value.shape}", value.ravel()
         elif isinstance(value, np.ndarray | np.generic | jax.Array):
             if id(value) not in arrays:
-                arrays[id(value)] = value, _array(value)
-            add(arrays[id(value)][1])
+                arrays[id(value)] = value, _array_label(without_key_type(value))
+            label = arrays[id(value)][1]
         elif kind.__module__.startswith("pandas") and kind.__name__ in ("DataFrame", "Series"):
             columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
-            add(kind.__name__, list(map(np.asarray, (*value.axes, *columns))), depth)
+            label, parts = kind.__name__, list(map(np.asarray, (*value.axes, *columns)))
         elif isinstance(value, Mapping):
-            add("dict", sorted(value.items(), key=lambda pair: repr(pair[0])), depth)
-        elif isinstance(value, set | frozenset):
-            add("set", sorted(digest(item, of_object) for item in value))
+            label, parts = "dict", sorted(value.items(), key=lambda pair: repr(pair[0]))
+        elif isinstance(value, set | frozenset):  # Its items count at any depth.
+            label, parts, depth = "set", sorted(digest(item, of_object) for item in value), 0
         elif isinstance(value, PurePath | enum.Enum | str | numbers.Number | date | UUID):
-            add(f"{kind.__name__} {value}")
+            label = f"{kind.__name__} {value}"
         elif dataclasses.is_dataclass(kind):
-            fields = [getattr(value, field.name, None) for field in dataclasses.fields(kind)]
-            add(kind.__name__, fields, depth)
+            label = kind.__name__
+            parts = [getattr(value, field.name, None) for field in dataclasses.fields(kind)]
         elif not jax.tree_util.all_leaves([value]):
-            add(kind.__name__, jax.tree.leaves(value), depth)
+            label, parts = kind.__name__, jax.tree.leaves(value)
         else:
-            add(of_object(value))
+            label = of_object(value)
+        stream.update(b"%a%d" % (label, count := len(parts)))
+        return parts if count and depth < _MAX_DEPTH else None
 
-    visit(value, 0)
-    return hasher.hexdigest()[:32]
+    walk(value, visit)
+    return stream.digest()[:SIZE].hex()
 
 
-def _array(value: Any) -> str:
-    array = np.asarray(jax.random.key_data(value)) if is_key(value) else value
-    return f"{array.dtype.type.__name__}{array.itemsize}{array.shape}{digest_bytes(array)}"
+def _array_label(array: Any) -> str:
+    return f"{array.dtype.type.__name__}{array.dtype.itemsize}{array.shape}{digest_bytes(array)}"

@@ -1,7 +1,6 @@
 """Hashes of files and folders. Python source counts without its comments and docstrings."""
 
 import ast
-import functools
 import hashlib
 import os
 import stat
@@ -9,12 +8,17 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxplan.core.identity.hashes import content_hash
+from jaxplan.core.lru import LRU
+
 ABSENT = "absent"
 _SETTLED_NS = 2_000_000_000
 """A file that is younger may be edited again within one tick of the file system's clock."""
 _DOCUMENTED = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
 Stamp = tuple[int, int, int, int]
+"""A file's inode, size, mtime and ctime. Stores hold its `repr`, so it is a plain tuple."""
+_digests: LRU[tuple[str, bool, Stamp], str] = LRU(4096)
 
 
 def stamp(path: str | Path) -> Stamp | None:
@@ -30,20 +34,21 @@ def stamp(path: str | Path) -> Stamp | None:
 
 def settled_stamp(path: str | Path) -> Stamp | None:
     """A stamp that any later write is sure to change."""
-    found = stamp(path)
-    return found if found and time.time_ns() - max(found[2:]) > _SETTLED_NS else None
+    now = stamp(path)
+    return now if now and time.time_ns() - max(now[2:]) > _SETTLED_NS else None
 
 
 def file_digest(path: str | Path, as_source: bool = True) -> str:
-    """`ABSENT` if no regular file can be read there."""
+    """A hash of the file's content, or `ABSENT` if no regular file can be read there."""
     as_source = as_source and os.fspath(path).endswith(".py")
     if settled := settled_stamp(path):
-        return _remembered(os.fspath(path), as_source, settled)
+        key = os.fspath(path), as_source, settled
+        return _digests.get_or_make(key, lambda: _read(path, as_source))
     return _read(path, as_source) if stamp(path) else ABSENT
 
 
 def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """In order, through links too, unless they lead back to a folder above."""
+    """Every file under `folder`, sorted. Links are followed, unless they lead back `above`."""
     if (real := folder.resolve()) in above:
         return
     for path in sorted(folder.iterdir()):
@@ -53,17 +58,12 @@ def files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[
             yield path
 
 
-@functools.lru_cache(4096)
-def _remembered(path: str, as_source: bool, version: Stamp) -> str:
-    return _read(path, as_source)
-
-
 def _read(path: str | Path, as_source: bool) -> str:
     try:
         with open(path, "rb") as stream:
             if as_source:
-                return hashlib.sha256(_without_notes(stream.read())).hexdigest()
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+                return content_hash(_without_notes(stream.read())).hexdigest()
+            return hashlib.file_digest(stream, content_hash).hexdigest()
     except OSError:
         return ABSENT
 

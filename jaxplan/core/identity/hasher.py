@@ -1,114 +1,87 @@
 """A Merkle hash over a graph of objects, which may be deep, shared and cyclic."""
 
-import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from jaxplan.core.identity.captures import Captured
-from jaxplan.core.identity.content import Content, Reader, atom
+from jaxplan.core.identity.content import Reader, atom
+from jaxplan.core.identity.hashes import SIZE, hash_bytes
+from jaxplan.core.identity.policies import CODE, CONSTANTS, EXACT, SETTINGS, Policy
+from jaxplan.core.identity.walk import Content, walk
+
+_BY_NAME = {"all": EXACT, "read": SETTINGS, "constants": CONSTANTS, "code": CODE}
 
 
-def fingerprint(*objects: Any, captured: Captured = "all") -> str:
+def fingerprint(*objects: Any, policy: Policy = EXACT, captured: str | None = None) -> str:
     """A hash of what `objects` hold and do. See `Hasher`."""
-    return Hasher(captured=captured)(*objects)
-
-
-@dataclass(slots=True)
-class _Visit:
-    id: int
-    content: Content
-    rest: Iterator[Any]
-    order: int
-    low: int
+    return Hasher(captured or policy)(*objects)
 
 
 class Hasher:
     """Fingerprints with a memo. It reads each object once, so it does not see later mutation.
 
-    A function counts with its defaults, its closure and the globals that it reads, but without its
-    name, place and docstring. Installed libraries count by name and version. An object that cannot
-    be seen into equals only itself, or with `opaque_by_type` any of its class. A class may define
-    `__fingerprint__(self)` to return what stands for an instance. `captured` says how much of
-    what a function captures counts.
+    A function counts with its defaults, its closure and the globals that it reads, as far as the
+    `policy` says, but without its name, place and docstring. Installed libraries count by name and
+    version. A class may define `__fingerprint__(self)` to return what stands for an instance.
     """
 
-    def __init__(self, captured: Captured = "all", opaque_by_type: bool = False) -> None:
-        self._reader = Reader(captured, opaque_by_type)
+    def __init__(self, policy: Policy | str = EXACT, opaque_by_type: bool = False) -> None:
+        policy = _BY_NAME[policy] if isinstance(policy, str) else policy
+        self._reader = Reader(policy.portable if opaque_by_type else policy)
         self._digests: dict[int, bytes] = {}
         self._alive: list[Any] = []  # An id is unique only while its object lives.
 
     def __call__(self, *objects: Any) -> str:
-        self._walk(objects)
-        return self._digests[id(objects)].hex()
+        """Cycles are found by Tarjan's algorithm: each is hashed after all else that it holds."""
+        digests, alive, read = self._digests, self._alive, self._reader.read
+        unhashed: list[tuple[int, Content]] = []
+        earliest: dict[int, int] = {}  # The first place in `unhashed` that each is known to reach.
 
-    def _walk(self, root: Any) -> None:
-        """Tarjan's algorithm, without recursion: a component is hashed after all that it holds."""
-        digests = self._digests
-        path: list[_Visit] = []
-        waiting: list[_Visit] = []
-        orders: dict[int, int] = {}
-
-        def enter(obj: Any, content: Content) -> None:
-            order = orders[id(obj)] = len(waiting)
-            visit = _Visit(id(obj), content, iter(content.parts), order, order)
-            path.append(visit)
-            waiting.append(visit)
-
-        self._alive.append(root)
-        enter(root, self._reader.read(root))
-        while path:
-            visit = path[-1]
-            for part in visit.rest:
-                if (key := id(part)) in digests:
+        def visit(entry: tuple[int, Content], depth: int) -> Iterator[tuple[int, Content]]:
+            key, content = entry
+            place = earliest[key] = len(unhashed)
+            unhashed.append(entry)
+            for part in content.parts:
+                if (held := id(part)) in digests:
                     continue
-                if key in orders:
-                    visit.low = min(visit.low, orders[key])
-                    continue
-                self._alive.append(part)
-                if (text := atom(part)) is not None:
-                    digests[key] = _hash(text)
-                elif (content := self._reader.read(part)).parts:
-                    enter(part, content)
-                    break
-                else:
-                    digests[key] = self._combine(content)
-            else:
-                path.pop()
-                if visit.low < visit.order:
-                    path[-1].low = min(path[-1].low, visit.low)
-                else:
-                    self._finish(waiting[visit.order :])
-                    del waiting[visit.order :]
+                if held not in earliest:
+                    alive.append(part)
+                    if (text := atom(part)) is not None:
+                        digests[held] = hash_bytes(text)
+                    elif (inner := read(part)).parts:
+                        yield held, inner
+                    else:
+                        digests[held] = self._combine(inner)
+                if held not in digests:
+                    earliest[key] = min(earliest[key], earliest[held])
+            if earliest[key] == place:
+                self._hash_component(unhashed[place:])
+                del unhashed[place:]
 
-    def _finish(self, component: list[_Visit]) -> None:
+        alive.append(objects)
+        walk((id(objects), read(objects)), visit)
+        return digests[id(objects)].hex()
+
+    def _hash_component(self, component: list[tuple[int, Content]]) -> None:
         """Hash objects that all reach each other, alike whichever of them was reached first."""
         digests = self._digests
-        for visit in component:
-            digests[visit.id] = bytes(_SIZE)
+        for key, _ in component:
+            digests[key] = bytes(SIZE)
         if len(component) == 1:
-            digests[visit.id] = self._combine(visit.content)
+            digests[key] = self._combine(component[0][1])
             return
         # Refine until no more members can be told apart. The hashes then describe the whole cycle.
         distinct = 0
         while True:
-            refined = {visit.id: self._combine(visit.content) for visit in component}
+            refined = {key: self._combine(content) for key, content in component}
             digests |= refined
             if len(kinds := set(refined.values())) == distinct:
                 break
             distinct = len(kinds)
-        whole = _hash(b"".join(sorted(kinds)))
-        digests |= {key: _hash(whole + digest) for key, digest in refined.items()}
+        whole = hash_bytes(b"".join(sorted(kinds)))
+        digests |= {key: hash_bytes(whole + digest) for key, digest in refined.items()}
 
     def _combine(self, content: Content) -> bytes:
         parts = list(map(self._digests.__getitem__, map(id, content.parts)))
         if not content.ordered:
             parts.sort()
-        return _hash(b"%d:%b%b" % (len(parts), b"".join(parts), content.label.encode()))
-
-
-_SIZE = 16
-
-
-def _hash(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=_SIZE).digest()
+        return hash_bytes(b"%d:%b%b" % (len(parts), b"".join(parts), content.label.encode()))

@@ -1,13 +1,24 @@
-"""The hash function under every id and key. Stores hold its results, so they must not change."""
+"""The hash functions under every id and key. Stores hold their results, so they must not change."""
 
 import hashlib
 
+SIZE = 16
+"""The bytes in a hash, unless it is asked to be shorter."""
 
-def hash_text(text: str, size: int = 16) -> str:
+content_hash = hashlib.sha256
+"""For what may be long, or arrive in pieces: arrays, files, bytecode and journals' requests."""
+
+
+def hash_bytes(data: bytes, size: int = SIZE) -> bytes:
+    """`size` bytes that stand for `data`."""
+    return hashlib.blake2b(data, digest_size=size).digest()
+
+
+def hash_text(text: str, size: int = SIZE) -> str:
     """`size` bytes, as hex digits, that stand for `text`."""
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=size).hexdigest()
+    return hash_bytes(text.encode(errors="surrogatepass"), size).hex()
 
 
-def short_name(*parts: str, size: int = 16) -> str:
+def short_name(*parts: str, size: int = SIZE) -> str:
     """Hex digits that stand for `parts`, where they could not be a file's name or be typed."""
     return hash_text(ascii(parts), size)

@@ -4,7 +4,6 @@ A version tells nothing of a package that did not come from an index, so its fil
 """
 
 import functools
-import hashlib
 import importlib.metadata
 import importlib.util
 import re
@@ -16,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxplan.core.identity.files import file_digest, files_under
+from jaxplan.core.identity.hashes import hash_text
 
 _PYTHON = "python {}.{}".format(*sys.version_info)
 _stdlib = functools.cache(lambda: sysconfig.get_path("stdlib"))
@@ -37,28 +37,23 @@ def release(module: object) -> str | None:
     version = _release(top, origin)
     if version is None or not _is_local(top, origin):
         return version
-    if (loaded := sys.modules.get(top)) is None:
+    if (package := sys.modules.get(top)) is None:
         return f"{version} {_source_digest(top)}"
-    if loaded not in _as_loaded:
-        _as_loaded[loaded] = _source_digest(top)
-    return f"{version} {_as_loaded[loaded]}"
+    if package not in _as_loaded:
+        _as_loaded[package] = _source_digest(top)
+    return f"{version} {_as_loaded[package]}"
 
 
 def is_from_index(module: object) -> bool:
     """Whether the module of this name is in a library that its version stands for."""
-    return bool(release(module)) and not is_local_package(str(module))
-
-
-def is_local_package(module: str) -> bool:
-    """Whether it was installed from a folder, a file or a repository."""
-    top = module.partition(".")[0]
-    return top != "jaxplan" and (origin := _origin(top)) is not None and _is_local(top, origin)
+    top = str(module).partition(".")[0]
+    return bool(release(module)) and (top == "jaxplan" or not _is_local(top, _origin(top)))
 
 
 def reinstalled() -> list[str]:
     """The local packages whose files are not those that were loaded."""
-    loaded = [(module.__name__, digest) for module, digest in list(_as_loaded.items())]
-    return [top for top, digest in loaded if top in sys.modules and _source_digest(top) != digest]
+    known = [(module.__name__, digest) for module, digest in list(_as_loaded.items())]
+    return [top for top, digest in known if top in sys.modules and _source_digest(top) != digest]
 
 
 def is_users_source(file: str) -> bool:
@@ -86,6 +81,7 @@ def _owners(top: str) -> list[importlib.metadata.Distribution]:
 
 @functools.cache
 def _is_local(top: str, origin: str) -> bool:
+    """Whether a package was installed from a folder, a file or a repository."""
     return _is_installed(origin) and any(map(_has_direct_url, _owners(top)))
 
 
@@ -114,7 +110,7 @@ def _source_digest(top: str) -> str:
     files = {name: f for name, f in files.items() if "__pycache__" not in name and f.is_file()}
     size = sum(file.stat().st_size for file in files.values() if file.suffix == ".py")
     digests = [(n, file_digest(f, size <= _MOST_PARSED_BYTES)) for n, f in sorted(files.items())]
-    return hashlib.blake2b(ascii(digests).encode(), digest_size=8).hexdigest()
+    return hash_text(ascii(digests), size=8)
 
 
 def _is_installed(origin: str) -> bool:
@@ -136,16 +132,22 @@ def _release(top: str, origin: str) -> str | None:
         return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names) or None
 
 
+def loaded(origin: str) -> Any:
+    """The object named `module:attribute`, or None. It imports nothing, and runs no code."""
+    module, _, name = origin.partition(":")
+    obj: Any = sys.modules.get(module)
+    for part in name.split("."):
+        obj = getattr(obj, "__dict__", {}).get(part)
+    return obj
+
+
 def public_name(obj: Any) -> str | None:
     """The name and version under which a library offers this very object, if one does."""
     module = getattr(obj, "__module__", None)
     name = getattr(obj, "__qualname__", None) or getattr(obj, "__name__", None)
     if not isinstance(name, str) or not isinstance(module, str):
         return None
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    if found is obj and (library := release(module)):
+    if loaded(f"{module}:{name}") is obj and (library := release(module)):
         return f"{module}.{name} of {library}"
     return None
 
@@ -164,8 +166,8 @@ def sentinel_name(sentinel: object) -> str | None:
     """The name of a bare `object()` that a library keeps as a global."""
     names = [
         f"{name} of {library}"
-        for module, loaded in list(sys.modules.items())
-        for name, value in list(getattr(loaded, "__dict__", {}).items())
+        for module, namespace in list(sys.modules.items())
+        for name, value in list(getattr(namespace, "__dict__", {}).items())
         if value is sentinel and (library := release(module))
     ]
     return min(names, default=None)

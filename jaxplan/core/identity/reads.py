@@ -6,7 +6,6 @@ the code, or in its arguments.
 """
 
 import functools
-import hashlib
 import importlib.util
 import os
 import re
@@ -22,6 +21,7 @@ from typing import Any
 import jax
 
 from jaxplan.core.identity.files import ABSENT, Stamp, file_digest, settled_stamp, stamp
+from jaxplan.core.identity.hashes import hash_text, short_name
 from jaxplan.core.identity.libraries import is_library_file, release
 
 States = dict[str, str]
@@ -56,7 +56,7 @@ class Reads:
         self._written: set[str] = set()
 
     def part(self) -> "Reads":
-        """One that starts empty, but shares with this what has been written."""
+        """A collector that starts empty, but shares with this what has been written."""
         made = Reads()
         made._ignored, made._written = self._ignored, self._written
         return made
@@ -126,7 +126,7 @@ def watching(reads: Reads | None, passes_on: bool = False) -> Iterator[None]:
 
     With `passes_on`, whichever was watching before hears at the end what was read.
     """
-    _listen()
+    _install_audit_hook()
     token = _current.set(reads)
     try:
         yield
@@ -141,7 +141,7 @@ def watching(reads: Reads | None, passes_on: bool = False) -> Iterator[None]:
 @contextmanager
 def watching_all_threads(reads: Reads) -> Iterator[None]:
     """Tell `reads` what the threads that nothing else watches open, XLA's among them."""
-    _listen()
+    _install_audit_hook()
     _everywhere.append(reads)
     try:
         yield
@@ -155,8 +155,8 @@ def note_reads(states: States) -> None:
 
 
 def changed(states: Mapping[str, str]) -> list[str]:
-    """Those of the things that are no longer as they were."""
-    return [key for key, state in states.items() if not _holds(key, state)]
+    """The keys of the files, folders, variables and libraries that are no longer as in `states`."""
+    return [key for key, state in states.items() if not _is_unchanged(key, state)]
 
 
 def _has_gone(key: str, state: str) -> bool:
@@ -164,7 +164,7 @@ def _has_gone(key: str, state: str) -> bool:
     return kind in _PATHS and not state.startswith(ABSENT) and not os.path.exists(name)
 
 
-def _holds(key: str, state: str) -> bool:
+def _is_unchanged(key: str, state: str) -> bool:
     if key.startswith(_WRITTEN):
         return True
     digest, _, extra = state.partition(" ")
@@ -179,16 +179,16 @@ def _state(key: str, salt: str = "") -> str:
     kind, _, name = key.partition(":")
     with watching(None):
         if kind == "library":
-            return _hash(release(name))
+            return hash_text(ascii(release(name)))
         if kind == "file":
             version = settled_stamp(name)
             return f"{file_digest(name)} {version}"
         if kind == "folder":
             with suppress(OSError):
-                return _hash(sorted(set(os.listdir(name)) - {"__pycache__"}))
+                return hash_text(ascii(sorted(set(os.listdir(name)) - {"__pycache__"})))
             return ABSENT
     salt = salt or os.urandom(8).hex()
-    return f"{_hash((salt, _variables(name)))} {salt}"
+    return f"{short_name(salt, _variables(name))} {salt}"
 
 
 def _variables(name: str) -> Any:
@@ -198,18 +198,14 @@ def _variables(name: str) -> Any:
     return [(other, os.environ[other]) for other in sorted(found)]
 
 
-def _hash(value: Any) -> str:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=16).hexdigest()
-
-
 @functools.cache
-def _listen() -> None:
-    sys.addaudithook(_hear)
+def _install_audit_hook() -> None:
+    sys.addaudithook(_on_audit_event)
     if sys.version_info < (3, 12):  # It documents the event for a thread's start, but raises none.
         start = vars(threading)["_start_new_thread"]
 
         def announced(function: Any, *args: Any) -> int:
-            _hear(_STARTS[0], (function,))
+            _on_audit_event(_STARTS[0], (function,))
             return start(function, *args)
 
         vars(threading)["_start_new_thread"] = announced
@@ -223,7 +219,7 @@ def _watcher() -> Reads | None:
         return own or next(iter(_everywhere), None)
 
 
-def _hear(event: str, args: tuple[Any, ...]) -> None:
+def _on_audit_event(event: str, args: tuple[Any, ...]) -> None:
     if event not in _EVENTS or (reads := _watcher()) is None:
         return
     if event in _STARTS:

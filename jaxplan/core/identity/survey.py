@@ -12,17 +12,23 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from jaxplan.core.identity.bytecode import summarise
-from jaxplan.core.identity.captures import ADDERS, assigned, is_constant, is_kernel
-from jaxplan.core.identity.content import NOTES, Content, cell_value, imported, resolve
 from jaxplan.core.identity.hasher import Hasher
 from jaxplan.core.identity.libraries import is_from_index, is_users_source, release
+from jaxplan.core.identity.policies import is_constant, is_kernel
 from jaxplan.core.identity.reads import Reads
+from jaxplan.core.identity.walk import (
+    Content,
+    attributes_in,
+    closure_of,
+    imports_of,
+    variables_of,
+    walk,
+)
 
 _ENVIRONMENT = frozenset({"environ", "environb", "getenv", "expandvars"})
 _IMPORTERS = frozenset({"import_module", "__import__", "modules", "spec_from_file_location"})
@@ -33,48 +39,47 @@ _MOST_ITEMS = 10_000
 
 Parts = list[tuple[Any, Any]]
 """What an object holds, each after a label that is the same in any process."""
+Entry = tuple[str | None, Any]
+"""The labels that lead to a value, or None if it gets no hash of its own; and the value."""
 
 
 class Survey:
-    """Of `roots`, and of all the users' code and data that they reach."""
+    """The values, strings and names in `roots`, and in the users' code and data that they reach."""
 
     def __init__(self, *roots: Any, hasher: Hasher | None = None) -> None:
         self.settings: dict[str, str] = {}
-        """With a `hasher`: the hash of each captured value, by the way to it. The way starts with
+        """With a `hasher`: the hash of each captured value, by the path to it. A path starts with
         `=` if it leads only through plain data, and with `?` if through another kind of object."""
         self._texts: set[str] = set()
-        self._words: set[str] = set()
+        self._names: set[str] = set()
         self._hasher = hasher
         self._seen: dict[int, Any] = {}
-        self._walk("=" if hasher else None, roots)
+        walk(("=" if hasher else None, roots), self._visit)
 
-    def _walk(self, start: str | None, root: Any) -> None:
-        pending = [(start, root)]
-        while pending:
-            way, value = pending.pop()
-            if isinstance(value, str | PurePath):
-                self._texts.add(str(value))
-            parts = self._parts(value)
-            is_whole = parts is None or _counts_whole(value)
-            if way and self._hasher and is_whole:
-                is_data = isinstance(value, _SEQUENCES | dict) or _is_plain(value)
-                self.settings[way if is_data else f"?{way}"] = self._hasher(value)
-            if parts is None or id(value) in self._seen:
-                continue
-            self._seen[id(value)] = value
-            if way and not is_whole and not _is_plain(value):
-                way = f"?{way}"
-            for label, part in reversed(parts):
-                pending.append((f"{way}/{label}" if way and not is_whole else None, part))
+    def _visit(self, entry: Entry, depth: int) -> list[Entry] | None:
+        path, value = entry
+        if isinstance(value, str | PurePath):
+            self._texts.add(str(value))
+        parts = self._parts(value)
+        if path and self._hasher and (parts is None or _counts_whole(value)):
+            is_data = isinstance(value, _SEQUENCES | dict) or _is_plain(value)
+            self.settings[path if is_data else f"?{path}"] = self._hasher(value)
+            path = None
+        if parts is None or id(value) in self._seen:
+            return None
+        self._seen[id(value)] = value
+        if path and not _is_plain(value):
+            path = f"?{path}"
+        return [(path and f"{path}/{label}", part) for label, part in parts]
 
     def _parts(self, value: Any) -> Parts | None:
-        """None for a value that is not looked into."""
+        """What `value` holds, or None if it is not looked into. Stores hold these labels."""
         if value is None or isinstance(value, int | float | str | bytes | PurePath | Content):
             return None
         if id(value) in self._seen:
             return []
         if value is os.environ:
-            self._words.add("environ")
+            self._names.add("environ")
             return []
         match value:
             case FunctionType():
@@ -88,10 +93,10 @@ class Survey:
             case property():
                 return [("function", value.fget)]
             case ModuleType():
-                return [] if is_from_index(value.__name__) else _attributes(vars(value))
+                return [] if is_from_index(value.__name__) else attributes_in(vars(value))
             case type():
                 is_library = is_from_index(value.__module__)
-                return [] if is_library else [*_attributes(vars(value)), (0, value.__bases__)]
+                return [] if is_library else [*attributes_in(vars(value)), (0, value.__bases__)]
             case dict() if len(value) <= _MOST_ITEMS:
                 label = self._hasher or str
                 items = [(label(key), item) for key, item in list(value.items())]
@@ -99,7 +104,7 @@ class Survey:
             case tuple() | list() | set() | frozenset() | collections.deque():
                 return list(enumerate(value)) if len(value) <= _MOST_ITEMS else None
         if inspect.isbuiltin(value):
-            self._words.add(value.__name__)
+            self._names.add(value.__name__)
             return [("self", value.__self__)]
         if is_kernel(type(value)):
             return [("function", value.fn)]
@@ -108,50 +113,46 @@ class Survey:
         is_known = type(value).__module__.startswith("jaxplan.") or not _counts_whole(value)
         if not (is_known or callable(value)):
             return None
-        return [*_attributes(getattr(value, "__dict__", {})), (0, type(value))]
+        return [*attributes_in(getattr(value, "__dict__", {})), (0, type(value))]
 
     def _variables(self, fn: FunctionType) -> Parts:
-        """Without those that it assigns or only adds to, which are its own state."""
-        code = fn.__code__
-        cells = dict(zip(code.co_freevars, map(cell_value, fn.__closure__ or ()), strict=True))
+        """What `fn` holds, without its own state. Of a library's function, only what it wraps."""
         if is_from_index(fn.__globals__.get("__name__")):
-            self._words.add(fn.__name__)
-            return [(name, value) for name, value in cells.items() if callable(value)]
-        summary, written, texts, words = _describe(code)
-        self._texts |= texts
-        self._words |= words
+            self._names.add(fn.__name__)
+            return [(name, value) for name, value in closure_of(fn).items() if callable(value)]
+        walk(fn.__code__, self._note_constant)
         parts: Parts = [("defaults", fn.__defaults__), ("keywords", fn.__kwdefaults__)]
-        for number, read in enumerate(summary.reads):
-            value = resolve(read, fn.__globals__, cells)
-            is_log = isinstance(value, _SEQUENCES) and ADDERS.intersection(read.attributes)
-            if not is_log and read.name not in written:
-                parts.append((number, value))
-        package = fn.__globals__.get("__package__")
-        parts += [(each.module, tuple(imported(each, package))) for each in summary.imports]
-        return parts + _attributes(vars(fn))
+        parts += [
+            (i, each.value) for i, each in enumerate(variables_of(fn)) if not each.is_own_state
+        ]
+        return [*parts, *imports_of(fn), *attributes_in(vars(fn))]
+
+    def _note_constant(self, item: Any, depth: int) -> Iterable[Any] | None:
+        if isinstance(item, CodeType):
+            self._names.update(item.co_names)
+            return item.co_consts
+        if isinstance(item, str):
+            self._texts.add(item)
+        return item if isinstance(item, tuple | frozenset) else None
 
     def name_files(self, reads: Reads, given: Iterable[str]) -> None:
-        """Before the code runs. `given` is the text among its arguments."""
+        """Note the files that the code names, before it runs. `given` is its arguments' text."""
         reads.name_files({*self._texts, *given})
 
     def name_others(self, reads: Reads, given: Iterable[str]) -> None:
-        """After it has run: the modules that it imports by a computed name, and its variables."""
+        """Note the modules imported by a computed name, and the variables named, after it runs."""
         texts = {*self._texts, *given}
-        if self._words & _IMPORTERS:
+        if self._names & _IMPORTERS:
             for module in _named_modules(texts):
                 if release(module.__name__):
                     reads.read(f"library:{module.__name__.partition('.')[0]}")
                 else:
                     reads.read(f"file:{os.path.abspath(module.__file__ or '')}")
-                self._walk(None, module)
+                walk((None, module), self._visit)
             texts |= self._texts
-        if self._words & _ENVIRONMENT:
+        if self._names & _ENVIRONMENT:
             expanded = (name for text in texts for name in re.findall(r"\$\{?(\w+)", text))
             reads.name_variables({*texts, *expanded})
-
-
-def _attributes(state: Mapping[str, Any]) -> Parts:
-    return [(name, state[name]) for name in sorted(state.keys() - NOTES, key=str)]
 
 
 def _counts_whole(value: Any) -> bool:
@@ -167,29 +168,12 @@ def _counts_whole(value: Any) -> bool:
 
 
 def _is_plain(value: Any) -> bool:
-    """Other objects, such as a client of a server, may differ from one process to the next."""
+    """Whether `value` is code or data. A server's client, say, differs in each process."""
     kind = type(value)
     is_record = dataclasses.is_dataclass(kind) or hasattr(kind, "model_fields")
     is_code = isinstance(value, ModuleType | type | functools.partial) or inspect.isroutine(value)
     is_container = isinstance(value, dict | tuple | _RECORDS) or is_kernel(kind)
     return is_record or is_code or is_container or is_constant(value)
-
-
-@functools.lru_cache(4096)
-def _describe(code: CodeType) -> tuple[Any, set[str], set[str], set[str]]:
-    """Its summary, the variables that it assigns, its strings, and the names that it uses."""
-    texts: set[str] = set()
-    words: set[str] = set()
-    pending: list[Any] = [code]
-    while pending:
-        if isinstance(item := pending.pop(), CodeType):
-            words.update(item.co_names)
-            pending += item.co_consts
-        elif isinstance(item, tuple | frozenset):
-            pending += item
-        elif isinstance(item, str):
-            texts.add(item)
-    return summarise(code), assigned(code), texts, words
 
 
 def _named_modules(texts: set[str]) -> list[ModuleType]:

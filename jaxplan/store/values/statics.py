@@ -18,6 +18,8 @@ import jax
 import numpy as np
 
 from jaxplan.core.identity.libraries import release
+from jaxplan.core.identity.walk import closure_of
+from jaxplan.core.lru import LRU
 
 _DEPTH = 8
 _PYTHON = "{}.{}".format(*sys.version_info)
@@ -25,6 +27,7 @@ _SAMPLE = 4096
 """How many items of a captured array count. It is described again for each trial."""
 _NO_MEANING = {"PUSH_NULL", "COPY_FREE_VARS", "RESUME", "PRECALL", "NOP", "EXTENDED_ARG"}
 _PLAIN: Any = type(None) | int | float | complex | str | bytes | range | slice | PurePath | np.dtype
+_bytecodes: LRU[types.CodeType, bytes] = LRU(256)
 _is_library = functools.cache(lambda module: release(module) is not None)
 
 Description = list[str]
@@ -110,15 +113,11 @@ def _held_by(function: types.FunctionType, code: list[bytes]) -> dict[str, Any]:
     is_library = _is_library(function.__module__)
     if is_library and "<locals>" not in function.__qualname__:
         return {}
-    held = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            held[name] = cell.cell_contents
-        except ValueError:  # It has not been assigned.
-            continue
+    held = closure_of(function)
     if not is_library:
-        code.append(_bytecode(function.__code__))
-        names = function.__code__.co_names
+        own = function.__code__
+        code.append(_bytecodes.get_or_make(own, lambda: _bytecode(own)))
+        names = own.co_names
         held |= {name: function.__globals__[name] for name in names if name in function.__globals__}
         if function.__defaults__ or function.__kwdefaults__:
             held["defaults"] = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
@@ -133,7 +132,6 @@ def _settings(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-@functools.lru_cache(maxsize=256)
 def _bytecode(code: types.CodeType) -> bytes:
     """The same wherever the function is written: a cell compiles calls otherwise than a file."""
     steps: list[Any] = []
