@@ -114,3 +114,12 @@ def suggest(name: object, known: Iterable[str], what: str) -> str:
         return f"There are no {what}."
     shown = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
     return f"The {what} are {shown}."
+
+
+def problem_of(error: BaseException | None) -> str:
+    """What went wrong, to quote in another error's problem: any error's message, less a remedy."""
+    return error.problem if isinstance(error, JaxplanError) else str(error)
+
+
+def remedy_of(error: BaseException | None) -> str | None:
+    return error.remedy if isinstance(error, JaxplanError) else None

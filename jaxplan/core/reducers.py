@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxplan.core.errors import ChildFailure, suggest
+from jaxplan.core.errors import ChildFailure, problem_of, remedy_of, suggest
 from jaxplan.core.requests import Reduction, Spawn
 
 _ABSENT: Any = object()
@@ -114,9 +114,9 @@ def reduce(node: str, spawn: Spawn, outputs: list[dict[str, Any]]) -> Any:
         try:
             state[reduction.target] = apply(state.get(reduction.target, _ABSENT), values)
         except Exception as error:
+            cause = f"{type(error).__name__}: {problem_of(error)}"
+            fix = "Choose a reducer that fits the old value and the children's outputs."
             raise ChildFailure(
-                f"step {node!r} cannot apply {reduction}: {type(error).__name__}: {error}",
-                "Choose a reducer that fits the old value and the children's outputs.",
-                node,
+                f"step {node!r} cannot apply {reduction}: {cause}", remedy_of(error) or fix, node
             ) from error
     return state

@@ -9,7 +9,15 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from jaxplan.core.errors import ChildFailure, ExecutionError, GraphError, HandoffError, suggest
+from jaxplan.core.errors import (
+    ChildFailure,
+    ExecutionError,
+    GraphError,
+    HandoffError,
+    problem_of,
+    remedy_of,
+    suggest,
+)
 from jaxplan.core.values import describe
 
 MAX_DEPTH = 32
@@ -145,7 +153,8 @@ def check_depth(node: str, depth: int) -> None:
 
 
 def child_failed(node: str, ordinal: int, error: BaseException | None) -> ChildFailure:
-    failure = ChildFailure(f"child {ordinal} of node {node!r} failed: {error}", node=node)
+    problem = f"child {ordinal} of node {node!r} failed: {problem_of(error)}"
+    failure = ChildFailure(problem, remedy_of(error), node)
     failure.__cause__ = error
     return failure
 

@@ -10,7 +10,7 @@ import jax
 from jaxplan.core.errors import GraphError, suggest
 from jaxplan.core.narrowing import as_declared
 from jaxplan.graph import checks, nodes
-from jaxplan.graph.codec import graphs as codec
+from jaxplan.graph.codec import bodies as codec
 from jaxplan.graph.draft import Draft, is_setting
 from jaxplan.graph.inline import inline
 from jaxplan.graph.nodes import BodyFunction, Marker

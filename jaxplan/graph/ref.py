@@ -2,16 +2,33 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from jaxplan.core.errors import GraphError
 from jaxplan.graph.template import Access, Use
 
-if TYPE_CHECKING:
-    from jaxplan.graph.draft import Scope
+
+class _Draft(Protocol):
+    """What a ref asks of the graph that it belongs to."""
+
+    name: str
+
+    def operate(self, fn: Callable[..., Any], operands: Sequence[Any]) -> "Ref": ...
+    def index(self, operand: "Ref", key: Any) -> "Ref": ...
+    def call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], id: None) -> "Ref": ...
+
+
+class _Scope(Protocol):
+    """The body that a ref was made in."""
+
+    owner: str | None
+    is_open: bool
+
+    @property
+    def draft(self) -> _Draft: ...
 
 
 def _operator(fn: Callable[..., Any], reflected: bool = False) -> Callable[..., "Ref"]:
@@ -52,7 +69,7 @@ class Ref:
 
     __slots__ = ("_like", "_scope", "_use")
 
-    def __init__(self, scope: "Scope", use: Use, like: Any = None) -> None:
+    def __init__(self, scope: _Scope, use: Use, like: Any = None) -> None:
         self._scope = scope
         self._use = use
         self._like = like  # The value's outer structure, where that is known while building.

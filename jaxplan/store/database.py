@@ -18,7 +18,7 @@ FORMAT = 1
 """Adding a table keeps the format; changing the meaning of what is stored does not."""
 FILE = "store.sqlite"
 _APPLICATION = int.from_bytes(b"jxpl")
-_PATIENCE = 120
+_BUSY_SECONDS = 120
 """Seconds that a reader waits for a commit, or a commit for readers."""
 
 
@@ -28,7 +28,7 @@ class Store:
     def __init__(self, folder: str | os.PathLike[str], write: bool = False) -> None:
         self.folder = Path(folder).absolute()
         self.codec = Codec(self.folder)
-        self._turn = threading.RLock()
+        self._mutex = threading.RLock()
         self._tables: set[str] = set()
         self._lock: WriterLock | None = None
         with reporting(self.folder), ExitStack() as stack:
@@ -45,7 +45,7 @@ class Store:
             file, only_reads = self.folder / FILE, not write and is_written_elsewhere(self.folder)
             self._connection = sqlite3.connect(
                 f"{file.as_uri()}?mode=ro" if only_reads else file,
-                timeout=_PATIENCE,
+                timeout=_BUSY_SECONDS,
                 isolation_level=None,
                 check_same_thread=False,
                 uri=only_reads,
@@ -79,28 +79,21 @@ class Store:
             )
 
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """All of the block's writes, durably, or none. One inside another joins it."""
-        with self._turn, reporting(self.folder):
+    def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
+        """All of the block's writes, durably, or none. One inside another joins it.
+
+        The block's queries see the store as it is at one moment. Without `write`, that is all.
+        """
+        with self._mutex, reporting(self.folder):
             connection = self._connection
             if connection.in_transaction:
                 yield connection
                 return
-            self.check_lock()
-            connection.execute("BEGIN IMMEDIATE")
+            if write:
+                self.check_lock()
+            connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             with connection:
                 yield connection
-
-    @contextmanager
-    def snapshot(self) -> Iterator[None]:
-        """The block's queries see the store as it is at one moment. A writer waits meanwhile."""
-        with self._turn, reporting(self.folder):
-            if self._connection.in_transaction:
-                yield
-                return
-            self._connection.execute("BEGIN")
-            with self._connection:
-                yield
 
     def check_lock(self) -> None:
         """Raise if another machine has taken over as the writer."""
@@ -109,7 +102,7 @@ class Store:
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         """Every row at once, because an open cursor would keep the writer waiting."""
-        with self._turn, reporting(self.folder):
+        with self._mutex, reporting(self.folder):
             return self._connection.execute(sql, parameters).fetchall()
 
     def create(self, *tables: str) -> None:
@@ -124,7 +117,7 @@ class Store:
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
 
     def close(self) -> None:
-        with self._turn:
+        with self._mutex:
             self._resources.close()
 
     def __enter__(self) -> Self:

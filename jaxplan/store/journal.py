@@ -35,12 +35,15 @@ class Entry(NamedTuple):
 
 
 class Journal:
-    """Threads may share it. `identity` is what the run was started with, or None for a new run."""
+    """The entries of one run. Threads may share it.
+
+    `identity` is what the run was started with, or None for a new run.
+    """
 
     def __init__(self, store: Store, run: str, log: Log, count: Count) -> None:
         self.store, self.run, self._log, self._count = store, run, log, count
         self._lock = threading.Lock()
-        self._is_closed, self._can_fold = False, True
+        self._is_closed, self._can_move = False, True
         self.identity: dict[str, str] | None
         store.create(*_TABLES)
         rows = store.query("SELECT key, request, value FROM journal WHERE run = ?", (run,))
@@ -58,7 +61,7 @@ class Journal:
         self._recorded = len(self._entries)
         if (lost := count.read() - self._recorded) > 0:
             raise damaged(store.folder, f"the log of run {run!r} has lost {lost} entries or more")
-        self._fold()
+        self._move_to_table()
 
     def identify(self, identity: dict[str, str]) -> None:
         if identity != self.identity:
@@ -80,22 +83,22 @@ class Journal:
                 self._recorded += len(entries)
                 self._logged += entries
                 if self._log.size >= LOG_BYTES:
-                    self._fold()
+                    self._move_to_table()
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self._fold()
+            self._move_to_table()
 
-    def _fold(self) -> None:
+    def _move_to_table(self) -> None:
         """Move the log into the table. After one failure or interruption, the next opening does."""
-        if self._can_fold:
-            self._can_fold = False
+        if self._can_move:
+            self._can_move = False
             if self._logged:
                 self._commit(self._logged)
             self._log.delete()
             self._count.delete()
-            self._logged, self._can_fold = [], True
+            self._logged, self._can_move = [], True
 
     def _commit(self, entries: list[Entry]) -> None:
         self._total += _total(entries)

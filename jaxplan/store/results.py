@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from jaxplan.store.database import Store
+from jaxplan.store.files.disk import CHECKSUM_DIGITS
 from jaxplan.store.files.failures import damaged
 
 _TABLES = (
@@ -25,10 +26,13 @@ _TABLES = (
 )
 _STATUSES = "completed", "failed", "pruned", "suspended"
 _IDS_IN_A_QUERY = 900
+"""Before version 3.32, SQLite takes at most 999 parameters."""
 _ADD_TO_CHECKSUM = "UPDATE sweep_checksums SET checksum = checksum + ? WHERE sweep = ?"
 
 
 class Outcome(NamedTuple):
+    """How one trial ended, as it is stored."""
+
     trial: str
     status: str
     outputs: bytes
@@ -37,6 +41,8 @@ class Outcome(NamedTuple):
 
 
 class Row(NamedTuple):
+    """A finished trial, with its parameters still encoded."""
+
     params: bytes
     seed: int
     outcome: Outcome
@@ -45,6 +51,8 @@ class Row(NamedTuple):
 
 
 class Sweep(NamedTuple):
+    """One run of a config on this store."""
+
     number: int
     started: str
     settings: dict[str, Any]
@@ -120,7 +128,7 @@ def find_outcomes(store: Store, trials: Sequence[str]) -> Iterator[Outcome]:
         ids = trials[start : start + _IDS_IN_A_QUERY]
         select = f"SELECT * FROM {tables} WHERE trial IN ({','.join('?' * len(ids))})"
         for *columns, checksum in store.query(select, ids):
-            if _is_sound(outcome := Outcome(*columns), checksum):
+            if _is_intact(outcome := Outcome(*columns), checksum):
                 yield outcome
 
 
@@ -141,7 +149,7 @@ def finished_rows(store: Store, sweep: int | None) -> list[Row]:
         StoreError: if a row has changed or vanished since it was written.
     """
     span = (0, sys.maxsize) if sweep is None else (sweep, sweep)
-    with store.snapshot():
+    with store.transaction(write=False):
         rows = store.query(
             "SELECT sweep, params, seed, trial, status, outputs, notes, checksum FROM sweep_trials"
             f" LEFT JOIN outcomes USING (trial) LEFT JOIN {_outcome_checksums(store)} USING (trial)"
@@ -151,11 +159,11 @@ def finished_rows(store: Store, sweep: int | None) -> list[Row]:
         has_totals = store.has_table("sweep_checksums")
         totals = dict(store.query("SELECT * FROM sweep_checksums")) if has_totals else {}
         numbers = {number for (number,) in store.query("SELECT number FROM sweeps")}
-    found: Counter[int] = Counter()
+    sums: Counter[int] = Counter()
     for number, params, seed, trial, *_ in rows:
-        found[number] += _checksum(trial, seed, params)
+        sums[number] += _checksum(trial, seed, params)
     for number, total in totals.items():
-        if sweep in (None, number) and found[number] != total:
+        if sweep in (None, number) and sums[number] != total:
             raise damaged(store.folder, f"the trials of run {number} do not match their checksum")
     if not rows or (totals and max(totals) not in numbers):
         raise damaged(store.folder, "its latest run is lost")
@@ -166,7 +174,7 @@ def finished_rows(store: Store, sweep: int | None) -> list[Row]:
     for number, params, seed, trial, status, outputs, notes, checksum in rows:
         if status is checksum is None or first.setdefault(trial, number) != number:
             continue
-        if not _is_sound(outcome := Outcome(trial, status, outputs, notes), checksum):
+        if not _is_intact(outcome := Outcome(trial, status, outputs, notes), checksum):
             raise damaged(store.folder, f"the outcome of trial {trial} does not match its checksum")
         finished.append(Row(params, int(seed), outcome, latest[trial]))
     return finished
@@ -178,11 +186,11 @@ def _outcome_checksums(store: Store) -> str:
     return "outcome_checksums" if store.has_table("outcome_checksums") else empty
 
 
-def _is_sound(outcome: Outcome, checksum: int | None) -> bool:
+def _is_intact(outcome: Outcome, checksum: int | None) -> bool:
     return outcome.status in _STATUSES and checksum in (None, _checksum(*outcome))
 
 
 def _checksum(*columns: Any) -> int:
     """A blob counts by its own checksum, which is how it starts. Damage may change any type."""
-    parts = [x[:8] if type(x) is bytes else ascii(x).encode() for x in columns]
+    parts = [x[:CHECKSUM_DIGITS] if type(x) is bytes else ascii(x).encode() for x in columns]
     return zlib.crc32(b" ".join(parts))

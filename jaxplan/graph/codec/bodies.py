@@ -1,32 +1,43 @@
-"""Nodes as JSON. What is read is held to the rules that the builder keeps."""
+"""Graphs and their nodes as JSON. What is read is held to the rules that the builder keeps."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxplan.core.errors import GraphError
 from jaxplan.graph import checks, nodes
-from jaxplan.graph.codec.document import Part
+from jaxplan.graph.codec.document import Part, dump, load
 from jaxplan.graph.codec.values import Writer, read_template, read_value
+from jaxplan.graph.draft import Draft
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import MAX_COUNT, MAX_DEPTH, Body, Input, Marker, Node
 from jaxplan.graph.template import Template, Use
+from jaxplan.graph.walk import all_nodes
 
-_FORMS: dict[type[Node], tuple[int | None, int | None, int, int]] = {
-    # The numbers of args and bodies (None: any), and of each body's parameters and results.
-    nodes.Call: (2, 0, 0, 0),
-    nodes.Index: (2, 0, 0, 0),
-    nodes.Bind: (1, 0, 0, 0),
-    nodes.Key: (1, 0, 0, 0),
-    nodes.Loop: (2, 1, 2, 3),
-    nodes.Branch: (2, None, 1, 1),
-    nodes.Map: (1, 1, 1, 1),
-    nodes.Grad: (1, 1, 1, 1),
-    nodes.Stream: (None, None, 2, 1),
-    nodes.Step: (1, None, 1, 1),
-    nodes.Remote: (1, 1, 1, 1),
+
+class _Form(NamedTuple):
+    """How many args and bodies a node has (None: any), and each body's parameters and results."""
+
+    args: int | None
+    bodies: int | None = 0
+    params: int = 1
+    results: int = 1
+
+
+_FORMS: dict[type[Node], _Form] = {
+    nodes.Call: _Form(args=2),
+    nodes.Index: _Form(args=2),
+    nodes.Bind: _Form(args=1),
+    nodes.Key: _Form(args=1),
+    nodes.Loop: _Form(args=2, bodies=1, params=2, results=3),
+    nodes.Branch: _Form(args=2, bodies=None),
+    nodes.Map: _Form(args=1, bodies=1),
+    nodes.Grad: _Form(args=1, bodies=1),
+    nodes.Stream: _Form(args=None, bodies=None, params=2),
+    nodes.Step: _Form(args=1, bodies=None),
+    nodes.Remote: _Form(args=1, bodies=1),
 }
 _KINDS = {kind.__name__: kind for kind in _FORMS}
 
@@ -140,30 +151,35 @@ class Reader:
         kind = _KINDS[part.field("kind").choice(*_KINDS)]
         names = _settings(kind)
         _, id, args, bodies, *settings = part.fields("kind", "id", "args", "bodies", *names)
-        n_args, n_bodies, *form = _FORMS[kind]
+        form = _FORMS[kind]
         node = kind(
             id=id.name(),
-            args=tuple(map(self.template, args.items(n_args))),
-            bodies=tuple(self._body(body, *form) for body in bodies.items(n_bodies)),
+            args=tuple(map(self.template, args.items(form.args))),
+            bodies=tuple(self._body(body, form) for body in bodies.items(form.bodies)),
             **{name: _SETTINGS[name](p) for name, p in zip(names, settings, strict=True)},
         )
         if (problem := _problem(node)) is not None:
             raise part.error(problem)
+        if isinstance(node, nodes.Loop):
+            try:
+                checks.loop(node)
+            except GraphError as error:
+                raise part.blamed_for(error) from None
         self.declare(node.id, id)
         return node
 
-    def _body(self, part: Part, n_params: int, n_results: int) -> Body:
+    def _body(self, part: Part, form: _Form) -> Body:
         label, params, inner, results = part.fields("label", "params", "nodes", "results")
         if self._depth == MAX_DEPTH:
             raise part.error(f"bodies nest more than {MAX_DEPTH} deep", "Flatten the nesting.")
         self._depth, visible = self._depth + 1, len(self._visible)
-        patterns = tuple(map(read_template, params.items(n_params)))
+        patterns = tuple(map(read_template, params.items(form.params)))
         for pattern in patterns:
             for use in pattern.uses():
                 self.declare(Part(use.node, params.place).name(), params)
         made = tuple(map(self.node, inner.items()))
-        has_verdict = n_results == 3 and len(results.items()) == 4  # Only a loop has three.
-        given = tuple(map(self.template, results.items(n_results + has_verdict)))
+        has_status = form is _FORMS[nodes.Loop] and len(results.items()) == form.results + 1
+        given = tuple(map(self.template, results.items(form.results + has_status)))
         while len(self._visible) > visible:
             self._visible.popitem()
         self._depth -= 1
@@ -203,11 +219,6 @@ def _problem(node: Node) -> str | None:
         for pattern, arg in zip(params, node.args[-len(params) :], strict=True):
             if pattern.treedef != arg.treedef:
                 return "a body's parameters must have the structure of the node's args"
-    if isinstance(node, nodes.Loop):
-        try:
-            checks.loop(node)
-        except GraphError as error:
-            return str(error).partition(".\n")[0]
     return None
 
 
@@ -217,3 +228,33 @@ def _is_one_call(body: Body) -> bool:
 
 def _are(values: Iterable[Any], *kinds: type) -> bool:
     return tuple(map(type, values)) == kinds
+
+
+def to_json(graph: nodes.Definition) -> str:
+    outputs = zip(graph.outputs, graph.body.results, strict=True)
+    content = {
+        "name": graph.name,
+        "inputs": list(map(write_input, graph.inputs)),
+        "nodes": list(map(write_node, graph.body.nodes)),
+        "outputs": {name: Writer(name, "output").template(result) for name, result in outputs},
+    }
+    return dump("graph", content)
+
+
+def from_json(text: str | bytes) -> Draft:
+    name, inputs, top, outputs = load(text, "graph", "name", "inputs", "nodes", "outputs")
+    draft, reader = Draft(name.name()), Reader()
+    for part in inputs.items():
+        declared = read_input(part)
+        if declared.name in draft.inputs or declared.name == "seed":
+            raise part.error(f"the input name {declared.name!r} is already taken")
+        reader.declare(declared.id, part)
+        draft.inputs[declared.name] = declared
+    for part in top.items():
+        draft.scopes[0].nodes.append(made := reader.node(part))
+        for node in all_nodes([made]):
+            if isinstance(node, nodes.Stream) and node.host != draft.holds_host_input(node.args[0]):
+                raise part.error(f"'host' of stream {node.id!r} does not match its source")
+    draft.outputs = {name: reader.template(outputs.field(name)) for name in outputs.of(dict)}
+    draft.ids = reader.ids
+    return draft

@@ -6,12 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from jaxplan.core.errors import GraphError, suggest
+from jaxplan.core.errors import GraphError, JaxplanError, suggest
 
 T = TypeVar("T")
 
 VERSION = 1
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "a list"}
+
+
+class Malformed(GraphError):
+    """A fault in JSON. Its problem starts with the place."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +25,15 @@ class Part:
     data: Any
     place: str
 
-    def error(self, problem: str, fix: str = "Pass the text that to_json() gives.") -> GraphError:
+    def error(self, problem: str, fix: str = "Pass the text that to_json() gives.") -> Malformed:
         place = self.place if len(self.place) < 200 else f"{self.place[:90]}...{self.place[-90:]}"
-        return GraphError(f"at {place}: {problem}.", fix)
+        return Malformed(f"at {place}: {problem}.", fix)
 
-    def expected(self, what: str) -> GraphError:
+    def blamed_for(self, error: JaxplanError) -> Malformed:
+        """The problem that making this value met, at this place. The remedy lies in the text."""
+        return self.error(error.problem.removesuffix("."))
+
+    def expected(self, what: str) -> Malformed:
         return self.error(f"expected {what}, but got {reprlib.repr(self.data)}")
 
     def of(self, kind: type[T]) -> T:

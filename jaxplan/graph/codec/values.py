@@ -2,24 +2,22 @@
 
 import base64
 import dataclasses
-import enum
 import functools
 import math
 import pkgutil
 import reprlib
-import struct
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxplan.core.codec import tags
+from jaxplan.core.codec.arrays import join_array, split_array
 from jaxplan.core.errors import GraphError, JaxplanError
 from jaxplan.core.narrowing import as_declared, needs_x64
-from jaxplan.core.values import is_array, weaken
-from jaxplan.graph.codec.document import Part
+from jaxplan.core.values import is_array
+from jaxplan.graph.codec.document import Malformed, Part
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.names import import_name
 from jaxplan.graph.template import Access, Static, Template, Traced, Use
@@ -27,8 +25,15 @@ from jaxplan.graph.template import Access, Static, Template, Traced, Use
 MAX_DEPTH = 48
 """How deeply one value may nest."""
 
-_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
+_TAGS = tags.Tags(
+    **tags.COMMON,
+    slice=tags.SLICE,
+    partial=tags.PARTIAL,
+    enum=tags.ENUM,
+    namedtuple=tags.NAMEDTUPLE,
+)
+_OWN_TAGS = "array", "bound", "dataclass", "dtype", "dtype64", "import", "kernel", "pytree"
+"""Those that no store has: they import code, or know what a graph holds."""
 
 
 class Writer:
@@ -48,11 +53,8 @@ class Writer:
             return value
         if kind is list:
             return list(map(form, value))
-        if _COLLECTIONS.get(kind.__name__) is kind:
-            items = list(map(form, value))
-            return {kind.__name__: items if kind is tuple else sorted(items, key=repr)}
-        if _MAPPINGS.get(kind.__name__) is kind:
-            return {type(value).__name__: [[form(key), form(item)] for key, item in value.items()]}
+        if (name := _TAGS.name_for(value)) is not None:
+            return {name: self._parts(_TAGS[name], value, form)}
         if is_array(value) and not hasattr(value, "mask"):
             return {"array": self._array(value)}
         match value:
@@ -62,24 +64,10 @@ class Writer:
                 return {"traced": form(value.value)}
             case Static():
                 return self.value(value.value, depth)
-            case enum.Enum():
-                return {"enum": [self._name(kind), form(value.value)]}
             case Kernel():
                 return self._kernel(value, form)
             case np.dtype():
                 return {"dtype64" if needs_x64(value) else "dtype": self._dtype(value)}
-            case slice():
-                return {"slice": form([value.start, value.stop, value.step])}
-            case tuple() if hasattr(kind, "_fields"):
-                return {"namedtuple": [self._name(kind), form(list(value))]}
-        if kind is float:
-            return {"float": struct.pack(">d", value).hex()}
-        if kind is complex:
-            return {"complex": form([value.real, value.imag])}
-        if kind is bytes:
-            return {"bytes": value.hex()}
-        if kind is functools.partial:
-            return {"partial": form([value.func, value.args, value.keywords])}
         if value is Ellipsis:
             return {"import": "builtins:Ellipsis"}
         if (name := import_name(value)) is not None:
@@ -90,6 +78,19 @@ class Writer:
             children, aux = jax.tree_util.flatten_one_level(value)
             return {"pytree": [self._name(kind), form(aux), form(list(children))]}
         return {"import": self._name(value)}
+
+    def _parts(self, tag: tags.Tag, value: Any, form: Callable[[Any], Any]) -> Any:
+        parts = tag.split(value)
+        match tag.layout:
+            case "items" if isinstance(value, set | frozenset):
+                return sorted(map(form, parts), key=repr)
+            case "items":
+                return list(map(form, parts))
+            case "pairs":
+                return [[form(key), form(item)] for key, item in parts]
+            case "instance":
+                return [self._name(parts[0]), form(parts[1])]
+        return parts
 
     def _kernel(self, kernel: Kernel, form: Callable[[Any], Any]) -> Any:
         """A name does not give the old values of variables that have changed, so they go too."""
@@ -125,25 +126,18 @@ class Writer:
         return dtype.name
 
     def _array(self, value: Any) -> list[Any]:
-        kind = "scalar" if isinstance(value, np.generic) else "numpy"
         if isinstance(value, jax.core.Tracer):
             raise self._refuse("a tracer", "Write the graph outside JAX's transformations.")
-        if isinstance(value, jax.Array):
-            kind = "weak" if jax.typeof(value).weak_type else "jax"
-            if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-                kind, value = str(jax.random.key_impl(value)), jax.random.key_data(value)
-        dtype = self._dtype(value.dtype)
-        data = base64.b64encode(np.asarray(value, dtype).tobytes()).decode()
-        return [kind, dtype, list(value.shape), data]
+        kind, numbers = split_array(value)
+        dtype = self._dtype(numbers.dtype)
+        data = base64.b64encode(np.asarray(numbers, dtype).tobytes()).decode()
+        return [kind, dtype, list(numbers.shape), data]
 
 
 def _is_record(value: Any) -> bool:
     """Whether `value` is a dataclass, such as an Equinox module, with its state in `__dict__`."""
-    if not dataclasses.is_dataclass(value) or isinstance(value, type):
-        return False
-    return {field.name for field in dataclasses.fields(value)} <= getattr(
-        value, "__dict__", {}
-    ).keys()
+    is_dataclass, state = dataclasses.is_dataclass(type(value)), getattr(value, "__dict__", {})
+    return is_dataclass and all(field.name in state for field in dataclasses.fields(value))
 
 
 def read_template(part: Part) -> Template:
@@ -167,14 +161,14 @@ def read_value(part: Part, depth: int = 0, leaves: bool = False) -> Any:
     if len(part.data) != 1:
         raise part.expected("an object with one key, naming a kind of value")
     (tag,) = part.data
-    Part(tag, part.place).choice(*_TAGS, *("ref", "traced") * leaves)
+    Part(tag, part.place).choice(*_TAGS, *_OWN_TAGS, *("ref", "traced") * leaves)
     content = part.field(tag)
     try:
         return _read_tagged(tag, content, read)
+    except Malformed:
+        raise
     except JaxplanError as error:
-        if str(error).startswith("at "):
-            raise
-        raise content.error(str(error).partition("\n")[0].rstrip(".")) from error
+        raise content.blamed_for(error) from error
     except Exception as error:  # Importing runs a module's own code.
         problem = f"cannot make {reprlib.repr(content.data)}: {type(error).__name__}: {error}"
         raise content.error(
@@ -182,19 +176,24 @@ def read_value(part: Part, depth: int = 0, leaves: bool = False) -> Any:
         ) from error
 
 
-_TAGS = (
-    *_COLLECTIONS,
-    *_MAPPINGS,
-    *"array bytes complex dataclass dtype enum float import kernel namedtuple partial".split(),  # noqa: SIM905
-    *("bound", "dtype64", "pytree", "slice"),
-)
+def _read_parts(name: str, part: Part, read: Callable[[Part], Any]) -> Any:
+    tag = _TAGS[name]
+    match tag.layout:
+        case "items":
+            return map(read, part.items(tag.length))
+        case "pairs":
+            return (tuple(map(read, pair.items(2))) for pair in part.items())
+        case "instance":
+            origin, state = part.items(2)
+            if not tag.fits(cls := pkgutil.resolve_name(origin.of(str))):
+                raise TypeError(f"{cls!r} is not that kind of {name}")
+            return cls, read(state)
+    return part.of(str)
 
 
 def _read_tagged(tag: str, part: Part, read: Callable[[Part], Any]) -> Any:
-    if tag in _COLLECTIONS:
-        return _COLLECTIONS[tag](map(read, part.items()))
-    if tag in _MAPPINGS:
-        return _MAPPINGS[tag](tuple(map(read, pair.items(2))) for pair in part.items())
+    if tag in _TAGS:
+        return _TAGS[tag].join(_read_parts(tag, part, read))
     match tag:
         case "ref":
             node, *steps = part.items()
@@ -209,23 +208,12 @@ def _read_tagged(tag: str, part: Part, read: Callable[[Part], Any]) -> Any:
             return Traced(value)
         case "array":
             return _read_array(*part.items(4))
-        case "float":
-            return struct.unpack(">d", bytes.fromhex(part.of(str)))[0]
-        case "complex":
-            return complex(*map(read, part.items(2)))
-        case "bytes":
-            return bytes.fromhex(part.of(str))
         case "dtype":
             return np.dtype(part.of(str))
         case "dtype64":
             return as_declared(part.of(str))
-        case "slice":
-            return slice(*map(read, part.items(3)))
         case "import":
             return pkgutil.resolve_name(part.of(str))
-        case "partial":
-            fn, args, keywords = map(read, part.items(3))
-            return functools.partial(fn, *args, **keywords)
         case "kernel":
             fn, name, *marks = part.items(5)
             return Kernel(read(fn), name.name(), *(mark.of(bool) for mark in marks)).bound()
@@ -238,10 +226,6 @@ def _read_tagged(tag: str, part: Part, read: Callable[[Part], Any]) -> Any:
 
 
 def _instance(tag: str, cls: Any, state: Any, children: Any = None) -> Any:
-    if tag == "enum" and issubclass(cls, enum.Enum):
-        return cls(state)
-    if tag == "namedtuple" and issubclass(cls, tuple):
-        return cls._make(state)  # type: ignore[attr-defined]
     if tag == "dataclass" and isinstance(cls, type) and dataclasses.is_dataclass(cls):
         record = object.__new__(cls)
         vars(record).update(state)
@@ -259,10 +243,4 @@ def _read_array(kind: Part, dtype: Part, shape: Part, data: Part) -> Any:
     array = np.frombuffer(raw, dtype.of(str)).reshape([n.count() for n in shape.items()]).copy()
     if not is_array(array):
         raise dtype.expected("a numeric dtype")
-    if kind.of(str) in ("numpy", "scalar"):
-        return array if kind.data == "numpy" else array[()]
-    if kind.data == "weak":
-        return weaken(jnp.asarray(array))
-    with jax.enable_x64(True):
-        stored = jnp.asarray(array)
-    return stored if kind.data == "jax" else jax.random.wrap_key_data(stored, impl=kind.data)
+    return join_array(kind.of(str), array)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxplan.core.errors import KernelExecutionFailed
+from jaxplan.core.errors import KernelExecutionFailed, problem_of
 from jaxplan.core.values import is_array, normalise
 from jaxplan.graph.draft import running_kernel
 from jaxplan.graph.kernels import Kernel
@@ -31,7 +31,8 @@ def blame(node: str, what: str, spare: type[Exception] | tuple[()] = ()) -> Iter
                 "A kernel is traced by JAX: choose with jnp.where or g.branch, or mark plain "
                 "Python with @jp.kernel(host=True)."
             )
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        first_line = problem_of(error).partition("\n")[0]  # JAX's messages run to many lines.
+        cause = f"{type(error).__name__}: {first_line}"
         raise KernelExecutionFailed(
             f"node {node!r} failed in {what}: {cause}", fix, node
         ) from error

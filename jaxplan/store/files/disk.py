@@ -1,11 +1,13 @@
-"""Putting files and their names on disk, so that they survive a power cut."""
+"""Putting files and their names on disk, so that they survive a power cut, and checksums."""
 
 import errno
 import os
 import sys
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
+CHECKSUM_DIGITS = 8
 _UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.ENOTTY, errno.ENOSYS, errno.EBADF
 
 
@@ -57,3 +59,14 @@ def _flushed_drive(descriptor: int) -> bool:
             return False
         raise
     return True
+
+
+def with_checksum(data: bytes) -> bytes:
+    """`data` after its CRC-32, in `CHECKSUM_DIGITS` hex digits: the form of every blob and line."""
+    return b"%08x%b" % (zlib.crc32(data), data)
+
+
+def without_checksum(checked: bytes) -> bytes | None:
+    """What `with_checksum` was given, or None if that is empty or does not match."""
+    checksum, data = checked[:CHECKSUM_DIGITS], checked[CHECKSUM_DIGITS:]
+    return data if data and checksum == b"%08x" % zlib.crc32(data) else None

@@ -18,13 +18,15 @@ from jaxplan.core.errors import StoreError
 LEASE_SECONDS = 10.0
 """How long another machine's lease has to lie untouched before its holder counts as dead."""
 _TOUCHES_IN_A_LEASE = 10
+_LEASES_TO_WAIT = 1.2
+"""A contender waits a little longer than a lease, so that it sees a dead holder's lapse."""
 _CLOCK_SECONDS = 120.0
 """How far apart two machines' clocks, or their views of a file's time, may be."""
 _MARKER = "writer.lease"
 
 
 class WriterLock:
-    """Taken when it is made."""
+    """The operating system's lock and the lease, both of which making it takes."""
 
     def __init__(self, folder: Path) -> None:
         import filelock  # Readers, and programs with no store, do not pay for the import.
@@ -42,21 +44,23 @@ class WriterLock:
         with ExitStack() as stack:
             try:
                 stack.enter_context(lock.acquire(blocking=False))
+                self._take_lease()
             except filelock.Timeout:
-                raise self._taken() from None
+                owner = self._lease.owner
+                who = f" ({owner.pid} on {_host(owner)})" if owner else ""
+                raise StoreError(
+                    f"the store {folder} is being written by another process{who}.",
+                    "A store has one writer. Wait for that process to end, or use another folder.",
+                ) from None
             except OSError as error:
-                if error.filename:  # The file could not be opened, which is no fault of locks.
+                if error.filename or lock.is_locked:  # A fault of the disk, not of its locks.
                     raise
                 raise StoreError(
                     f"cannot lock the store {folder}: {error.strerror}.",
                     "Use a file system with locks (on Lustre, one mounted with -o flock).",
                 ) from error
-            try:
-                self._take_lease()
-            except filelock.Timeout:
-                raise self._taken() from None
             stack.callback(self._lease.release)
-            self._held = stack.pop_all()
+            self.close = stack.pop_all().close
 
     def _take_lease(self) -> None:
         lease, touched = self._lease, self._touched()
@@ -65,7 +69,7 @@ class WriterLock:
             lease.force_break()  # On one machine, the operating system's lock has decided.
         try:
             lease.acquire(
-                timeout=1.2 * LEASE_SECONDS,
+                timeout=_LEASES_TO_WAIT * LEASE_SECONDS,
                 cancel_check=lambda: self._touched() not in (touched, None),
             )
         except TimeoutError:
@@ -81,14 +85,6 @@ class WriterLock:
         except FileNotFoundError:
             return None
 
-    def _taken(self) -> StoreError:
-        owner = self._lease.owner
-        who = f" ({owner.pid} on {_host(owner)})" if owner else ""
-        return StoreError(
-            f"the store {self._folder} is being written by another process{who}.",
-            "A store has one writer. Wait for that process to end, or use another folder.",
-        )
-
     def check(self) -> None:
         """Raise if the lease has been lost, as it is by a process that was paused for too long."""
         if (loss := self._lease.compromise) and loss.reason != "refresh-failed":
@@ -97,9 +93,6 @@ class WriterLock:
                 "taken over or deleted.",
                 "Wait for any other writer to end, and run again to resume.",
             )
-
-    def close(self) -> None:
-        self._held.close()
 
 
 def is_written_elsewhere(folder: Path) -> bool:

@@ -5,44 +5,59 @@ syncs it once, and needs nothing that a network file system lacks.
 """
 
 import re
-import zlib
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from jaxplan.store.files.disk import make_folder, sync_file, sync_folder
+from jaxplan.store.files.disk import (
+    make_folder,
+    sync_file,
+    sync_folder,
+    with_checksum,
+    without_checksum,
+)
 from jaxplan.store.files.failures import damaged, reporting
 
 
-def _signed(line: bytes) -> bytes:
-    return b"%08x%b" % (zlib.crc32(line), line)
+class _File:
+    """A file in the store `folder`, which is made by the first write and then stays open."""
 
-
-def _is_sound(line: bytes) -> bool:
-    return len(line) > 8 and line == _signed(line[8:])
-
-
-class Log:
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self._path = folder, folder / name
         self._file: FileIO | None = None
         self.size = 0
 
+    def _content(self) -> bytes:
+        with reporting(self._folder):
+            return self._path.read_bytes() if self._path.exists() else b""
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file, self.size = None, 0
+
+    def delete(self) -> None:
+        self.close()
+        with reporting(self._folder):
+            self._path.unlink(missing_ok=True)
+
+
+class Log(_File):
+    """Lines that are each on disk once they are appended. `size` is their bytes since opening."""
+
     def read(self) -> list[bytes]:
         """The lines that an earlier process left, without a last one that it did not finish."""
-        with reporting(self._folder):
-            data = self._path.read_bytes() if self._path.exists() else b""
         # After a power cut, what was never synced may read as zeros. That can only be the last
-        # line, so a sound one after the zeros means that they have replaced lines that were synced.
-        written, _, rest = data.partition(b"\0\0")
-        lines = written.split(b"\n")[:-1]
-        if not all(map(_is_sound, lines)) or any(map(_is_sound, re.split(b"[\0\n]+", rest))):
+        # line, so an intact one after the zeros means that they have replaced synced lines.
+        written, _, rest = self._content().partition(b"\0\0")
+        lines = [without_checksum(line) or b"" for line in written.split(b"\n")[:-1]]
+        if not all(lines) or any(map(without_checksum, re.split(b"[\0\n]+", rest))):
             raise damaged(self._folder, f"a line of {self._path.name} does not match its checksum")
-        return [line[8:] for line in lines]
+        return lines
 
     def append(self, line: bytes) -> None:
         """Put `line` on disk. Whatever was read has to be deleted first."""
-        data = _signed(line) + b"\n"
+        data = with_checksum(line) + b"\n"
         with reporting(self._folder):
             if self._file is None:
                 make_folder(self._path.parent)
@@ -59,31 +74,15 @@ class Log:
                 raise
         self.size += len(data)
 
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._file, self.size = None, 0
 
-    def delete(self) -> None:
-        self.close()
-        with reporting(self._folder):
-            self._path.unlink(missing_ok=True)
-
-
-class Count:
+class Count(_File):
     """A number that only grows, in a file of its own.
 
     It is never synced, so it costs little, and what is read back may be an earlier value or 0.
     """
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._path = folder, folder / name
-        self._file: FileIO | None = None
-
     def read(self) -> int:
-        with reporting(self._folder):
-            data = self._path.read_bytes() if self._path.exists() else b""
-        return int(data[8:]) if _is_sound(data) else 0
+        return int(without_checksum(self._content()) or 0)
 
     def write(self, count: int) -> None:
         with reporting(self._folder):
@@ -91,14 +90,4 @@ class Count:
                 self._path.parent.mkdir(exist_ok=True)
                 self._file = FileIO(self._path, "w")
             self._file.seek(0)
-            self._file.write(_signed(b"%020d" % count))
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._file = None
-
-    def delete(self) -> None:
-        self.close()
-        with reporting(self._folder):
-            self._path.unlink(missing_ok=True)
+            self._file.write(with_checksum(b"%020d" % count))

@@ -1,20 +1,21 @@
 """Arrays in a store: small ones as text, large ones as `.npy` files named by their checksum."""
 
 import base64
-import hashlib
 import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxplan.core.values import weaken
+from jaxplan.core.codec.arrays import join_array, split_array
+from jaxplan.core.identity.hashes import content_hash
 from jaxplan.store.files.disk import make_folder, sync_file, sync_folder
 from jaxplan.store.files.failures import damaged, reporting
 
 INLINE_BYTES = 1 << 14
+"""An array that is larger than this gets a file of its own."""
+_KEY_PREFIX = "key:"
 
 
 class Stored(NamedTuple):
@@ -29,13 +30,7 @@ class Stored(NamedTuple):
 
 
 def save(folder: Path, value: Any) -> Stored:
-    kind = "scalar" if isinstance(value, np.generic) else "numpy"
-    if isinstance(value, jax.Array):
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            kind, value = f"key:{jax.random.key_impl(value)}", jax.random.key_data(value)
-        else:
-            kind = "weak" if jax.typeof(value).weak_type else "jax"
-    array = np.asarray(value)
+    kind, array = split_array(value, _KEY_PREFIX)
     # NumPy has no code for bfloat16 and its kin, so their files hold plain bytes.
     extended = array.dtype.isbuiltin == 2
     dtype = array.dtype.name if extended else array.dtype.str
@@ -69,24 +64,14 @@ def load_numpy(folder: Path, stored: Stored) -> np.ndarray:
 
 
 def load(folder: Path, stored: Stored) -> Any:
-    array = load_numpy(folder, stored)
-    if stored.kind in ("numpy", "scalar"):
-        return array if stored.kind == "numpy" else array[()]
-    if stored.kind.startswith("key:"):
-        return jax.random.wrap_key_data(to_device(array), impl=stored.kind.removeprefix("key:"))
-    if stored.kind == "weak" and jnp.result_type(array.dtype.type(0).item()) == array.dtype:
-        return weaken(jnp.asarray(array))
-    return to_device(array)
-
-
-def to_device(array: Any) -> jax.Array:
-    """A JAX array of the same dtype, whatever the precision in use."""
-    with jax.enable_x64(True):
-        return jnp.asarray(array)
+    kind, array = stored.kind, load_numpy(folder, stored)
+    if kind == "weak" and jnp.result_type(array.dtype.type(0).item()) != array.dtype:
+        kind = "jax"  # It was stored in another precision, which a weak type would not keep.
+    return join_array(kind, array, _KEY_PREFIX)
 
 
 def _checksum(array: np.ndarray) -> str:
-    digest = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
+    digest = content_hash(f"{array.dtype.str}{array.shape}".encode())
     digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()[:32]
 
@@ -94,16 +79,16 @@ def _checksum(array: np.ndarray) -> str:
 def _write(file: Path, array: np.ndarray) -> None:
     """The file is whole and on disk before it has its name, and named before a row cites it."""
     make_folder(file.parent)
-    draft = file.with_name(f"{uuid.uuid4().hex}.tmp")
+    temporary = file.with_name(f"{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("wb") as stream:
+        with temporary.open("wb") as stream:
             # Not `np.save`, whose error for a full disk has no errno.
             header = np.lib.format.header_data_from_array_1_0(array)
             np.lib.format.write_array_header_1_0(stream, header)
             stream.write(array.reshape(-1).view(np.uint8).data)
             stream.flush()
             sync_file(stream.fileno())
-        draft.replace(file)
+        temporary.replace(file)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     sync_folder(file.parent)

@@ -8,26 +8,26 @@ import collections
 import enum
 import json
 import math
-import struct
-import sys
-import zlib
 from collections.abc import Callable
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxplan.core.codec import tags
+from jaxplan.core.codec.arrays import to_device
 from jaxplan.core.errors import StoreError
+from jaxplan.core.identity.libraries import loaded
 from jaxplan.core.values import describe
 from jaxplan.core.words import Word
+from jaxplan.store.files.disk import with_checksum, without_checksum
 from jaxplan.store.files.failures import damaged
 from jaxplan.store.values import arrays
 from jaxplan.store.values.statics import description, difference, static_parts
 
 MAX_DEPTH = 100
-_COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS = {"dict": dict, "OrderedDict": collections.OrderedDict}
+"""How deeply a stored value may nest."""
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -38,6 +38,8 @@ class Unstorable(StoreError):
 class Codec:
     """Encodes values for the store in `folder`. It has no state, so threads may share it."""
 
+    _tags = tags.Tags(**tags.COMMON, list=tags.LIST, int=tags.BIG_INT, path=tags.PATH)
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -47,8 +49,7 @@ class Codec:
         A leaf that is not data, such as a function, is stored by name alone if it is inside an
         Equinox module or `statics` is set. Otherwise it is an error.
         """
-        text = _dumps(self._form(value, statics, 0)).encode()
-        return b"%08x%b" % (zlib.crc32(text), text)
+        return with_checksum(_dumps(self._form(value, statics, 0)).encode())
 
     def decode(self, blob: bytes, like: Any = None) -> Any:
         """The value again. A module is a dict of its fields, unless `like` gives its skeleton."""
@@ -73,23 +74,22 @@ class Codec:
         return True
 
     def _parse(self, blob: bytes) -> Any:
-        if not isinstance(blob, bytes) or blob[:8] != b"%08x" % zlib.crc32(blob[8:]):
+        if not isinstance(blob, bytes) or (text := without_checksum(blob)) is None:
             raise damaged(self.folder, "a value does not match its checksum")
-        return json.loads(blob[8:].decode())
+        return json.loads(text.decode())
 
     def _form(self, value: Any, statics: bool, depth: int) -> Any:
         kind = type(value)
         if value is None or kind is str or kind is bool:
             return value
+        if (kind is float and math.isfinite(value)) or (kind is int and value.bit_length() <= 64):
+            return value
         if kind is Word:
             return str(value)
-        if kind is int:
-            return value if value.bit_length() <= 64 else ["int", hex(value)]
-        if kind is float:
-            return value if math.isfinite(value) else ["float", struct.pack(">d", value).hex()]
-        if _is_array(value):
+        name = self._tags.by_class.get(kind)
+        if name is None and _is_array(value):
             return ["array", *arrays.save(self.folder, value)]
-        if depth > MAX_DEPTH:
+        if depth > MAX_DEPTH and kind not in (int, float):
             raise Unstorable(
                 f"cannot store a value that nests more than {MAX_DEPTH} deep, or holds itself.",
                 "Flatten it.",
@@ -98,30 +98,22 @@ class Codec:
         def form(item: Any, statics: bool = statics) -> Any:
             return self._form(item, statics, depth + 1)
 
-        name = kind.__name__
-        if _MAPPINGS.get(name) is kind:
-            return [name, *([form(key), form(item)] for key, item in value.items())]
-        if _COLLECTIONS.get(name) is kind:
-            return [name, *map(form, value)]
-        if kind is complex:
-            return ["complex", form(value.real), form(value.imag)]
-        if kind is bytes:
-            return ["bytes", value.hex()]
-        if isinstance(value, PurePath):
-            return ["path", str(value)]
-        return self._object_form(value, statics, form)
+        if (name := name or self._tags.name_for(value)) is None:
+            return self._object_form(value, statics, form)
+        tag = self._tags[name]
+        parts = tag.split(value)
+        if tag.layout == "pairs":
+            return [name, *[[form(key), form(item)] for key, item in parts]]
+        return [name, parts] if tag.layout == "text" else [name, *map(form, parts)]
 
     def _object_form(self, value: Any, statics: bool, form: Callable[..., Any]) -> Any:
         kind = type(value)
         origin = f"{kind.__module__}:{kind.__qualname__}"
         if isinstance(value, enum.Enum):
             return ["enum", origin, form(value.value)]
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return [
-                "namedtuple",
-                origin,
-                *map(list, zip(kind._fields, map(form, value), strict=True)),
-            ]
+        if tags.is_namedtuple(kind):
+            fields = zip(kind._fields, map(form, value), strict=True)
+            return ["namedtuple", origin, *map(list, fields)]
         if not jax.tree_util.all_leaves([value]):
             children, treedef = _fields(value)
             node = ["node", origin, *([key, form(item, True)] for key, item in children)]
@@ -136,31 +128,25 @@ class Codec:
             if callable(like):  # A function's place, which the stored value has left empty.
                 raise _unlike(repr(form), description(like)[0])
             return form
-        tag, *rest = form
-        if tag == "array":
+        name, *rest = form
+        if name == "array":
             return self._array(arrays.Stored(*rest), like)
-        if tag in _MAPPINGS:
+        if (tag := self._tags.get(name)) is None:
+            return self._object(form, like)
+        if tag.layout == "text":
+            return tag.join(*rest)
+        if tag.layout == "pairs":
             likes = like if isinstance(like, dict) else {}
-            keys = [self._value(key, None) for key, _ in rest]
-            pairs = zip(keys, rest, strict=True)
-            return _MAPPINGS[tag]((k, self._value(item, likes.get(k))) for k, (_, item) in pairs)
-        if tag in _COLLECTIONS:
-            if isinstance(like, list | tuple) and len(like) != len(rest):
+            pairs = ((self._value(key, None), item) for key, item in rest)
+            return tag.join([(key, self._value(item, likes.get(key))) for key, item in pairs])
+        if tag.length is None and isinstance(like, list | tuple):
+            if len(like) != len(rest):
                 raise _unlike(f"{len(rest)} items", f"{len(like)}")
-            shapes = like if isinstance(like, list | tuple) else [None] * len(rest)
-            return _COLLECTIONS[tag](map(self._value, rest, shapes))
-        match form:
-            case ["int", text]:
-                return int(text, 16)
-            case ["float", text]:
-                return struct.unpack(">d", bytes.fromhex(text))[0]
-            case ["complex", real, imaginary]:
-                return complex(self._value(real, None), self._value(imaginary, None))
-            case ["bytes", text]:
-                return bytes.fromhex(text)
-            case ["path", text]:
-                return Path(text)
-        return self._object(form, like)
+            return tag.join(map(self._value, rest, like))
+        parts = [self._value(item, None) for item in rest]
+        if tag.layout == "instance" and not tag.fits(parts[0]):
+            raise undefined(rest[0])
+        return tag.join(parts)
 
     def _object(self, form: list[Any], like: Any) -> Any:
         match form:
@@ -192,7 +178,7 @@ class Codec:
         if getattr(like, "shape", array.shape) != array.shape:
             raise _unlike(describe(array), describe(like))
         on_device = isinstance(like, jax.Array | jax.ShapeDtypeStruct)
-        return arrays.to_device(array) if on_device else array
+        return to_device(array) if on_device else array
 
     def _record(self, tag: str, origin: str, fields: dict[str, Any], like: Any) -> Any:
         name = origin.replace(":", ".").rpartition(".")[2]
@@ -206,8 +192,7 @@ class Codec:
         if tag == "node":
             return values
         kind = loaded(origin)
-        is_tuple = isinstance(kind, type) and issubclass(kind, tuple)
-        if not is_tuple or getattr(kind, "_fields", None) != tuple(fields):
+        if not tags.is_namedtuple(kind) or kind._fields != tuple(fields):
             make: Any = collections.namedtuple
             kind = make(name, fields, rename=True)
         return kind._make(values.values())
@@ -221,7 +206,7 @@ class Codec:
                 return arrays.load_numpy(self.folder, stored).tolist()
             case ["dict" | "OrderedDict", *pairs] | ["namedtuple" | "node", _, *pairs]:
                 return {str(self._value(key, None)): self._outline(item) for key, item in pairs}
-            case [tag, *items] if tag in _COLLECTIONS:
+            case ["list" | "tuple" | "set" | "frozenset", *items]:
                 return [self._outline(item) for item in items]
             case ["enum", _, item] | ["with", item, _]:
                 return self._outline(item)
@@ -232,6 +217,13 @@ def unstorable(value: Any) -> Unstorable:
     return Unstorable(
         f"cannot store {describe(value)}, of type {type(value).__name__}.",
         "Use arrays, numbers and strings, in lists, tuples, dicts or Equinox modules.",
+    )
+
+
+def undefined(reference: Any) -> StoreError:
+    return StoreError(
+        f"cannot rebuild a recorded value: {reference!r} is not defined in this process.",
+        "Import or define it as it was, before resuming.",
     )
 
 
@@ -250,15 +242,6 @@ def _fields(node: Any) -> tuple[list[tuple[str, Any]], Any]:
     """The children of one pytree node, by name, and the treedef that they fill."""
     pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda item: item is not node)
     return [(jax.tree_util.keystr(path, simple=True), item) for path, item in pairs], treedef
-
-
-def loaded(origin: str) -> Any:
-    """The object of this name, if its module has been imported."""
-    module, _, name = origin.partition(":")
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found
 
 
 def _unlike(stored: str, given: str) -> StoreError:

@@ -1,28 +1,22 @@
 """Values that have to come back as the same objects, because a resumed run goes on with them."""
 
 import dataclasses
-import enum
 import sys
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from datetime import date, datetime
-from decimal import Decimal
-from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from uuid import UUID
 
-from jaxplan.core.errors import StoreError
-from jaxplan.store.values.codec import Codec, Unstorable, loaded, unstorable
+from jaxplan.core.codec import tags
+from jaxplan.core.errors import JaxplanError
+from jaxplan.core.identity.libraries import loaded
+from jaxplan.store.values.codec import Codec, Unstorable, undefined, unstorable
 
-_FROM_TEXT: dict[type, Callable[[str], Any]] = {
-    datetime: datetime.fromisoformat,
-    date: date.fromisoformat,
-    Decimal: Decimal,
-    Fraction: Fraction,
-    UUID: UUID,
+_MOVED = {
+    "jaxplan.store.codec:Unstorable": "jaxplan.store.values.codec:Unstorable",
+    "jaxplan.control.setting:UnknownBackend": "jaxplan.core.settings:UnknownBackend",
 }
+"""Errors that journals may hold under the names that they had in earlier releases."""
 
 
 class ExactCodec(Codec):
@@ -31,6 +25,17 @@ class ExactCodec(Codec):
     A class or function is stored as its place in `given`, which has to be alike when decoding, or
     else by its name in a module that is imported by then.
     """
+
+    _tags = tags.Tags(
+        **Codec._tags,
+        text=tags.PRINTABLE,
+        range=tags.RANGE,
+        items=tags.DICT_SUBCLASS,
+        member=tags.ENUM,
+        # Without `_make`'s count, a record still loads once its class has gained a field.
+        fields=dataclasses.replace(tags.NAMEDTUPLE, join=lambda parts: tuple.__new__(*parts)),
+        object=tags.DATACLASS,
+    )
 
     def __init__(self, folder: Path, given: Any = None) -> None:
         super().__init__(folder)
@@ -41,19 +46,6 @@ class ExactCodec(Codec):
         return list(_code_in(self._given, set()))
 
     def _object_form(self, value: Any, statics: bool, form: Callable[..., Any]) -> Any:
-        kind = type(value)
-        if kind in _FROM_TEXT and repr(_FROM_TEXT[kind](str(value))) == repr(value):
-            return ["text", form(kind), str(value)]
-        if kind is range:
-            return ["range", *map(form, (value.start, value.stop, value.step))]
-        if isinstance(value, dict) and _holds_only_items(value):
-            return ["items", form(kind), form(dict(value))]
-        if isinstance(value, enum.Enum):
-            return ["member", form(kind), form(value.value)]
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return ["fields", form(kind), form(list(value))]
-        if dataclasses.is_dataclass(kind) and not isinstance(value, Exception):
-            return ["object", form(kind), form(_state(value))]
         if isinstance(value, Exception):
             return _error_form(value, form)
         for place, known in enumerate(self._known):
@@ -69,25 +61,9 @@ class ExactCodec(Codec):
                 return self._known[place]
             case ["named", origin] if (found := _find(origin)) is not None:
                 return found
-            case ["text", type() as kind, text] if kind in _FROM_TEXT:
-                return _FROM_TEXT[kind](text)
-            case ["range", start, stop, step]:
-                return range(start, stop, step)
-            case ["items", type() as kind, items] if issubclass(kind, dict):
-                dict.update(rebuilt := dict.__new__(kind), items)
-                return rebuilt
-            case ["member", enum.EnumType() as kind, value]:
-                return kind(value)
-            case ["fields", type() as kind, items] if issubclass(kind, tuple):
-                return tuple.__new__(kind, items)
-            case ["object", type() as kind, state] if dataclasses.is_dataclass(kind):
-                return _with_state(object.__new__(kind), state)
             case ["error", type() as kind, args, state] if issubclass(kind, Exception):
-                return _with_state(kind.__new__(kind, *args), {"args": args} | state)
-        raise StoreError(
-            f"cannot rebuild a recorded value: {form[1]!r} is not defined in this process.",
-            "Import or define it as it was, before resuming.",
-        )
+                return tags.with_attributes(kind.__new__(kind, *args), {"args": args} | state)
+        raise undefined(form[1])
 
 
 def _error_form(error: Exception, form: Callable[..., Any]) -> Any:
@@ -99,31 +75,16 @@ def _error_form(error: Exception, form: Callable[..., Any]) -> Any:
         return ["error", form(kind), form(args), form(vars(error) | cause | {"args": error.args})]
     except Unstorable:
         kind = Exception if isinstance(error, ExceptionGroup) else kind
-        return ["error", form(kind), form((str(error),)), form({})]
-
-
-def _holds_only_items(mapping: dict[Any, Any]) -> bool:
-    """As a `Counter` does, or the result of one of SciPy's solvers."""
-    is_special = isinstance(mapping, OrderedDict | defaultdict)
-    return not is_special and not getattr(mapping, "__dict__", None)
-
-
-def _state(value: Any) -> dict[str, Any]:
-    fields = (field.name for field in dataclasses.fields(value))
-    return {name: getattr(value, name) for name in fields if hasattr(value, name)}
-
-
-def _with_state(value: Any, state: dict[str, Any]) -> Any:
-    for name, item in state.items():
-        object.__setattr__(value, name, item)
-    return value
+        names = ("problem", "remedy", "node") if isinstance(error, JaxplanError) else ()
+        fields = {name: getattr(error, name) for name in names}
+        return ["error", form(kind), form((str(error),)), form(fields)]
 
 
 def _code_in(value: Any, seen: set[int]) -> Iterator[Any]:
     """The classes of the records in `value`, and the functions that they hold."""
     if dataclasses.is_dataclass(type(value)):
         yield type(value)
-        items = list(_state(value).values())
+        items = list(tags.fields_of(value).values())
     elif isinstance(value, dict | list | tuple):
         yield type(value)
         items = list(value.values() if isinstance(value, dict) else value)
@@ -142,24 +103,20 @@ def _origin(value: Any) -> str | None:
         return f"{module}:{name}"
     variables = list(getattr(sys.modules.get(str(module)), "__dict__", {}).items())
     names = (f"{module}:{name}" for name, item in variables if item is value)
-    return next(names, _local_name(value) if _is_namedtuple(value) else None)
-
-
-def _is_namedtuple(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")
+    return next(names, _local_name(value) if tags.is_namedtuple(value) else None)
 
 
 def _local_name(kind: Any) -> str:
     """`collections.namedtuple` does not say that it was called inside a function."""
     name = kind.__qualname__
-    if "<locals>" not in name and _is_namedtuple(kind):
+    if "<locals>" not in name and tags.is_namedtuple(kind):
         name = f"<locals>.{name}{kind._fields}"
     return f"{kind.__module__}:{name}"
 
 
 def _find(origin: str) -> Any:
     if "<locals>" not in origin:
-        return loaded(origin)
+        return loaded(_MOVED.get(origin, origin))
     # A class made inside a function is found from its bases. Of several, the latest counts.
     found, pending = None, [object]
     for kind in pending:
