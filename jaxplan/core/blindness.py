@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxplan.core.jaxprs import as_written, bind, read
 
@@ -26,10 +26,10 @@ _MOVES = {
 }
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _PASSES_ON = _JOINS | _REDUCTIONS | _MOVES
-_WAYS = _PASSES_ON | _CALLS
+_SEARCHED = _PASSES_ON | _CALLS
 
 
-def with_blindness(jaxpr: Any, args: Sequence[Any], flag: int) -> tuple[list[Any], Any]:
+def with_blindness(jaxpr: Jaxpr, args: Sequence[Any], flag: int) -> tuple[list[Any], Any]:
     """A jaxpr's results for its consts and `args`, and whether result `flag` is blind.
 
     The second is None if that cannot happen.
@@ -39,17 +39,17 @@ def with_blindness(jaxpr: Any, args: Sequence[Any], flag: int) -> tuple[list[Any
 
 
 def is_blind(fn: Any, *args: Any) -> Any:
-    """The same, for a function that gives a flag."""
+    """Whether the flag that `fn(*args)` gives is blind, or None if that cannot happen."""
     closed = jax.make_jaxpr(fn)(*args)
     return with_blindness(closed.jaxpr, [*closed.consts, *jax.tree.leaves(args)], 0)[1]
 
 
-def may_be_blind(jaxpr: Any, flag: int) -> bool:
+def may_be_blind(jaxpr: Jaxpr, flag: int) -> bool:
     """Whether `with_blindness` would give more than None. It is told without tracing."""
     return bool(_markable(jaxpr, ()) & _flags([jaxpr.outvars[flag]]))
 
 
-def _markable(jaxpr: Any, inputs: Collection[Var]) -> set[Var]:
+def _markable(jaxpr: Jaxpr, inputs: Collection[Var]) -> set[Var]:
     found = set(inputs)
     for eqn in jaxpr.eqns:
         name, outs = eqn.primitive.name, _flags(eqn.outvars)
@@ -73,7 +73,7 @@ def _orders_floats(eqn: Any) -> bool:
     return is_ordering and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
 
 
-def _callee(eqn: Any) -> tuple[Any, Sequence[Any]]:
+def _callee(eqn: JaxprEqn) -> tuple[Any, Sequence[Any]]:
     inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
     return getattr(inner, "jaxpr", inner), getattr(inner, "consts", ())
 
@@ -83,13 +83,13 @@ def _flags(atoms: Sequence[Any]) -> set[Var]:
 
 
 def _evaluate(
-    jaxpr: Any, args: Sequence[Any], given: Sequence[Any], wanted: Collection[int]
+    jaxpr: Jaxpr, args: Sequence[Any], given: Sequence[Any], wanted: Collection[int]
 ) -> tuple[list[Any], list[Any]]:
     """Beside each flag on the way to the `wanted` results goes a mark of its shape, or None."""
-    way = _flags([jaxpr.outvars[i] for i in wanted])
+    on_path = _flags([jaxpr.outvars[i] for i in wanted])
     for eqn in reversed(jaxpr.eqns):
-        if eqn.primitive.name in _WAYS and not way.isdisjoint(eqn.outvars):
-            way |= _flags(eqn.invars)
+        if eqn.primitive.name in _SEARCHED and not on_path.isdisjoint(eqn.outvars):
+            on_path |= _flags(eqn.invars)
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     values, marks = dict(zip(inputs, args, strict=True)), dict(zip(inputs, given, strict=True))
 
@@ -99,7 +99,7 @@ def _evaluate(
     for eqn in jaxpr.eqns:
         operands, places = (
             read(values, eqn.invars),
-            [i for i, v in enumerate(eqn.outvars) if v in way],
+            [i for i, v in enumerate(eqn.outvars) if v in on_path],
         )
         with as_written(eqn):
             if places and eqn.primitive.name in _CALLS:
@@ -112,7 +112,9 @@ def _evaluate(
     return read(values, jaxpr.outvars), marks_of(jaxpr.outvars)
 
 
-def _call(eqn: Any, operands: Sequence[Any], given: Sequence[Any], wanted: Collection[int]) -> Any:
+def _call(
+    eqn: JaxprEqn, operands: Sequence[Any], given: Sequence[Any], wanted: Collection[int]
+) -> Any:
     jaxpr, consts = _callee(eqn)
     given = [*[None] * len(consts), *given]
     if eqn.primitive.name == "jit":

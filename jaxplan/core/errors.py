@@ -30,15 +30,15 @@ class JaxplanError(Exception):
 
 
 class GraphError(JaxplanError):
-    """A graph is built or used in a way that has no meaning."""
+    """A graph is built or used in a way that has no meaning, or its JSON is malformed."""
 
 
 class PlanError(JaxplanError, ValueError):
-    """A plan, or its JSON, is malformed."""
+    """A plan, or its JSON, is malformed, or does not fit its graph. It is also a `ValueError`."""
 
 
 class ExecutionError(JaxplanError):
-    """A graph could not run on the given bindings."""
+    """A graph could not run. It is the base of the errors of inputs, kernels, loops and steps."""
 
 
 class DuplicateBinding(ExecutionError):
@@ -46,15 +46,15 @@ class DuplicateBinding(ExecutionError):
 
 
 class InvalidBindingNode(ExecutionError):
-    """A binding names nothing in the graph."""
+    """A value was given for a name or a ref that is not in the graph."""
 
 
 class BindingToNonInputNode(ExecutionError):
-    """A binding names a node that is not an input."""
+    """A value was given for a node that the graph computes, and that is not an input."""
 
 
 class InputShapeMismatch(ExecutionError):
-    """A value does not have the shape or dtype that its input declares."""
+    """A value does not fit the shape or dtype that its input declares, or the precision in use."""
 
 
 class MissingInput(ExecutionError):
@@ -66,11 +66,11 @@ class KernelNotFound(ExecutionError):
 
 
 class KernelExecutionFailed(ExecutionError):
-    """A kernel raised, while running or being traced. `__cause__` is what it raised."""
+    """A kernel, step or effect raised, while running or being traced. `__cause__` is that error."""
 
 
 class LoopError(ExecutionError):
-    """A loop's carry changed type, or the loop ended unfinished."""
+    """A loop's carry changed type, or its `until` never fired, because of its cap or a NaN."""
 
 
 class LoopWarning(RuntimeWarning):
@@ -78,7 +78,7 @@ class LoopWarning(RuntimeWarning):
 
 
 class BranchError(ExecutionError):
-    """A selector matched no arm, or the arms disagree in type."""
+    """A branch's selector matched no arm, or its arms disagree in type."""
 
 
 class HandoffError(ExecutionError):
@@ -90,7 +90,7 @@ class ReplayError(ExecutionError):
 
 
 class ChildFailure(ExecutionError):
-    """A child failed, or its executor broke the protocol. Nothing was reduced."""
+    """A `Spawn` was refused, a child failed, or its executor broke the protocol."""
 
 
 class ExecutorCrash(ExecutionError):

@@ -9,7 +9,7 @@ import numpy as np
 from jaxplan.core.identity.hashes import hash_bytes
 from jaxplan.core.keys import root_key
 from jaxplan.core.narrowing import check_unmasked, is_wide
-from jaxplan.core.values import HostFloat, split, to_jax
+from jaxplan.core.values import HostFloat, PyTree, split, to_jax
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
@@ -18,7 +18,7 @@ def is_key(leaf: Any) -> TypeGuard[jax.Array]:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def to_host(value: Any) -> Any:
+def to_host(value: PyTree) -> Any:
     """`value` with its own NumPy copy of each array, so that a reused buffer changes nothing.
 
     PRNG keys stay keys, and dicts keep their order.
@@ -41,7 +41,7 @@ def to_jax_unless_wide(literal: Any) -> Any:
     return literal if is_wide(literal) else to_jax(literal)
 
 
-def keep_wide(tree: Any, what: str = "a value", node: str | None = None) -> Any:
+def keep_wide(tree: PyTree, what: str = "a value", node: str | None = None) -> PyTree:
     """`normalise(tree)`, except that 64-bit values stay in NumPy until the device needs them."""
 
     def keep(leaf: Any) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxplan.core.identity.libraries import is_library_file
 
@@ -16,12 +16,13 @@ _OWN_FOLDER = Path(__file__).parents[1]
 
 
 def read(values: Mapping[Any, Any], atoms: Sequence[Any]) -> list[Any]:
+    """The value of each of a jaxpr's variables and literals."""
     return [v.val if isinstance(v, Literal) else values[v] for v in atoms]
 
 
 @contextmanager
-def as_written(eqn: Any) -> Iterator[None]:
-    """The names, the traceback and the settings that an equation was traced with."""
+def as_written(eqn: JaxprEqn) -> Iterator[None]:
+    """A context with the names, the traceback and the settings that `eqn` was traced with."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
@@ -30,12 +31,13 @@ def as_written(eqn: Any) -> Iterator[None]:
         yield
 
 
-def bind(eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """The results of an equation on `operands`, as a sequence even if there is one."""
     outs = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return outs if eqn.primitive.multiple_results else [outs]
 
 
-def with_jaxprs(eqn: Any, change: Callable[[Any], Any]) -> Any:
+def with_jaxprs(eqn: JaxprEqn, change: Callable[[Any], Any]) -> JaxprEqn:
     """An equation with `change` applied to each jaxpr, closed or open, among its parameters."""
 
     def changed(param: Any) -> Any:
@@ -48,7 +50,7 @@ def with_jaxprs(eqn: Any, change: Callable[[Any], Any]) -> Any:
     return eqn.replace(params={key: changed(param) for key, param in eqn.params.items()})
 
 
-def has_users_rule(eqn: Any) -> bool:
+def has_users_rule(eqn: JaxprEqn) -> bool:
     """Whether an equation has a custom derivative rule that is not from an installed library."""
     if eqn.primitive.name not in _RULES:
         return False

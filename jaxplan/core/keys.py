@@ -32,7 +32,7 @@ def root_key(seed: Any) -> jax.Array:
     return jax.random.wrap_key_data(data, impl=_IMPL)
 
 
-def derive_key(seed: Any, node_salt: Any, position: Sequence[Any]) -> jax.Array:
+def derive_key(seed: Any, node_salt: jax.Array | np.ndarray, position: Sequence[Any]) -> jax.Array:
     """The key of one node at `position`: the enclosing passes and rows, outermost first.
 
     `split(k)[i]` equals `fold_in(k, i)`, so a key that is handed out must never be folded further

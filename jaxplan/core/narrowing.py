@@ -92,4 +92,5 @@ def as_declared(given: Any) -> np.dtype:
 
 
 def needs_x64(dtype: np.dtype | None) -> bool:
+    """Whether `as_declared` made this dtype from a name for 64 bits."""
     return dtype is not None and "needs_x64" in (dtype.metadata or ())

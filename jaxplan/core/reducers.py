@@ -27,14 +27,14 @@ def _sum_integer(old: Any, values: list[Any]) -> int:
 
 def _add(a: Any, b: Any) -> Any:
     """Arrays of integers or booleans add in 64 bits, and never wrap around."""
-    if (isinstance(a, int) and isinstance(b, int)) or not (_is_whole(a) and _is_whole(b)):
+    if (isinstance(a, int) and isinstance(b, int)) or not (_is_integral(a) and _is_integral(b)):
         return a + b
     if (np.abs(np.add(a, b, dtype=float)) >= 2.0**63).any():
         raise OverflowError("the sum does not fit 64 bits")
     return np.add(np.asarray(a, np.int64), np.asarray(b, np.int64))
 
 
-def _is_whole(value: Any) -> bool:
+def _is_integral(value: Any) -> bool:
     return isinstance(value, int) or (hasattr(value, "dtype") and value.dtype.kind in "biu")
 
 

@@ -25,7 +25,29 @@ MAX_DEPTH = 32
 
 
 class Effect:
-    """A call of a plain or async function, whose result is recorded and never asked for again."""
+    """Yielded by a step: a call whose result is recorded, so that a resumed run does not repeat it.
+
+    The step gets what the function returns, with its arrays copied to NumPy. What the function
+    raises is raised at the `yield`. The effects in a yielded list run at the same time.
+
+    Args:
+        fn: a plain or async function.
+        *args: its arguments.
+        **kwargs: its keyword arguments.
+
+    Attributes:
+        retries: how many more times a failed call is tried. `options` sets it.
+        timeout: the seconds that each try has, or None. `options` sets it.
+
+    Example:
+        >>> def total(x):
+        ...     a, b = yield [jp.Effect(abs, x), jp.Effect(pow, x, 2).options(retries=1)]
+        ...     return a + b
+        >>> g = jp.Graph()
+        >>> g.output(y=g.step(total, g.input("x")))
+        >>> float(jp.compile(g)(x=-3.0)["y"])
+        12.0
+    """
 
     retries: int = 0
     timeout: float | None = None
@@ -39,7 +61,13 @@ class Effect:
         self.fn, self.args, self.kwargs = fn, args, kwargs
 
     def options(self, retries: int | None = None, timeout: float | None = None) -> "Effect":
-        """A copy that is tried up to `retries` more times, for `timeout` seconds each."""
+        """A copy of this effect with limits. None leaves a limit as it is.
+
+        Args:
+            retries: how many more times to try, at once, after a failure.
+            timeout: the seconds after which a try raises `TimeoutError`. An async function is
+                cancelled. A plain one cannot be, so its thread is left to finish.
+        """
         changed = copy(self)
         if retries is not None:
             if not isinstance(retries, numbers.Integral) or retries < 0:
@@ -56,7 +84,12 @@ class Effect:
 
 
 class Child:
-    """A `Graph` or `Program` to run, and its inputs. Without `seed=`, it gets its own seed."""
+    """One run in a `Spawn`.
+
+    Args:
+        graph: a `Graph` or a `Program`.
+        **inputs: its inputs. Without `seed=`, it gets a seed of its own.
+    """
 
     def __init__(self, graph: Any, /, **inputs: Any) -> None:
         self.graph, self.inputs = graph, inputs
@@ -67,9 +100,16 @@ class Child:
 
 @dataclass(frozen=True)
 class Reduction:
-    """Combine the children's output `source` into `state[target]`.
+    """How a `Spawn` combines one output of its children, in their order, into its state.
 
-    `reducer` is a built-in one's name, or a function `(so far, one child's value) -> new value`.
+    Attributes:
+        source: the name of the output. Children that lack it are skipped.
+        target: the key in the state.
+        reducer: a function `(so_far, value) -> new value`, or one of these names. `"sum"` adds
+            numbers, arrays or pytrees to the old value, and `"sum_integer"` adds as Python
+            integers. `"append_array"` appends rows, and `"merge_object"` updates a dict.
+            `"collect"` gives the list of values, and drops the old one. `"reject_concurrent"`
+            gives the value of the only child that writes to `target`.
     """
 
     source: str
@@ -78,9 +118,27 @@ class Reduction:
 
 
 class Spawn:
-    """A batch of children. Gives the new state, or with no reductions, the list of outputs.
+    """Yielded by a step: a batch of children to run. If one fails, that is a `ChildFailure`.
 
-    `mode` is for the child executor to read. The step waits for the batch in either mode.
+    The step gets the list of their outputs, or with `reductions`, a new state.
+
+    Args:
+        children: up to 1,000,000 of `Child`. Children may spawn their own, up to 32 generations.
+        state: the dict that the reductions start from. It is not changed.
+        reductions: a `Reduction` for each output to combine.
+        mode: a hint for the child executor to read. The step waits for the batch in either mode.
+
+    Example:
+        >>> child = jp.Graph("square")
+        >>> child.output(y=child.input("x") ** 2)
+        >>> def total():
+        ...     children = [jp.Child(child, x=x) for x in (1.0, 2.0)]
+        ...     state = yield jp.Spawn(children, reductions=[jp.Reduction("y", "sum", "sum")])
+        ...     return state["sum"]
+        >>> g = jp.Graph()
+        >>> g.output(total=g.step(total))
+        >>> float(jp.compile(g)()["total"])
+        5.0
     """
 
     def __init__(
@@ -104,14 +162,26 @@ class Spawn:
 
 @dataclass(frozen=True, eq=False)
 class Suspend:
-    """A question. The run stops as "suspended" until it is resumed with the answer."""
+    """Yielded by a step: a question, for which the step gets the answer.
+
+    The run needs a store. It stops as `"suspended"`, with the question in `run.pending`, and goes
+    on when `program.run` is called again with `answers={id: value}`.
+
+    Attributes:
+        prompt: what to show to whoever answers.
+    """
 
     prompt: Any = None
 
 
 @dataclass(frozen=True, eq=False)
 class Goto:
-    """Returned by a step: its value is the result of the handoff `target` on `value`."""
+    """Returned by a step, to hand a value on to one of the bodies in `g.step(handoffs=...)`.
+
+    Attributes:
+        target: the handoff's label. One that the step did not declare raises `HandoffError`.
+        value: the handoff's argument. The handoff's result is the step's value.
+    """
 
     target: str
     value: Any = None
@@ -130,7 +200,7 @@ def _all_of(kind: type, items: Any, name: str) -> tuple[Any, ...]:
 
 
 def check_started(node: str, started: Any) -> None:
-    """`started` is what calling a step gave: a generator, or from a plain function, its value."""
+    """Refuse an async step. `started` is what calling the step's function gave."""
     if inspect.iscoroutine(started):
         started.close()
     if inspect.iscoroutine(started) or inspect.isasyncgen(started):
@@ -142,7 +212,7 @@ def check_started(node: str, started: Any) -> None:
 
 
 def check_depth(node: str, depth: int) -> None:
-    """`depth` is the number of children that the step is in."""
+    """Refuse to spawn from a step that is already inside `MAX_DEPTH` generations of children."""
     if depth >= MAX_DEPTH:
         raise ChildFailure(
             f"step {node!r} started no child: children may nest {MAX_DEPTH} deep, and it is at "
@@ -202,7 +272,13 @@ running_effect: ContextVar[str | None] = ContextVar("running_effect", default=No
 
 
 def effect_id() -> str:
-    """Inside an effect or host kernel: its id, the same when it is retried or run after a crash."""
+    """The id of the effect or host kernel that is running, for use as an idempotency key.
+
+    It is the same after a retry or a crash, and differs for each effect, run and store.
+
+    Raises:
+        ExecutionError: if it is called outside an effect or a host kernel.
+    """
     if (id := running_effect.get()) is None:
         raise ExecutionError(
             "jp.effect_id() is called outside an effect.",

@@ -7,23 +7,30 @@ import numpy as np
 
 NAN_CHECK_EVERY = 16
 """A loop with an `until` looks for the signs of a NaN after every this many passes."""
+_FIXED_POINT_RTOL = 1e-3
+"""At a fixed point, a step of Newton's method moves the carry by at most this share of it."""
 
 
 class Status(IntEnum):
-    """The values of a loop's `status`."""
+    """How a loop ended. A loop's `status` is an int32 array that compares equal to one of these.
+
+    Attributes:
+        DONE: 0. `until` fired, or a loop without one took all its passes.
+        CAPPED: 1. `until` never fired.
+        NAN: 2. A number in the carry became NaN, or `until` compared a NaN.
+    """
 
     DONE = 0
-    """`until` fired, or a loop without one took all its passes."""
     CAPPED = 1
-    """`until` never fired."""
     NAN = 2
-    """A number in the carry became NaN, or `until` compared a NaN."""
 
 
 class Unfinished(str):
     """The id of a loop that ended unfinished.
 
-    For a loop in a map, `rows` says in how many of how many rows. It `warns` if its `on_cap` says.
+    Attributes:
+        rows: for a loop in a map, in how many rows it was unfinished, and of how many.
+        warns: whether it has `on_cap="warn"`.
     """
 
     rows: tuple[int, int] | None
@@ -42,4 +49,4 @@ def is_near_a_fixed_point(step: Any, last: Any, first: Any) -> Any:
     point at zero.
     """
     floor = float(np.finfo(last.dtype).eps) ** (2 / 3) * abs(first).max()
-    return abs(step).max() <= 1e-3 * abs(last).max() + floor
+    return abs(step).max() <= _FIXED_POINT_RTOL * abs(last).max() + floor

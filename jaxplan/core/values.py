@@ -42,7 +42,7 @@ def is_float(leaf: Any) -> bool:
     return is_array(leaf) and is_inexact(leaf)
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
+def flatten(tree: PyTree) -> tuple[list[Any], Any]:
     """`jax.tree.flatten`, whose own annotation type checkers cannot resolve."""
     return jax.tree.flatten(tree)
 
@@ -52,7 +52,7 @@ def is_module(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("equinox"), "Module", ()))
 
 
-def data_mask(tree: Any) -> list[bool]:
+def data_mask(tree: PyTree) -> list[bool]:
     """For each leaf of `tree`, whether it is data."""
     mask: list[bool] = []
     for item in jax.tree.leaves(tree, is_leaf=is_module):
@@ -84,7 +84,7 @@ def to_jax(leaf: Any, what: str = "a value", node: str | None = None) -> jax.Arr
     return jnp.array(narrowed)  # A copy: on CPU, `asarray` may alias a buffer that is refilled.
 
 
-def narrow_wide(tree: Any, what: str, node: str, is_part: bool = False) -> Any:
+def narrow_wide(tree: PyTree, what: str, node: str, is_part: bool = False) -> PyTree:
     """`tree` with JAX arrays for the 64-bit values that host code gave. The rest is `narrow`'s."""
 
     def put(leaf: Any) -> jax.Array:
@@ -108,7 +108,7 @@ def weaken(value: Any) -> Any:
     return convert_element_type_p.bind(value, new_dtype=value.dtype, weak_type=True, sharding=None)
 
 
-def normalise(tree: Any, what: str = "a value", node: str | None = None) -> Any:
+def normalise(tree: PyTree, what: str = "a value", node: str | None = None) -> PyTree:
     """`tree` as a kernel sees it: data as JAX arrays, and dict keys sorted."""
     if isinstance(tree, jax.Array):
         return tree
@@ -134,7 +134,7 @@ class Skeleton:
     treedef: Any
     statics: tuple[Any, ...]
 
-    def fill(self, data: Sequence[Any]) -> Any:
+    def fill(self, data: Sequence[Any]) -> PyTree:
         rest = iter(data)
         return self.treedef.unflatten([next(rest) if s is None else s for s in self.statics])
 
@@ -148,7 +148,7 @@ class Skeleton:
         return isinstance(other, Skeleton) and self._key() == other._key()
 
 
-def split(tree: Any, mask: Sequence[bool] | None = None) -> tuple[list[Any], Skeleton]:
+def split(tree: PyTree, mask: Sequence[bool] | None = None) -> tuple[list[Any], Skeleton]:
     """The data leaves of `tree`, or those in `mask`, and the skeleton that they fill."""
     leaves, treedef = jax.tree.flatten(tree)
     pairs = list(zip(leaves, data_mask(tree) if mask is None else mask, strict=True))
@@ -156,7 +156,7 @@ def split(tree: Any, mask: Sequence[bool] | None = None) -> tuple[list[Any], Ske
     return [leaf for leaf, is_data in pairs if is_data], Skeleton(treedef, statics)
 
 
-def leaf_names(tree: Any, root: str) -> list[str]:
+def leaf_names(tree: PyTree, root: str) -> list[str]:
     """A name for each leaf, such as `carry['x'][0]`."""
     return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import jax
 
 from jaxplan.core.errors import GraphError, suggest
-from jaxplan.core.narrowing import as_declared
+from jaxplan.core.values import PyTree
 from jaxplan.graph import checks, nodes
 from jaxplan.graph.codec import bodies as codec
 from jaxplan.graph.draft import Draft, is_setting
@@ -24,8 +24,23 @@ from jaxplan.graph.walk import rewrite
 class Graph:
     """An experiment, written as nodes. Pass it to `jaxplan.compile`.
 
-    Every method takes a pytree of refs and literals wherever it takes a value. A body is a Python
-    function over refs, called once, while building.
+    Methods give refs, which stand for values that exist only when the graph runs. Wherever one
+    takes a value, it takes a pytree of refs and literals. A *body* is a Python function over refs.
+    It is called once, while building, and may use the refs around it. Bodies nest up to 32 deep.
+
+    Each method that makes a node takes `id=`. The default is the function's name, then `name_1`,
+    and so on. Ids appear in plans and errors, and determine PRNG keys. A method that is misused
+    raises `GraphError`.
+
+    Args:
+        name: names the graph in errors, and is the default id of a call that inlines it.
+
+    Example:
+        >>> g = jp.Graph("norm")
+        >>> x = g.input("x", shape=("n",))
+        >>> g.output(norm=g.call(jnp.sum, x**2) ** 0.5)
+        >>> float(jp.compile(g)(x=[3.0, 4.0])["norm"])
+        5.0
     """
 
     def __init__(self, name: str = "graph") -> None:
@@ -35,6 +50,7 @@ class Graph:
 
     @property
     def name(self) -> str:
+        """The name that the graph was made with."""
         return self._draft.name
 
     def __repr__(self) -> str:
@@ -46,18 +62,20 @@ class Graph:
         name: str,
         shape: Sequence[int | str] | None = None,
         dtype: Any = None,
-        default: Any = Marker.REQUIRED,
+        default: PyTree = Marker.REQUIRED,
         host: bool = False,
         *,
         id: str | None = None,
     ) -> Ref:
-        """Declare an input.
+        """Declare an input, and give its ref.
 
         Args:
+            name: the keyword that a program takes it by. `"seed"` is reserved.
             shape: each dim is a size or a name; equal names must agree. None takes any pytree.
-            dtype: values are converted to it, unless that would change their kind for the worse.
-                `float` is the precision in use, and "float64" needs 64 bits to be enabled.
-            host: the value stays on the host, to be streamed.
+            dtype: values are converted to it, unless that would lose data, as from float to int.
+                `float` is the precision in use, and `"float64"` needs 64 bits to be enabled.
+            default: its value when none is given. Without one, the input is required.
+            host: whether the value stays on the host, to be the source of a `stream`.
         """
         draft = self._draft
         if not isinstance(name, str) or not name:
@@ -71,7 +89,7 @@ class Graph:
         if name in draft.inputs:
             raise GraphError(f"input {name!r} is declared twice.", "Reuse the first ref.", name)
         dims = checks.dims(shape, name)
-        dtype = None if checks.dtype(dtype, name) is None else as_declared(dtype)
+        dtype = checks.dtype(dtype, name)
         if any(isinstance(leaf, Ref) for leaf in jax.tree.leaves(default)):
             raise GraphError(f"the default of input {name!r} is a ref.", "Give a value.", name)
         if not host:
@@ -81,10 +99,18 @@ class Graph:
         return Ref(draft.scopes[0], Use(id))
 
     def call(self, kernel: Any, /, *args: Any, id: str | None = None, **kwargs: Any) -> Any:
-        """Call a JAX function or a registered name, or inline a `Graph`.
+        """Call a kernel, which is a function over arrays, or inline another graph.
 
-        Literal floats and arrays are traced; other literals are static. An inlined graph takes
-        its inputs as keywords, and gives its outputs by name.
+        Args:
+            kernel: a JAX function, an Equinox module, a function marked by `jaxplan.kernel`, a
+                name in the `KernelRegistry`, or a `Graph`. A JAX function's variables are bound
+                now, so a later assignment to one does not change the node.
+            *args: refs and literals. Literal floats and arrays are traced. Others, such as the
+                integer in `axis=0`, are static.
+            **kwargs: the same, by keyword. An inlined graph takes its inputs only in this way.
+
+        Returns:
+            The ref of the result. For a graph, the refs of its outputs, by key or by attribute.
         """
         if not isinstance(kernel, Graph):
             return self._draft.call(kernel, args, kwargs, id)
@@ -100,9 +126,9 @@ class Graph:
     def loop(
         self,
         body: BodyFunction,
-        init: Any,
+        init: PyTree,
         max_iterations: int | None = None,
-        over: Any = None,
+        over: PyTree = None,
         gradient: Literal["passes", "implicit"] = "passes",
         on_cap: Literal["raise", "warn", "ignore", "nan"] | None = None,
         record_every: int = 1,
@@ -110,13 +136,35 @@ class Graph:
         *,
         id: str | None = None,
     ) -> Ref:
-        """Repeat `body(carry)`, or `body(carry, row)` for each row of `over`.
+        """Repeat a body. A loop needs a cap, rows to go over, or an `until`.
 
-        The body returns the new carry, or `Next(carry, until=, record=)`. The result has `carry`,
-        `iterations`, `status`, `history` and `history_mask`.
+        In each pass the body runs, the carry is updated, and then `until` is read. A loop whose
+        `until` never fires, because of its cap or a NaN, is *unfinished*.
 
-        A loop whose `until` never fires raises `LoopError`, unless an output or an effect depends
-        on its `status`, or `on_cap` says what to do instead.
+        Args:
+            body: `body(carry)`, or with `over`, `body(carry, row)`. It returns the new carry, or
+                a `Next`. The carry must keep its structure, shapes and dtypes.
+            init: the first carry.
+            max_iterations: the cap on passes, a Python integer below 2**31.
+            over: a pytree of arrays. Each pass takes one row, and the loop ends with the rows.
+            gradient: `"passes"` differentiates the passes taken, and `"implicit"` the fixed point.
+            on_cap: what an unfinished loop does. `"raise"` raises `LoopError` when it runs, and so
+                does None unless an output or an effect depends on its `status`. `"warn"` gives a
+                `LoopWarning`, `"nan"` gives NaN, and `"ignore"` is for a cap that is a budget.
+            record_every: with k, passes 0, k, 2k, ... are recorded.
+            save_every: the passes between checkpoints, when the run has a store.
+
+        Returns:
+            A ref with the fields `carry`, `iterations`, `status` (a `Status`), `history` (the
+            records, padded with zeros) and `history_mask` (which of those rows are real).
+
+        Example:
+            >>> g = jp.Graph()
+            >>> loop = g.loop(lambda x: jp.Next(x * x, until=x * x >= 100), 2.0, max_iterations=8)
+            >>> g.output(x=loop.carry, passes=loop.iterations)
+            >>> result = jp.compile(g)()
+            >>> float(result["x"]), int(result["passes"])
+            (256.0, 3)
         """
         draft = self._draft
         with draft.node(id, checks.stem(body, "loop")) as id:
@@ -124,11 +172,11 @@ class Graph:
             if on_cap is not None:
                 checks.choice(on_cap, ("raise", "warn", "ignore", "nan"), "on_cap", id)
 
-            def build(carry: Any, row: Any) -> tuple[Any, ...]:
+            def build(carry: PyTree, row: Any) -> tuple[Any, ...]:
                 result = body(carry) if over is None else body(carry, row)
                 result = result if isinstance(result, Next) else Next(result)
-                verdict = () if result.status is None else (result.status,)
-                return result.carry, result.until, result.record, *verdict
+                status = () if result.status is None else (result.status,)
+                return result.carry, result.until, result.record, *status
 
             node = nodes.Loop(
                 id=id,
@@ -146,10 +194,11 @@ class Graph:
 
     @contextmanager
     def tentative(self) -> Iterator[None]:
-        """A context for a computation whose result is thrown away if it is not finite.
+        """A context in which unfinished loops give NaN. It makes no node.
 
-        Each loop that is made in it gets `on_cap="nan"`, unless it has `"ignore"`. So a solver
-        that rejects a point at which an inner solve is unfinished neither raises nor is marked.
+        Each loop that is made in it gets `on_cap="nan"`, unless it has `"ignore"`. That is for an
+        outer solver or sampler that rejects a point whose value is not finite: an inner solve that
+        is unfinished there neither raises nor changes the trial's rank.
         """
 
         def excused(node: nodes.Node) -> nodes.Node:
@@ -165,14 +214,25 @@ class Graph:
         self,
         selector: Any,
         arms: Mapping[str, BodyFunction],
-        operand: Any = None,
+        operand: PyTree = None,
         *,
         id: str | None = None,
     ) -> Ref:
-        """Run one of `arms` on `operand`.
+        """Run one of several bodies, and give the ref of its result.
 
-        The selector is a position among the arms ("default" not counted), a bool ("true",
-        "false") or a label. No match goes to "default", or else raises `BranchError`.
+        Args:
+            selector: a position among the arms (`"default"` not counted), a bool (for the arms
+                `"true"` and `"false"`) or a label. With no match the arm `"default"` runs, or else
+                running raises `BranchError`.
+            arms: each label's body, `arm(operand)`. Results agree in structure, shape and dtype.
+            operand: the value that the chosen arm gets.
+
+        Example:
+            >>> g = jp.Graph()
+            >>> x = g.input("x")
+            >>> g.output(y=g.branch(x < 0, {"true": lambda v: -v, "false": lambda v: v}, x))
+            >>> float(jp.compile(g)(x=-2.0)["y"])
+            2.0
         """
         draft = self._draft
         with draft.node(id, "branch") as id:
@@ -187,8 +247,13 @@ class Graph:
             like = bodies[0].results[0].tree()
             return draft.add(nodes.Branch(id=id, args=args, bodies=bodies), like)
 
-    def map(self, body: BodyFunction, xs: Any, *, id: str | None = None) -> Ref:
-        """`body` on each row of `xs`, with the results stacked."""
+    def map(self, body: BodyFunction, xs: PyTree, *, id: str | None = None) -> Ref:
+        """Apply a body to each row, and give the ref of the results, stacked.
+
+        Args:
+            body: `body(row)`. If it is pure, the rows run together, as the lanes of one batch.
+            xs: a pytree of arrays that have the same number of rows.
+        """
         draft = self._draft
         with draft.node(id, checks.stem(body, "map")) as id:
             args = (draft.template(xs, id),)
@@ -196,42 +261,77 @@ class Graph:
             return draft.add(nodes.Map(id=id, args=args, bodies=(inner,)), inner.results[0].tree())
 
     def value_and_grad(
-        self, fn: BodyFunction, x: Any, has_aux: bool = False, *, id: str | None = None
+        self, fn: BodyFunction, x: PyTree, has_aux: bool = False, *, id: str | None = None
     ) -> Ref:
-        """`(value, gradient)` of the subgraph that `fn` builds, or `((value, aux), gradient)`.
+        """The value and the gradient of a subgraph.
 
-        Leaves of `x` that are not floating-point get None as their gradient.
+        Args:
+            fn: a pure body, `fn(x)`, that gives a real scalar.
+            x: where to differentiate. Leaves that are not floating-point get None as gradient.
+            has_aux: whether `fn` gives `(value, aux)`, of which `aux` is not differentiated.
+
+        Returns:
+            The ref of `(value, gradient)`, or of `((value, aux), gradient)`. It can be unpacked.
+
+        Example:
+            >>> g = jp.Graph()
+            >>> value, slope = g.value_and_grad(lambda x: x**3, g.input("x"))
+            >>> g.output(slope=slope)
+            >>> float(jp.compile(g)(x=2.0)["slope"])
+            12.0
         """
-        like = ((None, None) if has_aux else None, _like(x))
-        return self._derivative(fn, x, "value_and_grad", has_aux, id, "value_and_grad", like)
+        return self._derivative(fn, x, "value_and_grad", has_aux, id)
 
     def jacobian(
         self,
         fn: BodyFunction,
-        x: Any,
+        x: PyTree,
         mode: Literal["forward", "reverse"] = "forward",
         has_aux: bool = False,
         *,
         id: str | None = None,
     ) -> Ref:
-        """The Jacobian of the subgraph that `fn` builds, or `(jacobian, aux)`."""
+        """The Jacobian of a subgraph.
+
+        Args:
+            fn: a pure body, `fn(x)`.
+            x: where to differentiate. Leaves that are not floating-point get None.
+            mode: `"forward"` as in `jax.jacfwd`, or `"reverse"` as in `jax.jacrev`.
+            has_aux: whether `fn` gives `(value, aux)`, of which `aux` is not differentiated.
+
+        Returns:
+            The ref of the Jacobian, or of `(jacobian, aux)`.
+        """
         checks.choice(mode, ("forward", "reverse"), "mode", id or "jacobian")
-        like = (None, None) if has_aux else None
-        return self._derivative(fn, x, mode, has_aux, id, "jacobian", like)
+        return self._derivative(fn, x, mode, has_aux, id)
 
     def stream(
         self,
-        source: Any,
+        source: PyTree,
         stages: Sequence[Any],
         chunk_size: int,
         save_every: int | None = None,
         *,
         id: str | None = None,
     ) -> Ref:
-        """Pass the rows of `source` through `stages`, `chunk_size` at a time.
+        """Pass rows through a series of kernels, a chunk at a time.
 
-        A stage is a function of a chunk, a `FixedState`, an `Evolving` or a `Barrier`. The result
-        has `output` and `states`. A host stream is saved after every `save_every` chunks.
+        Args:
+            source: a pytree of arrays, or an input with `host=True`, which may exceed memory.
+            stages: each is a function of a chunk, a `FixedState`, an `Evolving` or a `Barrier`.
+            chunk_size: the rows in a chunk. The last may have fewer.
+            save_every: the chunks of a host input between checkpoints, when the run has a store.
+
+        Returns:
+            A ref with the fields `output` (the last stage's rows, joined) and `states` (a list of
+            the final state of each `Evolving` stage).
+
+        Example:
+            >>> g = jp.Graph()
+            >>> total = jp.Evolving(lambda so_far, chunk: (so_far + chunk.sum(), None), 0.0)
+            >>> g.output(total=g.stream(g.input("x"), [jnp.square, total], 2).states[0])
+            >>> float(jp.compile(g)(x=np.arange(4.0))["total"])
+            14.0
         """
         draft = self._draft
         with draft.node(id, "stream") as id:
@@ -258,10 +358,26 @@ class Graph:
         max_turns: int | None = None,
         id: str | None = None,
     ) -> Ref:
-        """Run a generator in the shell, on NumPy values. It yields requests, such as `Effect`.
+        """Run a Python generator whose effects are recorded, and give the ref of what it returns.
 
-        Its value is what it returns. If that is `Goto(label, value)`, it is the result of the
-        subgraph `handoffs[label]` on that value.
+        A resumed run starts the generator again and gives it the recorded results, so it must ask
+        for the same things each time.
+
+        Args:
+            fn: the generator. It yields an `Effect`, a `Spawn`, a `Suspend` or a list of those.
+            *args: refs and literals, which it gets as NumPy values.
+            handoffs: bodies by label. If `fn` returns `Goto(label, value)`, the step's value is
+                the result of that body on `value`.
+            max_turns: a step that yields more often than this fails with `ExecutionError`.
+
+        Example:
+            >>> def measure(x):
+            ...     reading = yield jp.Effect(np.negative, x)
+            ...     return reading + 1
+            >>> g = jp.Graph()
+            >>> g.output(y=g.step(measure, g.input("x")))
+            >>> float(jp.compile(g)(x=3.0)["y"])
+            -2.0
         """
         draft = self._draft
         with draft.node(id, checks.stem(fn, "step")) as id:
@@ -290,7 +406,14 @@ class Graph:
         tag: str | None = None,
         id: str | None = None,
     ) -> Ref:
-        """Run the subgraph that `fn` builds on a Ray node labelled `worker=W` or `TAG=true`."""
+        """Run a subgraph on a machine of a Ray cluster, and give the ref of its result.
+
+        Args:
+            fn: a body, `fn(*args)`.
+            *args: refs and literals.
+            worker: run it on the Ray node that has the label `worker=<this>`.
+            tag: or else, on one that has the label `<this>=true`. Give one of the two.
+        """
         draft = self._draft
         with draft.node(id, checks.stem(fn, "remote")) as id:
             targets = [target for target in (worker, tag) if target is not None]
@@ -306,13 +429,21 @@ class Graph:
             return draft.add(node, body.results[0].tree())
 
     def key(self, *, id: str | None = None) -> Ref:
-        """A PRNG key from the seed, this node's id, and the enclosing passes, rows and calls."""
+        """The ref of a PRNG key.
+
+        It depends only on the program's `seed`, this node's id, and the enclosing passes, rows and
+        inlined calls. Give it an `id` to keep its draws while you edit the graph around it.
+        """
         draft = self._draft
         with draft.node(id, "key") as id:
             return draft.add(nodes.Key(id=id, args=(draft.template(None, id),)))
 
-    def output(self, /, **named: Any) -> None:
-        """Name values that calling the program returns."""
+    def output(self, /, **named: PyTree) -> None:
+        """Name entries of the dict that running the graph returns.
+
+        Args:
+            **named: pytrees of refs and literals. Each name is given once, outside every body.
+        """
         draft = self._draft
         if (owner := draft.scopes[-1].owner) is not None:
             raise GraphError(
@@ -325,7 +456,11 @@ class Graph:
         draft.outputs |= {name: draft.template(value, name) for name, value in named.items()}
 
     def ref(self, id: str) -> Ref:
-        """The ref of an input, or of a node outside every body: to build on a loaded graph."""
+        """The ref of an input, or of a node outside every body: to build on a loaded graph.
+
+        Raises:
+            GraphError: if there is no such input or node with this `id`.
+        """
         scope = self._draft.scopes[0]
         known = [each.id for each in self._draft.inputs.values()] + [n.id for n in scope.nodes]
         if id not in known:
@@ -334,17 +469,28 @@ class Graph:
         return Ref(scope, Use(id))
 
     def to_json(self) -> str:
-        """The graph as text. Its functions and classes must be importable, or registered names."""
+        """The graph as text, with exact numbers and without pickle. `Graph.from_json` reads it.
+
+        Raises:
+            GraphError: if a node holds a kernel or a class that cannot be imported by name, such
+                as a lambda, or a value that nests more than 48 deep. Bodies may be lambdas.
+        """
         return codec.to_json(definition(self))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Graph":
-        """The graph that `text` holds. This imports the modules that the text names."""
+        """The graph that `to_json` wrote as `text`.
+
+        This imports the modules that the text names, so trust it only as far as a script.
+
+        Raises:
+            GraphError: if the text is malformed. It names the place, such as `graph.nodes[3]`.
+        """
         graph = cls()
         graph._draft = codec.from_json(text)
         return graph
 
-    def _arm(self, owner: str, label: Any, arm: BodyFunction, operand: Any) -> nodes.Body:
+    def _arm(self, owner: str, label: Any, arm: BodyFunction, operand: PyTree) -> nodes.Body:
         if not isinstance(label, str) or not callable(arm):
             raise GraphError(
                 f"node {owner!r} needs a string label and a function, but got {label!r}: {arm!r}.",
@@ -354,16 +500,10 @@ class Graph:
         return self._draft.body(owner, lambda value: (arm(value),), {"operand": operand}, label)
 
     def _derivative(
-        self,
-        fn: BodyFunction,
-        x: Any,
-        mode: Any,
-        has_aux: bool,
-        id: str | None,
-        stem: str,
-        like: Any,
+        self, fn: BodyFunction, x: PyTree, mode: Any, has_aux: bool, id: str | None
     ) -> Ref:
-        draft = self._draft
+        draft, pair = self._draft, (None, None) if has_aux else None
+        stem, like = (mode, (pair, _like(x))) if mode == "value_and_grad" else ("jacobian", pair)
         checks.stem(fn, stem)
         with draft.node(id, stem) as id:
             args = (draft.template(x, id),)
@@ -383,5 +523,5 @@ def definition(graph: Graph) -> nodes.Definition:
     return nodes.Definition(draft.name, tuple(draft.inputs.values()), body, tuple(draft.outputs))
 
 
-def _like(value: Any) -> Any:
+def _like(value: Any) -> PyTree:
     return value._like if isinstance(value, Ref) else value

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxplan.core.errors import GraphError, suggest
+from jaxplan.core.narrowing import as_declared
 from jaxplan.core.values import function_name
 from jaxplan.graph.nodes import MAX_COUNT, Loop
 
@@ -62,7 +63,7 @@ def dims(shape: Any, name: str) -> tuple[int | str, ...] | None:
 
 def dtype(given: Any, name: str) -> np.dtype | None:
     try:
-        return None if given is None else np.dtype(given)
+        return None if given is None else as_declared(given)
     except TypeError as error:
         raise GraphError(
             f"input {name!r} has dtype={given!r}, which is not a dtype.",

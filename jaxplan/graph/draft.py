@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxplan.core.errors import GraphError
 from jaxplan.core.narrowing import is_masked
-from jaxplan.core.values import data_mask, function_name, is_array, is_number
+from jaxplan.core.values import PyTree, data_mask, function_name, is_array, is_number
 from jaxplan.graph.kernels import Kernel, as_kernel
 from jaxplan.graph.literals import Literals
 from jaxplan.graph.nodes import MAX_DEPTH, Body, Call, Index, Input, Marker, Node
@@ -53,12 +53,17 @@ def is_setting(leaf: Any) -> bool:
     return isinstance(leaf, int | np.bool_)
 
 
-def _plain(tree: Any) -> Any:
+def _plain(tree: PyTree) -> PyTree:
     """`tree` with the outputs of inlined graphs as ordinary dicts."""
     return jax.tree.map(lambda x: _plain(dict(x)) if isinstance(x, Outputs) else x, tree)
 
 
 class Draft:
+    """What a `Graph` holds so far. The `like` of a ref is its structure, where that is known.
+
+    A graph that a function captures is hashed by these attributes' names, so they must stay.
+    """
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.inputs: dict[str, Input] = {}
@@ -98,11 +103,12 @@ class Draft:
             del nodes[made:]
             raise
 
-    def add(self, node: Node, like: Any = None) -> Ref:
+    def add(self, node: Node, like: PyTree = None) -> Ref:
         self.scopes[-1].nodes.append(node)
         return Ref(self.scopes[-1], Use(node.id), like)
 
     def use(self, ref: Ref) -> Use:
+        """What `ref` names, if it may be used here."""
         scope, node = ref._scope, ref._use.node
         if running_kernel.get() not in (None, self._begun_in):
             raise GraphError(
@@ -125,7 +131,7 @@ class Draft:
         return ref._use
 
     def template(
-        self, tree: Any, owner: str | None, static: Callable[[Any], bool] | None = None
+        self, tree: PyTree, owner: str | None, static: Callable[[Any], bool] | None = None
     ) -> Template:
         """A pytree of refs and literals as a template. Data is traced, unless `static` says no."""
         try:
@@ -225,6 +231,7 @@ class Draft:
             return self.add(Call(id=id, kernel=kernel, args=(positional, keywords)))
 
     def operate(self, fn: Callable[..., Any], operands: Sequence[Any]) -> Ref:
+        """The node of one of Python's operators. Unlike in a call, its integers are traced."""
         for operand in operands:
             if isinstance(operand, Ref) and isinstance(operand._like, LoopResult):
                 problem = f"{operand!r} is a loop's whole result, and has no arithmetic."

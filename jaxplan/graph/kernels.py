@@ -111,13 +111,27 @@ def kernel(
 def kernel(
     name: Any = None, differentiable: bool = True, host: bool = False, cache: bool = False
 ) -> Any:
-    """Mark a function, as `@kernel` or `@kernel(...)`.
+    """Mark a function for `g.call`, as `@kernel` or `@kernel(...)`. A JAX function needs no mark.
 
     Args:
         name: the stem of its nodes' default ids.
         differentiable: False stops gradients at the kernel.
-        host: the function is ordinary Python, and the shell runs it on NumPy values.
-        cache: keep its results in the store, keyed by its code and arguments.
+        host: whether it is ordinary Python, to be called with NumPy values and not traced. It is
+            then an effect, and stops gradients.
+        cache: whether to keep its results in the store, keyed by its code and arguments. It is
+            then an effect.
+
+    Returns:
+        The marked function, which can still be called directly.
+
+    Example:
+        >>> @jp.kernel(host=True)
+        ... def distinct(x):
+        ...     return len(set(x.tolist()))
+        >>> g = jp.Graph()
+        >>> g.output(n=g.call(distinct, g.input("x")))
+        >>> int(jp.compile(g)(x=np.array([1, 1, 2]))["n"])
+        2
     """
 
     def mark(fn: Callable[..., Any]) -> Kernel:
@@ -138,14 +152,26 @@ _SHORT_NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "n
 
 
 class KernelRegistry:
-    """Kernels by name, for `g.call("name", ...)`. A new registry is empty."""
+    """Kernels by name, for `g.call("name", ...)`. Pass it to `jaxplan.compile`.
+
+    A new registry is empty, and `KernelRegistry.default()` has the built-in kernels. It supports
+    `in`, `len` and iteration over its names.
+
+    Example:
+        >>> registry = jp.KernelRegistry.default()
+        >>> registry.register("cube", lambda x: x**3)
+        >>> g = jp.Graph()
+        >>> g.output(y=g.call("cube", g.call("add", g.input("x"), 1.0)))
+        >>> float(jp.compile(g, registry)(x=1.0)["y"])
+        8.0
+    """
 
     def __init__(self) -> None:
         self._kernels: dict[str, Callable[..., Any]] = {}
 
     @classmethod
     def default(cls) -> "KernelRegistry":
-        """A new registry that holds the built-in kernels."""
+        """A new registry with `"add"`, `"matmul"`, `"relu"` and other common functions of JAX's."""
         registry = cls()
         for module, names in ((jnp, _FROM_NUMPY), (jax.nn, _FROM_NN)):
             for name in names.split():
@@ -166,10 +192,15 @@ class KernelRegistry:
         return replaced
 
     def get(self, name: str) -> Callable[..., Any] | None:
+        """The function that is registered as `name`, or None."""
         return self._kernels.get(name)
 
     def resolve(self, kernel: Kernel | str, node: str) -> Kernel:
-        """The kernel that `node` calls."""
+        """The kernel that the node with the id `node` calls: `kernel`, or the one of that name.
+
+        Raises:
+            KernelNotFound: if the name is not registered.
+        """
         if not isinstance(kernel, str):
             return kernel
         if kernel not in self._kernels:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from jaxplan.core.errors import GraphError
+from jaxplan.core.values import PyTree
 from jaxplan.graph.template import Access, Use
 
 
@@ -61,23 +62,33 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
 
 
 class Ref:
-    """A value that exists only when the graph runs.
+    """A value that exists only when the graph runs. The methods of a `Graph` give refs.
 
-    Operators, `ref[key]`, `ref.field`, `ref(...)` and `ref.unpack(n)` give new refs. Everything
-    else goes through `g.call`. Its own attributes start with `_`, to leave every field name free.
+    Arithmetic, comparisons, `& | ^ ~ @ abs`, `ref[key]`, `ref[a:b, 0]`, `ref.field`, `ref(...)`
+    and `ref.unpack(n)` give new refs. An index out of range is an error, and is not clamped.
+    Everything else goes through `g.call`: `if ref:` and `jnp.sin(ref)` raise `GraphError`.
+
+    Example:
+        >>> g = jp.Graph()
+        >>> point = g.input("point")
+        >>> g.output(y=2 * point["xs"][-1])
+        >>> float(jp.compile(g)(point={"xs": np.arange(3.0)})["y"])
+        4.0
     """
 
+    # Its own attributes start with `_`, to leave every field's name free.
     __slots__ = ("_like", "_scope", "_use")
 
-    def __init__(self, scope: _Scope, use: Use, like: Any = None) -> None:
+    def __init__(self, scope: _Scope, use: Use, like: PyTree = None) -> None:
         self._scope = scope
         self._use = use
         self._like = like  # The value's outer structure, where that is known while building.
 
-    def _step(self, access: Access, like: Any = None) -> "Ref":
+    def _part(self, access: Access, like: PyTree = None) -> "Ref":
         return Ref(self._scope, Use(self._use.node, (*self._use.path, access)), like)
 
     def __getitem__(self, key: Any) -> "Ref":
+        """The ref of an item, or of an array's elements as NumPy would index them."""
         if isinstance(key, np.integer):
             key = int(key)
         if not isinstance(key, int | str):
@@ -87,27 +98,30 @@ class Ref:
             like = known[key]
         except (LookupError, TypeError):
             like = None
-        return self._step(Access("item", key), like)
+        return self._part(Access("item", key), like)
 
     def __getattr__(self, name: str) -> "Ref":
         if name.startswith("_"):
             raise AttributeError(name)
-        return self._step(Access("field", name), getattr(self._like, name, None))
+        return self._part(Access("field", name), getattr(self._like, name, None))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> "Ref":
+        """The ref of the result of calling this value, such as an Equinox module, as a kernel."""
         return self._scope.draft.call(self, args, kwargs, None)
 
     def unpack(self, n: int) -> tuple["Ref", ...]:
-        """Refs to the `n` items of this value. Running fails if it has another number."""
-        checked = self._step(Access("unpack", n), self._like)
+        """A ref for each of this value's `n` items. Running fails if it has another number."""
+        checked = self._part(Access("unpack", n), self._like)
         return tuple(checked[i] for i in range(n))
 
     def __len__(self) -> int:
+        """The number of items, where building knows it, as for the pair from `value_and_grad`."""
         if not isinstance(self._like, tuple | list):
             self._refuse("has no length", "Write ref.unpack(n), g.map, or g.call(len, ref).")
         return len(self._like)
 
     def __iter__(self) -> Iterator["Ref"]:
+        """The refs of the items, where building knows their number. Otherwise use `unpack`."""
         return (self[i] for i in range(len(self)))
 
     def _refuse(self, problem: str, fix: str) -> NoReturn:

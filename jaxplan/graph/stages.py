@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxplan.core.errors import GraphError
-from jaxplan.core.values import describe
+from jaxplan.core.values import PyTree, describe
 from jaxplan.graph.draft import Draft
 from jaxplan.graph.nodes import Body, StageKind
 from jaxplan.graph.ref import Ref
@@ -14,23 +14,37 @@ from jaxplan.graph.template import Use
 
 @dataclass(frozen=True, eq=False)
 class FixedState:
-    """`fn(state, chunk) -> out`, with the same state for every chunk."""
+    """A stage of a stream that gets the same state with every chunk, such as a model's weights.
+
+    Attributes:
+        fn: a kernel, `fn(state, chunk) -> out`.
+        state: a pytree of refs and literals.
+    """
 
     fn: Any
-    state: Any
+    state: PyTree
 
 
 @dataclass(frozen=True, eq=False)
 class Evolving:
-    """`fn(state, chunk) -> (state, out)`, where the state starts as `init`."""
+    """A stage of a stream that carries a state from chunk to chunk, such as a running sum.
+
+    Attributes:
+        fn: a kernel, `fn(state, chunk) -> (state, out)`. The last stage's `out` may be None.
+        init: the first state. The last one is in the stream's `states`.
+    """
 
     fn: Any
-    init: Any
+    init: PyTree
 
 
 @dataclass(frozen=True, eq=False)
 class Barrier:
-    """`fn(rows) -> out`, called once, on all the rows that reach it."""
+    """A stage of a stream that needs all the rows at once, such as a sort.
+
+    Attributes:
+        fn: a kernel, `fn(rows) -> out`, which is called once, on all the rows that reach it.
+    """
 
     fn: Any
 
@@ -62,7 +76,7 @@ def stage_kind(stage: Any) -> StageKind:
 
 
 def stage_body(draft: Draft, stream: str, stage: Any) -> Body:
-    """`(state, chunk) -> (result,)`, as one call."""
+    """A stage as a body of one call, `(state, chunk) -> (result,)`."""
 
     def call(state: Ref | None, chunk: Ref) -> tuple[Ref]:
         fixed = [stage.state] if isinstance(stage, FixedState) else []

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxplan.core.errors import KernelExecutionFailed
 from jaxplan.core.narrowing import is_wide
-from jaxplan.core.values import describe, is_array, to_jax
+from jaxplan.core.values import PyTree, describe, is_array, to_jax
 
 
 class Access(NamedTuple):
@@ -33,7 +33,7 @@ class Use:
     def __str__(self) -> str:
         return self.node + "".join(map(str, self.path))
 
-    def project(self, value: Any) -> Any:
+    def project(self, value: PyTree) -> PyTree:
         """The part of the node's `value` that this names."""
         for step in self.path:
             try:
@@ -47,7 +47,7 @@ class Use:
         return value
 
 
-def _access(value: Any, step: Access) -> Any:
+def _access(value: PyTree, step: Access) -> Any:
     kind, key = step
     if kind == "unpack":
         if len(value) != key:
@@ -86,7 +86,7 @@ class Template:
     leaves: tuple[Leaf, ...]
 
     @classmethod
-    def of(cls, tree: Any) -> "Template":
+    def of(cls, tree: PyTree) -> "Template":
         """The template for a pytree whose leaves are already `Leaf`s."""
         leaves, treedef = jax.tree.flatten(tree)
         return cls(treedef, tuple(leaves))
@@ -95,7 +95,7 @@ class Template:
     def is_none(self) -> bool:
         return self.treedef == _NONE
 
-    def tree(self) -> Any:
+    def tree(self) -> PyTree:
         return self.treedef.unflatten(self.leaves)
 
     def uses(self) -> Iterator[Use]:
@@ -104,7 +104,7 @@ class Template:
     def replace(self, change: Callable[[Leaf], Leaf]) -> "Template":
         return Template(self.treedef, tuple(map(change, self.leaves)))
 
-    def fill(self, values: Mapping[str, Any], literal: Callable[[Any], Any]) -> Any:
+    def fill(self, values: Mapping[str, Any], literal: Callable[[Any], Any]) -> PyTree:
         """The value, given each node's value and a function that turns literals into arrays."""
 
         def resolve(leaf: Leaf) -> Any:
@@ -114,14 +114,14 @@ class Template:
 
         return self.treedef.unflatten([resolve(leaf) for leaf in self.leaves])
 
-    def fill_wide(self, values: Mapping[str, Any]) -> Any:
+    def fill_wide(self, values: Mapping[str, Any]) -> PyTree:
         """The value for host code: literals are JAX arrays, and 64-bit values NumPy arrays."""
         tree = self.fill(values, lambda value: value if is_wide(value) else to_jax(value))
         if not any(is_wide(leaf) and not leaf.ndim for leaf in jax.tree.leaves(tree)):
             return tree
         return jax.tree.map(lambda leaf: np.asarray(leaf) if is_wide(leaf) else leaf, tree)
 
-    def match(self, value: Any) -> dict[str, Any]:
+    def match(self, value: PyTree) -> dict[str, Any]:
         """Read this template as a body's parameters, and give the part of `value` for each."""
         parts = zip(self.leaves, self.treedef.flatten_up_to(value), strict=True)
         return {leaf.node: part for leaf, part in parts if isinstance(leaf, Use)}

@@ -20,6 +20,7 @@ from jaxplan.core.identity.bytecode import summarise
 from jaxplan.core.identity.libraries import is_from_index
 from jaxplan.core.identity.policies import is_kernel
 from jaxplan.core.identity.walk import closure_of
+from jaxplan.core.values import PyTree
 
 Rebound = Sequence[tuple[FunctionType, str, Any]]
 """Variables that have changed: the function that names each, its name, and what it held."""
@@ -164,7 +165,7 @@ def snapshot(roots: tuple[Any, ...]) -> Snapshot:
     return found
 
 
-def functions_in(tree: Any) -> list[Any]:
+def functions_in(tree: PyTree) -> list[Any]:
     """The functions among a kernel's literal arguments. A `Partial` keeps its own in no leaf."""
     found = []
     for leaf in jax.tree.leaves(tree, is_leaf=_is_partial):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import jaxplan as jp
 from jaxplan.core.identity import CODE, CONSTANTS, EXACT, SETTINGS, Hasher, arrays, fingerprint
+from jaxplan.core.identity.data import digest
 from jaxplan.graph.builder import definition
 
 PRELUDE = """
@@ -213,3 +214,8 @@ def test_a_replaced_print_changes_no_fingerprint(monkeypatch):
     before = fingerprint(kernel)
     monkeypatch.setattr("builtins.print", lambda *args: None)
     assert fingerprint(kernel) == before
+
+
+def test_a_journals_digest_keeps_its_released_value():
+    value = {"b": [1, 2.5, None, {"x", "y"}], "a": (np.arange(3, dtype=np.int32), b"z", len)}
+    assert digest(value) == "aa677db1c033944fc3fd806c7f29960b"

@@ -148,7 +148,8 @@ class Survey:
                     reads.read(f"library:{module.__name__.partition('.')[0]}")
                 else:
                     reads.read(f"file:{os.path.abspath(module.__file__ or '')}")
-                walk((None, module), self._visit)
+                entry: Entry = None, module
+                walk(entry, self._visit)
             texts |= self._texts
         if self._names & _ENVIRONMENT:
             expanded = (name for text in texts for name in re.findall(r"\$\{?(\w+)", text))

@@ -17,14 +17,17 @@ from jaxplan.core.errors import (
     MissingInput,
     suggest,
 )
+from jaxplan.core.host import is_key
 from jaxplan.core.keys import root_key
 from jaxplan.core.narrowing import ENABLE_X64, check_unmasked, narrow, needs_x64
-from jaxplan.core.values import describe, is_array, is_number, normalise, split
+from jaxplan.core.values import PyTree, describe, is_array, is_number, normalise, split
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Definition, Input, Loop, Marker
 from jaxplan.graph.ref import Ref
 from jaxplan.graph.semantics.host import Once, host_uses, is_taken_whole
 from jaxplan.graph.walk import all_nodes
+
+_KINDS = np.bool_, np.integer, np.floating, np.complexfloating
 
 Bindings = Mapping[Any, Any] | Iterable[tuple[str | Ref, Any]]
 Dims = dict[str, tuple[int, str]]
@@ -60,10 +63,10 @@ def bind(graph: Graph, definition: Definition, bindings: Bindings) -> Bound:
 
     values: dict[str, Any] = {}
     dims: Dims = {}
-    seed: Any = 0
+    seed = _conform_seed(0)
     uses = host_uses(definition)
 
-    def take(declared: Input, value: Any) -> None:
+    def take(declared: Input, value: PyTree) -> None:
         if declared.host and is_taken_whole(declared, value, uses):
             values[declared.id] = normalise(conform(replace(declared, host=False), value, dims))
         else:
@@ -77,8 +80,7 @@ def bind(graph: Graph, definition: Definition, bindings: Bindings) -> Bound:
         if isinstance(key, str) and key in inputs:
             take(inputs[key], value)
         elif isinstance(key, str) and key == "seed":
-            seed = value
-            _conform_seed(seed)
+            seed = _conform_seed(value)
         else:
             raise _not_an_input(graph, definition, key)
     for declared in definition.inputs:
@@ -90,9 +92,7 @@ def bind(graph: Graph, definition: Definition, bindings: Bindings) -> Bound:
                     declared.name,
                 )
             take(declared, declared.default)
-    return Bound(
-        {declared.id: values[declared.id] for declared in inputs.values()}, _conform_seed(seed)
-    )
+    return Bound({declared.id: values[declared.id] for declared in inputs.values()}, seed)
 
 
 def pairs_of(bindings: Any) -> list[tuple[Any, Any]]:
@@ -127,7 +127,7 @@ def _not_an_input(graph: Graph, definition: Definition, key: Any) -> Exception:
     return BindingToNonInputNode(f"{key!r} is computed by the graph, not an input.", advice, name)
 
 
-def conform(declared: Input, value: Any, dims: Dims, is_part: bool = False) -> Any:
+def conform(declared: Input, value: PyTree, dims: Dims, is_part: bool = False) -> PyTree:
     """`value` as the input declares it. Named dims are checked against `dims`, and added to it.
 
     With `is_part`, it is one chunk of the input.
@@ -153,7 +153,7 @@ def input_mismatch(declared: Input, problem: str, fix: str) -> InputShapeMismatc
     return InputShapeMismatch(f"input {declared.name!r} {problem}.", fix, declared.id)
 
 
-def _one_array(declared: Input, value: Any) -> Any:
+def _one_array(declared: Input, value: PyTree) -> Any:
     if is_array(value) or is_number(value):
         return value
     leaves = jax.tree.leaves(value)
@@ -174,9 +174,9 @@ def _one_array(declared: Input, value: Any) -> Any:
 
 
 def kind_of(dtype: Any) -> int:
-    """Bool, integer, float, complex: a value fits its own kind and those after it."""
-    kinds = (np.bool_, np.integer, np.floating, np.complexfloating)
-    return next((i for i, kind in enumerate(kinds) if jax.dtypes.issubdtype(dtype, kind)), 4)
+    """The rank of a dtype among bool, integer, float and complex. A value fits any later kind."""
+    fits = (i for i, kind in enumerate(_KINDS) if jax.dtypes.issubdtype(dtype, kind))
+    return next(fits, len(_KINDS))
 
 
 def _convert(declared: Input, leaf: Any, is_part: bool) -> Any:
@@ -228,7 +228,7 @@ def _conform_seed(seed: Any) -> Any:
     if isinstance(seed, int) and not isinstance(seed, bool) and -(2**63) <= seed < 2**64:
         return np.asarray(seed, np.int32) if abs(seed) < 2**31 else root_key(seed)
     if isinstance(seed, jax.Array) and seed.shape == ():
-        if jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        if is_key(seed):
             return seed
         if jnp.issubdtype(seed.dtype, jnp.integer):
             return lax.convert_element_type(seed, seed.dtype)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxplan.core.errors import GraphError, JaxplanError
-from jaxplan.core.values import Skeleton, describe, is_array, is_float, split
+from jaxplan.core.values import PyTree, Skeleton, describe, is_array, is_float, split
 from jaxplan.graph.nodes import Grad
 from jaxplan.graph.semantics.operations import blame
 
 
-def differentiate(node: Grad, fn: Callable[[Any], tuple[Any, Any]], x: Any) -> tuple[Any, Any]:
+def differentiate(node: Grad, fn: Callable[[Any], tuple[Any, Any]], x: PyTree) -> tuple[Any, Any]:
     """`(the node's value, extra)`, where `fn(x)` gives `(the body's result, extra)`.
 
     `extra` is not differentiated. Only floating-point arrays have derivatives; every other leaf
@@ -25,7 +25,7 @@ def differentiate(node: Grad, fn: Callable[[Any], tuple[Any, Any]], x: Any) -> t
             "Pass floats (2.0, not 2).",
             node.id,
         )
-    # JAX passes only arrays out of a transformed function, so the rest leaves by this door.
+    # JAX passes only arrays out of a transformed function, so the skeletons are kept here.
     skeletons: dict[str, Skeleton] = {}
 
     def on_arrays(leaves: list[Any]) -> tuple[Any, list[Any]]:
@@ -55,17 +55,17 @@ _TRANSFORMS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _split_by(keep: Callable[[Any], bool], tree: Any) -> tuple[list[Any], Skeleton]:
+def _split_by(keep: Callable[[Any], bool], tree: PyTree) -> tuple[list[Any], Skeleton]:
     return split(tree, [keep(leaf) for leaf in jax.tree.leaves(tree)])
 
 
-def _with_none(skeleton: Skeleton, data: Sequence[Any]) -> Any:
+def _with_none(skeleton: Skeleton, data: Sequence[Any]) -> PyTree:
     """`skeleton` filled with `data`, and with None in its other places."""
     rest = iter(data)
     return skeleton.treedef.unflatten([next(rest) if s is None else None for s in skeleton.statics])
 
 
-def _value_and_aux(node: Grad, result: Any) -> tuple[Any, Any]:
+def _value_and_aux(node: Grad, result: PyTree) -> tuple[Any, Any]:
     if node.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise GraphError(
             f"node {node.id!r} has has_aux=True, but its function gives {describe(result)}.",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxplan.core.errors import InputShapeMismatch
-from jaxplan.core.values import is_number
+from jaxplan.core.values import PyTree, is_number
 from jaxplan.graph.nodes import Body, Definition, Input, Loop, Map, Stream
 from jaxplan.graph.walk import uses_of
 
@@ -26,7 +26,7 @@ class Once:
         self.iterator = iterator
 
 
-def is_chunks(value: Any) -> bool:
+def is_chunks(value: PyTree) -> bool:
     """Whether a host value is a series of chunks, and not an array or a pytree of arrays."""
     if isinstance(value, list):
         return not value or not all(map(is_number, jax.tree.leaves(value)))
@@ -54,7 +54,7 @@ def host_uses(definition: Definition) -> list[HostUse]:
     return [use for use in found if use.input in hosts]
 
 
-def is_taken_whole(declared: Input, value: Any, uses: list[HostUse]) -> bool:
+def is_taken_whole(declared: Input, value: PyTree, uses: list[HostUse]) -> bool:
     """Whether some node needs all of `value` at once. Raises if `value` cannot serve its uses."""
     own = [use for use in uses if use.input == declared.id]
     whole = next((use for use in own if use.is_whole), None)

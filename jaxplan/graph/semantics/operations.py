@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxplan.core.errors import KernelExecutionFailed, problem_of
-from jaxplan.core.values import is_array, normalise
+from jaxplan.core.values import PyTree, is_array, normalise
 from jaxplan.graph.draft import running_kernel
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Bind, Index, Marker
@@ -38,11 +38,13 @@ def blame(node: str, what: str, spare: type[Exception] | tuple[()] = ()) -> Iter
         ) from error
 
 
-def stop_gradient(tree: Any) -> Any:
+def stop_gradient(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: lax.stop_gradient(x) if isinstance(x, jax.Array) else x, tree)
 
 
-def call_kernel(node: str, kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_kernel(
+    node: str, kernel: Kernel, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> PyTree:
     token = running_kernel.set(kernel)
     try:
         with blame(node, f"kernel {kernel.name!r}"):
@@ -75,7 +77,7 @@ def indexed_axes(index: Sequence[Any], ndim: int) -> dict[int, int]:
     return axes
 
 
-def take(node: Index, operand: Any, arrays: Sequence[Any], index: Sequence[Any]) -> Any:
+def take(node: Index, operand: PyTree, arrays: Sequence[Any], index: Sequence[Any]) -> Any:
     """`operand[index]`, where an integer out of range is an error and is not clamped."""
     with blame(node.id, "indexing"):
         rest = iter(arrays)
@@ -90,7 +92,7 @@ def take(node: Index, operand: Any, arrays: Sequence[Any], index: Sequence[Any])
 
 
 def outside(
-    operand: Any, arrays: Sequence[Any], index: Sequence[Any]
+    operand: PyTree, arrays: Sequence[Any], index: Sequence[Any]
 ) -> list[tuple[Any, Any, int]]:
     """For each index array: whether it leaves its axis, an entry that does, and the axis's size."""
     if not is_array(operand):

@@ -17,11 +17,11 @@ from jaxplan.core.errors import (
     LoopWarning,
 )
 from jaxplan.core.status import Status
-from jaxplan.core.values import data_mask, describe, is_array, is_float, leaf_names, split
+from jaxplan.core.values import PyTree, data_mask, describe, is_array, is_float, leaf_names, split
 from jaxplan.graph.nodes import Branch, Loop, Node, Stream
 
 
-def row_count(node: str, xs: Any, name: str) -> int:
+def row_count(node: str, xs: PyTree, name: str) -> int:
     """The number of rows that all data leaves of `xs` share."""
     leaves = zip(leaf_names(xs, name), jax.tree.leaves(xs), data_mask(xs), strict=True)
     data = {where: leaf for where, leaf, is_data in leaves if is_data}
@@ -37,7 +37,7 @@ def row_count(node: str, xs: Any, name: str) -> int:
     return sizes.pop()[0]
 
 
-def pass_limit(node: Loop, over: Any) -> int | None:
+def pass_limit(node: Loop, over: PyTree) -> int | None:
     """The most passes that a loop can take."""
     if not node.has_over:
         return node.max_iterations
@@ -46,7 +46,7 @@ def pass_limit(node: Loop, over: Any) -> int | None:
 
 
 def history_length(node: Loop, limit: int) -> int:
-    """Passes 0, `record_every`, 2 * `record_every`, ... are recorded."""
+    """The rows of a history, in which passes 0, `record_every`, ... up to `limit` are recorded."""
     return -(-limit // node.record_every)
 
 
@@ -60,7 +60,7 @@ def check_until(node: Loop, flag: Any) -> None:
 
 
 def carry_mismatch(node: Node, where: str, before: str, after: str) -> LoopError:
-    """`node` is a loop, or the call of an evolving stage."""
+    """The error for a carry that changed type. `node` is a loop, or an evolving stage's call."""
     kind = "loop" if isinstance(node, Loop) else "stage"
     where = where if kind == "loop" else where.replace("carry", "state", 1)
     records = " To keep a value from each pass, return jp.Next(carry, record=value)."
@@ -103,7 +103,7 @@ def ending(node: Loop, fired: Any, has_nan: Any, verdict: Any = Status.DONE) -> 
     return status.astype(np.int32), why.astype(np.int32)
 
 
-def has_turned_nan(init: Any, carry: Any) -> bool:
+def has_turned_nan(init: PyTree, carry: PyTree) -> bool:
     """Whether an element that started as a number is NaN. In the shell, a leaf may change shape."""
 
     def has_turned(first: Any, last: Any) -> bool:
@@ -151,7 +151,7 @@ def warn_of(loops: Iterable[str]) -> None:
             warnings.warn(describe_unfinished(loop), LoopWarning, stacklevel=2)
 
 
-def spoilt(tree: Any, flag: Any) -> Any:
+def spoilt(tree: PyTree, flag: Any) -> PyTree:
     """`tree` with NaN for its floats, and for their derivatives, if `flag` is set."""
     factor = jnp.where(flag, jnp.nan, 1.0)
     return jax.tree.map(lambda x: x * factor if is_float(x) else x, tree)
@@ -214,7 +214,7 @@ def check_passed_on(node: Stream, number: int, out: Any) -> None:
         )
 
 
-def has_rows(tree: Any) -> bool:
+def has_rows(tree: PyTree) -> bool:
     """Whether what a barrier gave can be cut into chunks. If not, it goes on whole."""
     sizes = {np.shape(leaf)[:1] for leaf in split(tree)[0]}
     return len(sizes) == 1 and sizes != {()}
@@ -226,7 +226,7 @@ def concatenate(parts: Sequence[Any]) -> Any:
     return xp.concatenate([part if part.ndim else part[None] for part in parts])
 
 
-def join(node: Stream, chunks: Sequence[Any]) -> Any:
+def join(node: Stream, chunks: Sequence[Any]) -> PyTree:
     """The rows of `chunks`, leaf by leaf."""
     parts = [split(chunk) for chunk in chunks]
     layouts = [(skeleton, [x.shape[1:] for x in data]) for data, skeleton in parts]

@@ -13,7 +13,7 @@ import numpy as np
 from jaxplan.core.errors import InputShapeMismatch
 from jaxplan.core.host import is_key
 from jaxplan.core.narrowing import check_unmasked
-from jaxplan.core.values import Skeleton, describe, flatten, is_array, native, split
+from jaxplan.core.values import PyTree, Skeleton, describe, flatten, is_array, native, split
 from jaxplan.graph.kernels import Kernel
 from jaxplan.graph.nodes import Call, Input, Stream
 from jaxplan.graph.semantics import rules
@@ -69,7 +69,7 @@ def is_host_stage(node: Stream, number: int) -> bool:
 
 
 def cut(node: Stream, rows: Any, stage: int) -> Chunks:
-    """What a barrier gave, in chunks for the stage of this number."""
+    """The rows that a barrier gave, in chunks for the stage of this number."""
     return _chunks(node, None, rows, 0, is_host_stage(node, stage))
 
 
@@ -138,12 +138,12 @@ def _arrays(node: Stream, piece: Any) -> tuple[list[Any], Skeleton, int]:
     return *split(piece, [hasattr(x, "shape") for x in leaves]), count
 
 
-def _layout(tree: Any) -> Any:
+def _layout(tree: PyTree) -> Any:
     data, skeleton = split(tree)
     return skeleton, [describe(jax.typeof(native(leaf))) for leaf in data]
 
 
-def _joined(skeleton: Skeleton, held: list[list[Any]]) -> Any:
+def _joined(skeleton: Skeleton, held: list[list[Any]]) -> PyTree:
     columns = zip(*held, strict=True)
     return skeleton.fill(held[0] if len(held) == 1 else list(map(rules.concatenate, columns)))
 

@@ -10,11 +10,12 @@ from typing import Any
 from jaxplan.core.codec import tags
 from jaxplan.core.errors import JaxplanError
 from jaxplan.core.identity.libraries import loaded
+from jaxplan.core.settings import UnknownBackend
 from jaxplan.store.values.codec import Codec, Unstorable, undefined, unstorable
 
 _MOVED = {
-    "jaxplan.store.codec:Unstorable": "jaxplan.store.values.codec:Unstorable",
-    "jaxplan.control.setting:UnknownBackend": "jaxplan.core.settings:UnknownBackend",
+    "jaxplan.store.codec:Unstorable": Unstorable,
+    "jaxplan.control.setting:UnknownBackend": UnknownBackend,
 }
 """Errors that journals may hold under the names that they had in earlier releases."""
 
@@ -116,7 +117,7 @@ def _local_name(kind: Any) -> str:
 
 def _find(origin: str) -> Any:
     if "<locals>" not in origin:
-        return loaded(_MOVED.get(origin, origin))
+        return _MOVED.get(origin) or loaded(origin)
     # A class made inside a function is found from its bases. Of several, the latest counts.
     found, pending = None, [object]
     for kind in pending:
