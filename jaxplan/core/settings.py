@@ -8,11 +8,54 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxplan.core.errors import GraphError
-from jaxplan.core.numerics import Numerics, current_numerics, using_numerics
 
 BACKENDS = ("auto", "native", "xla")
 BACKEND: Any = jax.make_user_context(default_value=None)
 """As one of JAX's own contexts, it is part of the key of every `jit`."""
+
+
+Numerics = tuple[tuple[str, Any], ...]
+"""The name and value of each of JAX's settings that change results, apart from its precision."""
+
+
+_PER_THREAD = (
+    "default_matmul_precision",
+    "default_prng_impl",
+    "threefry_partitionable",
+    "numpy_dtype_promotion",
+    "numpy_rank_promotion",
+    "softmax_custom_jvp",
+)
+
+
+_PER_PROCESS = ("random_seed_offset", "high_dynamic_range_gumbel")
+"""JAX offers no context manager for these."""
+
+
+def current_numerics() -> Numerics:
+    return tuple((name, _value(name)) for name in (*_PER_THREAD, *_PER_PROCESS))
+
+
+@contextmanager
+def using_numerics(numerics: Numerics) -> Iterator[None]:
+    """Give this thread the settings of another, which may be in another process.
+
+    A setting that is right already is left alone, so `jax.config.update` can still change it.
+    """
+    with ExitStack() as stack:
+        for name, value in numerics:
+            if _value(name) == value:
+                continue
+            if name in _PER_THREAD:
+                stack.enter_context(getattr(jax, name)(value))
+            else:
+                jax.config.update(f"jax_{name}", value)
+        yield
+
+
+def _value(name: str) -> Any:
+    value = getattr(jax.config, f"jax_{name}")
+    return getattr(value, "value", value)  # Some are members of enums.
 
 
 class UnknownBackend(GraphError, ValueError):

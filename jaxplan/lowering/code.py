@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, TypeGuard
 
 from jaxplan.compiler.effects import is_effect
-from jaxplan.core.identity import Hasher, fingerprint
+from jaxplan.core.identity import CODE, CONSTANTS, SETTINGS, Hasher, fingerprint
 from jaxplan.core.identity.data import by_code, by_content, digest
 from jaxplan.graph import nodes
 from jaxplan.graph.kernels import Kernel
@@ -23,7 +23,7 @@ class GraphCode:
     @cached_property
     def digest(self) -> str:
         """A hash of the graph, without the data that its steps and effects capture."""
-        hasher, definition = Hasher("code"), self._definition
+        hasher, definition = Hasher(CODE), self._definition
 
         def plain(leaf: Leaf) -> Leaf:
             return Static(digest(leaf.value, by_code)) if isinstance(leaf, Static) else leaf
@@ -37,14 +37,14 @@ class GraphCode:
 
         ids = [declared.id for declared in definition.inputs]
         body = rewrite(definition.body, without_data)
-        return fingerprint(ids, body, definition.outputs, captured="read")
+        return fingerprint(ids, body, definition.outputs, policy=SETTINGS)
 
     @cached_property
     def constants(self) -> str:
         """A hash of what `digest` leaves out: what steps and effects capture or take."""
         parts = self.on_host().values()
         statics = digest([static for _, *statics in parts for static in statics], by_content)
-        return Hasher("constants", opaque_by_type=True)([fn for fn, *_ in parts], statics)
+        return Hasher(CONSTANTS.portable)([fn for fn, *_ in parts], statics)
 
     def on_host(self) -> dict[str, list[Any]]:
         """For each step, host kernel and cached kernel: its function and its static arguments."""
@@ -91,7 +91,7 @@ class KernelDigests:
 
     def of(self, node: str, kernel: Kernel) -> str:
         if node not in self._entries:
-            digest = fingerprint(kernel, captured="read")
+            digest = fingerprint(kernel, policy=SETTINGS)
             self._entries[node] = _Entry(kernel, digest, digest)
         return self._entries[node].digest
 
@@ -106,4 +106,4 @@ class KernelDigests:
 
     def _on_host(self) -> list[tuple[_Entry, str]]:
         entries = [entry for entry in list(self._entries.values()) if entry.kernel.host]
-        return [(entry, fingerprint(entry.kernel, captured="read")) for entry in entries]
+        return [(entry, fingerprint(entry.kernel, policy=SETTINGS)) for entry in entries]

@@ -14,8 +14,7 @@ from jaxplan.core.blindness import is_blind
 from jaxplan.core.errors import JaxplanError
 from jaxplan.core.identity.reads import Reads, States, note_reads, watching
 from jaxplan.core.lru import LRU
-from jaxplan.core.numerics import current_numerics
-from jaxplan.core.settings import current_backend
+from jaxplan.core.settings import current_backend, current_numerics
 from jaxplan.core.status import Unfinished
 from jaxplan.core.values import PyTree, Skeleton, split
 from jaxplan.graph import nodes

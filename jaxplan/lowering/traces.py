@@ -19,7 +19,7 @@ from jaxplan.core.identity import fingerprint
 from jaxplan.core.identity.arrays import digest_bytes
 from jaxplan.core.identity.hashes import hash_text
 from jaxplan.core.jaxprs import has_users_rule
-from jaxplan.core.numerics import current_numerics
+from jaxplan.core.settings import current_numerics
 from jaxplan.core.values import is_inexact
 
 _NOTES = frozenset({"name", "np_printoptions", "logging_record"})

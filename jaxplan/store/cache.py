@@ -10,7 +10,7 @@ import jax
 from jaxplan.core.errors import StoreError
 from jaxplan.core.identity import fingerprint
 from jaxplan.core.identity.reads import States, changed
-from jaxplan.core.numerics import current_numerics
+from jaxplan.core.settings import current_numerics
 from jaxplan.store.database import Store
 from jaxplan.store.dependencies import depend_on
 from jaxplan.store.origins import load_reads, replace_reads

@@ -12,7 +12,7 @@ import jax
 from jaxplan.core.errors import ReplayError
 from jaxplan.core.identity.data import by_content, digest
 from jaxplan.core.identity.hashes import short_name
-from jaxplan.core.numerics import current_numerics
+from jaxplan.core.settings import current_numerics
 from jaxplan.graph.semantics.bindings import Bound
 from jaxplan.graph.semantics.host import is_chunks
 from jaxplan.lowering.compiled import CompiledGraph

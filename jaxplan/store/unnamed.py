@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jaxplan.core.identity import Hasher
+from jaxplan.core.identity import SETTINGS, Hasher
 from jaxplan.core.identity.hashes import short_name
 from jaxplan.core.identity.reads import changed
 from jaxplan.core.identity.survey import Survey
@@ -93,7 +93,7 @@ class UnnamedRun:
 
 
 def _settings(compiled: CompiledGraph) -> Settings:
-    hasher = Hasher("read", opaque_by_type=True)
+    hasher = Hasher(SETTINGS.portable)
     surveyed: dict[tuple[int, ...], dict[str, str]] = {}
     found = {}
     for node, roots in compiled.code.on_host().items():

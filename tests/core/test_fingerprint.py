@@ -219,3 +219,12 @@ def test_a_replaced_print_changes_no_fingerprint(monkeypatch):
 def test_a_journals_digest_keeps_its_released_value():
     value = {"b": [1, 2.5, None, {"x", "y"}], "a": (np.arange(3, dtype=np.int32), b"z", len)}
     assert digest(value) == "aa677db1c033944fc3fd806c7f29960b"
+
+
+def test_a_value_whose_cycles_branch_has_a_digest():
+    def knot(label):
+        items = [label]
+        items += [items, items]
+        return items
+
+    assert digest(knot(1)) == digest(knot(1)) != digest(knot(2))

@@ -27,6 +27,8 @@ from jaxplan.core.values import function_name
 _ATOMS = frozenset({type(None), bool, float, complex, str, bytes, range})
 _MAX_DEPTH = 100
 """Containers are not entered beyond this depth, which also ends a cycle."""
+_MAX_TOO_DEEP = 1000
+"""After this many, none is entered a second time: cycles that branch would never end."""
 
 
 def by_name(value: Any) -> str:
@@ -51,8 +53,11 @@ def digest(value: Any, of_object: Callable[[Any], str] = by_name) -> str:
     """
     stream = content_hash()
     arrays: dict[int, tuple[Any, str]] = {}  # Every child of a batch may be given the same one.
+    too_deep = 0
+    entered: dict[int, Any] = {}
 
     def visit(value: Any, depth: int) -> Sequence[Any] | None:
+        nonlocal too_deep
         kind = type(value)
         parts: Any = ()
         if kind in _ATOMS:
@@ -84,7 +89,12 @@ def digest(value: Any, of_object: Callable[[Any], str] = by_name) -> str:
         else:
             label = of_object(value)
         stream.update(b"%a%d" % (label, count := len(parts)))
-        return parts if count and depth < _MAX_DEPTH else None
+        if not count or id(value) in entered:
+            return None
+        too_deep += depth >= _MAX_DEPTH
+        if too_deep > _MAX_TOO_DEEP:
+            entered[id(value)] = value
+        return parts if depth < _MAX_DEPTH else None
 
     walk(value, visit)
     return stream.digest()[:SIZE].hex()

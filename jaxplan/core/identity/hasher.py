@@ -5,15 +5,13 @@ from typing import Any
 
 from jaxplan.core.identity.content import Reader, atom
 from jaxplan.core.identity.hashes import SIZE, hash_bytes
-from jaxplan.core.identity.policies import CODE, CONSTANTS, EXACT, SETTINGS, Policy
+from jaxplan.core.identity.policies import EXACT, Policy
 from jaxplan.core.identity.walk import Content, walk
 
-_BY_NAME = {"all": EXACT, "read": SETTINGS, "constants": CONSTANTS, "code": CODE}
 
-
-def fingerprint(*objects: Any, policy: Policy = EXACT, captured: str | None = None) -> str:
+def fingerprint(*objects: Any, policy: Policy = EXACT) -> str:
     """A hash of what `objects` hold and do. See `Hasher`."""
-    return Hasher(captured or policy)(*objects)
+    return Hasher(policy)(*objects)
 
 
 class Hasher:
@@ -24,9 +22,8 @@ class Hasher:
     version. A class may define `__fingerprint__(self)` to return what stands for an instance.
     """
 
-    def __init__(self, policy: Policy | str = EXACT, opaque_by_type: bool = False) -> None:
-        policy = _BY_NAME[policy] if isinstance(policy, str) else policy
-        self._reader = Reader(policy.portable if opaque_by_type else policy)
+    def __init__(self, policy: Policy = EXACT) -> None:
+        self._reader = Reader(policy)
         self._digests: dict[int, bytes] = {}
         self._alive: list[Any] = []  # An id is unique only while its object lives.
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 from jaxplan.core.errors import ConfigError
-from jaxplan.core.identity import Hasher
+from jaxplan.core.identity import SETTINGS, Hasher
 from jaxplan.store import Store, checkpoints
 from jaxplan.store.origins import erase_runs
 from jaxplan.store.results import (
@@ -143,7 +143,7 @@ class _Driver:
         self._space, self._total, self._done = space, space.count, 0
         self._source = locate(config)
         build = resources.enter_context(imported(self._source))
-        self._experiment = Hasher("read", opaque_by_type=True)(build)
+        self._experiment = Hasher(SETTINGS.portable)(build)
         self.grouper = Grouper(config, space, build)
         self._adoption = Adoption(folder, config.settings)
         if jax.enable_x64.get_global() and "precision" not in config.settings.model_fields_set:

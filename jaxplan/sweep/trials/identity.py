@@ -8,9 +8,8 @@ import numpy as np
 
 from jaxplan.control.tracing.staging import equations, key_words
 from jaxplan.core.errors import ExecutionError
-from jaxplan.core.identity import Hasher, fingerprint
-from jaxplan.core.numerics import current_numerics
-from jaxplan.core.settings import backend
+from jaxplan.core.identity import CODE, EXACT, Hasher, fingerprint
+from jaxplan.core.settings import backend, current_numerics
 from jaxplan.core.values import is_array, is_number
 from jaxplan.graph import nodes
 from jaxplan.graph.walk import all_nodes
@@ -24,7 +23,7 @@ _MOST_TRACES = 8
 def code_digest(compiled: CompiledGraph) -> str:
     """Of the graph, its kernels and what they capture, and of JAX's version and settings."""
     # Effects may hold locks and connections, and their trials must still be found again.
-    hasher = Hasher(opaque_by_type=not compiled.is_pure)
+    hasher = Hasher(EXACT if compiled.is_pure else EXACT.portable)
     return hasher(compiled.definition, jax, current_numerics())
 
 
@@ -70,7 +69,7 @@ class Likeness(NamedTuple):
         numbers = (x for x in jax.tree.leaves(held) if is_array(x) or is_number(x))
         parts = {
             "JAX settings": repr((jax.enable_x64.value, current_numerics())),
-            "code or libraries": Hasher("code", opaque_by_type=True)([n.kernel for n in calls]),
+            "code or libraries": Hasher(CODE.portable)([n.kernel for n in calls]),
             "traces": prepared.executable.digest if prepared else "",
             "constants": fingerprint([np.asarray(key_words(x)) for x in numbers]),
         }
