@@ -25,6 +25,7 @@ class JaxplanError(Exception):
 
     @cached_property
     def problem(self) -> str:
+        """What went wrong, and where, without the remedy."""
         # Reached only by an error that a journal kept as a message alone.
         return str(self)
 

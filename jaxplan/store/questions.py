@@ -12,6 +12,8 @@ _TABLE = "questions (id TEXT PRIMARY KEY, run TEXT NOT NULL, prompt BLOB NOT NUL
 
 
 class Question(NamedTuple):
+    """What a step asked with `jp.Suspend`: its `prompt`, and the `id` to answer it by."""
+
     id: str
     prompt: Any
 
