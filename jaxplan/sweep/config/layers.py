@@ -10,7 +10,7 @@ from typing import Any
 from jaxplan.core.errors import suggest
 from jaxplan.sweep.config.document import MAX_DEPTH, Key, Text, parse, scalar
 from jaxplan.sweep.config.origin import Origin
-from jaxplan.sweep.config.schema import Settings
+from jaxplan.sweep.config.schema import TARGETS, Settings
 
 Data = dict[str, Any]
 
@@ -53,7 +53,13 @@ def extended(base: Data, top: Data, place: Origin) -> Data:
     keys = [*_leaves(_at(top, ("params",)), ()), *map(param_key, _axis_names(top))]
     for key in keys + [("seed",)] * ("seed" in top):
         base = _unswept(base, key, place)
+    if any(top.get(name) is not None for name in TARGETS):
+        base = _without_target(base)
     return _merged(base, top, ())
+
+
+def _without_target(data: Data) -> Data:
+    return {name: value for name, value in data.items() if name not in TARGETS}
 
 
 def _merged(base: Any, top: Any, key: tuple[str, ...]) -> Any:
@@ -130,6 +136,8 @@ def overridden(data: Data, places: dict[Key, Origin], override: str) -> Data:
             key, value = ("sweep", "grid", axis), values
     elif is_axis and key[0] != "sweep":
         raise place.error(f"{name!r} cannot be swept.", "Run once for each value.")
+    elif name in TARGETS and value is not None:
+        data = _without_target(data)
     elif key[:2] == ("sweep", "objective") and key[2:] in (("minimize",), ("maximize",)):
         for direction in ("minimize", "maximize"):
             data = replaced(data, (*key[:2], direction), None, place)

@@ -64,7 +64,7 @@ def _read(file: Path) -> tuple[Data, dict[Key, Origin]]:
     places[()] = Origin(f"{file}:1", file.parent)
     if not isinstance(data, dict):
         problem = "the config is empty." if data is None else "a config holds keys and values."
-        raise places[()].error(problem, "Start it with experiment: file.py:build.")
+        raise places[()].error(problem, "Start it with function: file.py:simulate.")
     return data, places
 
 

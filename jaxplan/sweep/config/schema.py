@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
@@ -17,9 +18,16 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Count = Annotated[int, Field(ge=1)]
 Values = Annotated[list[Any], Field(min_length=1)]
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+Bell = Interval
+"""A mean and a standard deviation."""
 Integers = Annotated[
     list[Annotated[int, Field(ge=-(2**53), le=2**53)]], Field(min_length=2, max_length=2)
 ]
+
+TARGETS = ("function", "experiment")
+"""The keys that name a config's code. It has one of them."""
+_FARTHEST_DRAW = 13
+"""More deviations from the mean than a normal draw made of 53-bit numbers can be."""
 
 
 class _Section(BaseModel):
@@ -56,20 +64,29 @@ class Objective(_Section):
 
 
 class Distribution(_Section):
-    """Bounds are inclusive."""
+    """Bounds are inclusive. A log-normal's mean and deviation are those of the logarithm."""
 
     uniform: Interval | None = None
     log_uniform: Interval | None = None
     int_uniform: Integers | None = None
     int_log_uniform: Integers | None = None
+    normal: Bell | None = None
+    log_normal: Bell | None = None
     choice: Values | None = None
 
     @pydantic.model_validator(mode="after")
     def _is_one_kind(self) -> Self:
         if sum(value is not None for _, value in self) != 1:
             raise ValueError(f"it takes one of {', '.join(type(self).model_fields)}")
-        if self.choice is None:
-            low, high = self.bounds
+        if self.is_normal:
+            mean, deviation = self.numbers
+            farthest = mean + _FARTHEST_DRAW * deviation
+            if not (deviation >= 0 and math.isfinite(abs(mean) + _FARTHEST_DRAW * deviation)):
+                raise ValueError("it takes a finite mean, and a deviation that is not negative")
+            if self.is_log and farthest > math.log(sys.float_info.max):
+                raise ValueError("its draws overflow: give the mean and deviation of the logarithm")
+        elif self.choice is None:
+            low, high = self.numbers
             if not (low <= high and math.isfinite(high - low)):
                 raise ValueError("its bounds should be finite, with the lower one first")
             if self.is_log and low <= 0:
@@ -77,12 +94,17 @@ class Distribution(_Section):
         return self
 
     @property
-    def bounds(self) -> list[Any]:
+    def numbers(self) -> list[Any]:
+        """The two bounds, or the mean and the deviation."""
         return next(value for _, value in self if value is not None)
 
     @property
     def is_log(self) -> bool:
-        return bool(self.log_uniform or self.int_log_uniform)
+        return bool(self.log_uniform or self.int_log_uniform or self.log_normal)
+
+    @property
+    def is_normal(self) -> bool:
+        return bool(self.normal or self.log_normal)
 
     @property
     def is_integer(self) -> bool:
@@ -121,11 +143,22 @@ class Sweep(_Section):
 class Settings(_Section):
     extends: None = None
     """Merged away by the time that settings are checked."""
-    experiment: str
+    function: str | None = None
+    experiment: str | None = None
     precision: Literal["float32", "float64"] = "float32"
     seed: Seed = 0
     params: dict[str, Any] = {}
     sweep: Sweep = Sweep.model_construct()
+
+    @property
+    def target_key(self) -> str:
+        """Which of `function` and `experiment` is set."""
+        return "experiment" if self.function is None else "function"
+
+    @property
+    def target(self) -> str:
+        """The code to run, such as `file.py:simulate`."""
+        return str(getattr(self, self.target_key))
 
 
 _SECTIONS: dict[Key, type[_Section]] = {
@@ -137,7 +170,6 @@ _SECTIONS: dict[Key, type[_Section]] = {
     ("sweep", "prune"): Prune,
 }
 _EXAMPLES = {
-    "experiment": "experiment: file.py:build",
     "samples": "samples: 64",
     "space": "space: {rate: {log_uniform: [1e-4, 1e-1]}}",
     "loop": "loop: and the id of a loop that records the metric",
@@ -151,6 +183,15 @@ def validate(data: Any, place_of: Callable[[Key], Origin]) -> Settings:
         # A misspelt key is also a missing one, and its spelling is the cause.
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise _explained(first, data, place_of(first["loc"])) from None
+    if (settings.function is None) == (settings.experiment is None):
+        is_missing = settings.function is None
+        raise place_of(("function",)).error(
+            "the key 'function' or 'experiment' is missing."
+            if is_missing
+            else "'function' and 'experiment' are both set, but a config takes one.",
+            "Write function: file.py:simulate for a JAX function, or "
+            "experiment: file.py:build for one that returns a graph.",
+        )
     if settings.sweep.search and not settings.sweep.objective:
         raise place_of(("sweep", "search")).error(
             "a search needs an objective.", "Add objective: {minimize: OUTPUT} under sweep."

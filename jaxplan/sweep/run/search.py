@@ -12,10 +12,14 @@ from typing import Any
 from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.config.schema import Distribution
 from jaxplan.sweep.results.ranking import badness, over_seeds
+from jaxplan.sweep.trials.axes import Axis
+from jaxplan.sweep.trials.draws import quantile
 from jaxplan.sweep.trials.space import Trial, TrialSpace
 
 Scores = Callable[[list[Trial]], list[float] | None]
 """Runs trials, and gives each one's objective; or None, if some have yet to finish."""
+_TAIL = 1e-9
+"""The share at each end of a normal distribution that is not searched: beyond six deviations."""
 
 
 def search(config: Config, trial_space: TrialSpace, scores: Scores) -> None:
@@ -44,9 +48,8 @@ def search(config: Config, trial_space: TrialSpace, scores: Scores) -> None:
                 for _ in range(min(batch, sweep.search.samples - start)):
                     asked.append((study, question := study.ask(space)))
                     values = [
-                        (axis, axis.values()[value] if distribution.choice else value)
+                        (axis, _value(axis, distribution, question.params[".".join(axis.key)]))
                         for axis, distribution in trial_space.searched
-                        for value in [question.params[".".join(axis.key)]]
                     ]
                     trials += trial_space.trials(point, values)
             if (found := scores(trials)) is None:
@@ -75,5 +78,14 @@ def _optuna(config: Config) -> Iterator[Any]:
 def _distribution(kinds: Any, distribution: Distribution, options: int) -> Any:
     if distribution.choice:  # By number, because Optuna's choices cannot be lists or files.
         return kinds.CategoricalDistribution(range(options))
+    if distribution.is_normal:  # Optuna needs bounds, so it searches the quantiles.
+        return kinds.FloatDistribution(_TAIL, 1 - _TAIL)
     kind = kinds.IntDistribution if distribution.is_integer else kinds.FloatDistribution
-    return kind(*distribution.bounds, log=distribution.is_log)
+    return kind(*distribution.numbers, log=distribution.is_log)
+
+
+def _value(axis: Axis, distribution: Distribution, suggested: Any) -> Any:
+    """The parameter's value, from what Optuna suggested for `_distribution`."""
+    if distribution.choice:
+        return axis.values()[suggested]
+    return quantile(distribution, suggested) if distribution.is_normal else suggested

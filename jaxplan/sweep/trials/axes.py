@@ -3,12 +3,13 @@
 import glob
 import itertools
 import math
-import random
 import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal, DecimalException
 from os.path import expanduser
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxplan.core.values import describe
 from jaxplan.sweep.config.document import Text
@@ -16,10 +17,13 @@ from jaxplan.sweep.config.layers import param_key, replaced
 from jaxplan.sweep.config.origin import Origin
 from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.config.schema import Distribution, Random
+from jaxplan.sweep.trials.draws import draw, quantile, stream
 
 MAX_TRIALS = 1_000_000
 SEED = ("",)
 """The key of the axis `seed`, which is no parameter."""
+_EXACT_DIGITS = 22
+"""The largest power of ten that a float64 holds exactly."""
 
 ParamKey = tuple[str, ...]
 
@@ -29,6 +33,8 @@ class Axis(NamedTuple):
     place: Origin
     size: int
     values: Callable[[], list[Any]]
+    floats: Callable[[], np.ndarray | None] = lambda: None
+    """The same values as a float64 array, for draws and ranges of floats."""
 
 
 Part = list[Axis]
@@ -52,7 +58,7 @@ def parts(config: Config) -> list[Part]:
         found.append([_drawn(config, sweep.random, name) for name in sweep.random.space])
 
     swept: dict[ParamKey, Origin] = {}
-    for key, place, _, _ in itertools.chain(*found, (axis for axis, _ in searched(config))):
+    for key, place, *_ in itertools.chain(*found, (axis for axis, _ in searched(config))):
         if key in swept:
             raise place.error(
                 f"{'.'.join(key)!r} is swept twice.", f"It is also at {swept[key].label}."
@@ -73,7 +79,7 @@ def searched(config: Config) -> list[tuple[Axis, Distribution]]:
     for name, distribution in search.space.items() if search else ():
         key, place = param_key(name), config.place("sweep", "search", "space", name)
         values = _choices(distribution.choice or [], key, place)
-        axis = _fixed(key, place, values or [_quantile(distribution, key, place)(0.5)])
+        axis = _fixed(key, place, values or [quantile(distribution, 0.5)])
         found.append((axis, distribution))
     return found
 
@@ -136,37 +142,43 @@ def _ranged(key: ParamKey, place: Origin, text: str) -> Axis:
             f"{text!r} gives no values.",
             "Write range(stop) or range(start, stop, step). In YAML's [ ] or { }, quote it.",
         )
-    kind = int if all(word.strip(" +-").isdecimal() for word in words) else float
-    return Axis(key, place, size, lambda: [kind(start + i * step) for i in range(size)])
+    if all(word.strip(" +-").isdecimal() for word in words):
+        return Axis(key, place, size, lambda: list(range(int(start), int(stop), int(step))))
+    return _of_floats(key, place, size, lambda: _steps(start, step, size))
+
+
+def _steps(start: Decimal, step: Decimal, size: int) -> np.ndarray:
+    """The float nearest to each step, which one division of exact integers gives."""
+    digits = max(0, *(-int(number.as_tuple().exponent) for number in (start, step)))
+    if digits > _EXACT_DIGITS or (abs(start) + size * abs(step)).scaleb(digits) > 2**53:
+        return np.array([float(start + i * step) for i in range(size)])
+    first, stride = int(start.scaleb(digits)), int(step.scaleb(digits))
+    return (first + stride * np.arange(size, dtype=np.int64)) / float(10**digits)
+
+
+def _of_floats(key: ParamKey, place: Origin, size: int, floats: Callable[[], np.ndarray]) -> Axis:
+    return Axis(key, place, size, lambda: floats().tolist(), floats)
 
 
 def _drawn(config: Config, section: Random, name: str) -> Axis:
     """Each parameter has its own stream, so more samples or parameters keep the earlier draws."""
     key, place = param_key(name), config.place("sweep", "random", "space", name)
-    seed = config.settings.seed if section.seed is None else section.seed
-    quantile = _quantile(section.space[name], key, place)
+    seed = f"{config.settings.seed if section.seed is None else section.seed} {'.'.join(key)}"
+    distribution, size = section.space[name], section.samples
+    options = _choices(distribution.choice or [], key, place)
 
-    def values() -> list[Any]:
-        stream = random.Random(f"{seed} {'.'.join(key)}")
-        return [quantile(stream.random()) for _ in range(section.samples)]
+    def numbers() -> np.ndarray:
+        return draw(distribution, stream(seed), size)
 
-    return Axis(key, place, section.samples, values)
+    def chosen() -> list[Any]:
+        picks = (stream(seed).random_sample(size) * len(options)).astype(np.int64)
+        return [options[pick] for pick in picks.tolist()]
 
-
-def _quantile(distribution: Distribution, key: ParamKey, place: Origin) -> Callable[[float], Any]:
-    if distribution.choice:
-        options = _choices(distribution.choice, key, place)
-        return lambda share: options[int(share * len(options))]
-    (low, high), is_log = distribution.bounds, distribution.is_log
-    kind = math.floor if distribution.is_integer else float
-    ends = low, high + distribution.is_integer
-    start, stop = map(math.log, ends) if is_log else ends
-
-    def quantile(share: float) -> Any:
-        position = start + share * (stop - start)
-        return kind(min(max(math.exp(position) if is_log else position, low), high))
-
-    return quantile
+    if options:
+        return Axis(key, place, size, chosen)
+    if distribution.is_integer:
+        return Axis(key, place, size, lambda: numbers().tolist())
+    return _of_floats(key, place, size, numbers)
 
 
 def _patterns(value: Any, key: ParamKey) -> Iterator[tuple[ParamKey, Text]]:

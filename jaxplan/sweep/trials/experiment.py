@@ -1,4 +1,4 @@
-"""Importing the function that builds a config's graph, as its source is now."""
+"""Importing the function that a config names, as its source is now."""
 
 import importlib
 import importlib.util
@@ -29,20 +29,24 @@ class Source(NamedTuple):
     folders: tuple[Path, ...]
     """Where its siblings are."""
     place: Origin
+    is_function: bool = False
+    """Whether it is a plain JAX function, and not one that returns a graph."""
 
 
 def locate(config: Config) -> Source:
-    place = config.place("experiment")
-    module, _, function = config.settings.experiment.rpartition(":")
+    key, target = config.settings.target_key, config.settings.target
+    place, is_function = config.place(key), key == "function"
+    module, _, function = target.rpartition(":")
     if not module or not function.isidentifier():
+        name = "simulate" if is_function else "build"
         raise place.error(
-            f"experiment is {config.settings.experiment!r}, which names no function.",
-            "Write file.py:build, or package.module:build.",
+            f"{key} is {target!r}, which names no function.",
+            f"Write file.py:{name}, or package.module:{name}.",
         )
     if not module.endswith(".py"):
-        return Source(module, function, (place.folder.resolve(), Path.cwd()), place)
+        return Source(module, function, (place.folder.resolve(), Path.cwd()), place, is_function)
     file = place.find(module).resolve()
-    return Source(file, function, (file.parent,), place)
+    return Source(file, function, (file.parent,), place, is_function)
 
 
 class _SourceLoader(SourceFileLoader):
@@ -127,7 +131,7 @@ def _forget_reinstalled() -> None:
 
 @contextmanager
 def imported(source: Source) -> Iterator[Callable[..., Any]]:
-    """The build function. Its siblings can be imported in the block, and are forgotten after."""
+    """The function. Its siblings can be imported in the block, and are forgotten after."""
     _forget_reinstalled()
     siblings = _Siblings(source.folders, _forget_edited())
     hidden, before = siblings.take_loaded(), set(sys.modules)
