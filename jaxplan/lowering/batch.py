@@ -90,10 +90,16 @@ class Batch:
         checkpointed: cut it at its `save_every` loops, which the caller then drives in segments.
         stoppable: the caller may stop some lanes of such a loop early.
         named: as in `RegionFunction.prepare`.
+        keeps_records: cut it at every top-level loop that has a history, however short.
     """
 
     def __init__(
-        self, lanes: Lanes, checkpointed: bool = False, stoppable: bool = False, named: bool = True
+        self,
+        lanes: Lanes,
+        checkpointed: bool = False,
+        stoppable: bool = False,
+        named: bool = True,
+        keeps_records: bool = False,
     ) -> None:
         compiled, self.lanes, self._x64 = lanes.compiled, lanes, jax.enable_x64.value
         self._prepared, arguments = compiled.prepare(lanes.first, True, named)
@@ -104,8 +110,9 @@ class Batch:
         count = max(len(devices), 1)
         self.mesh = Mesh(np.array(devices), (LANE_AXIS,)) if count > 1 else None
         self._padded = -(-lanes.size // count) * count
+        saved = tuple(saved_loops(compiled.definition.body.nodes)[0])
+        self.is_cut = checkpointed = checkpointed and bool(saved)
         if checkpointed:
-            saved = tuple(saved_loops(compiled.definition.body.nodes)[0])
             self._prepared, arguments = compiled.prepare(lanes.first, True, named, saved)
 
         values = [*arguments.leaves, arguments.seed]
@@ -147,7 +154,9 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        """What a call with no checkpoints needs of each device's memory, besides its arguments."""
+        """What a call needs of each device's memory, besides its arguments."""
+        if self.is_cut:
+            return self._run.nbytes
         memory = self._run.memory_analysis()
         return memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
 
@@ -161,9 +170,10 @@ class Batch:
                 self._padded > size
             ):  # Copies of a real lane can neither hang nor fault by themselves.
                 columns = [x[np.minimum(np.arange(self._padded), size - 1)] for x in columns]
-            if drive is None:
+            if not self.is_cut:
                 results = self._run(self._fixed, columns)
             else:
+                assert drive is not None
                 results = self._run(
                     lambda loop, *state: drive(prepared.region.node_at(loop.site).id, loop, *state),
                     self._fixed,

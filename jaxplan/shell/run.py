@@ -52,9 +52,11 @@ class Options(NamedTuple):
     on_event: Callable[[Event], object] | None
     child_executor: ChildExecutor | None
     allow_code_change: bool
+    saves_itself: bool = False
+    """Whether top-level loops with no `save_every` have checkpoints too, every few seconds."""
 
     def check(self) -> None:
-        store, run_id, answers, on_event, executor, _ = self
+        store, run_id, answers, on_event, executor, *_ = self
         rules = (
             (isinstance(store, str | os.PathLike | Store), "a folder"),
             (isinstance(run_id, str) and run_id and run_id.isprintable(), "a name, as a string"),

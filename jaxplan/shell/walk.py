@@ -18,6 +18,7 @@ from jaxplan.shell.remote import run_remote
 from jaxplan.shell.steps.effects import run_kernel
 from jaxplan.shell.steps.generator import run_step
 from jaxplan.shell.streams.run import run_stream
+from jaxplan.store.checkpoints import StoreKeeper
 from jaxplan.store.segments import Segments
 
 
@@ -88,9 +89,11 @@ def _call_region(context: RunContext, body: nodes.Body, region: Region) -> list[
         entry = context.entry(node.id, "a saved loop", arguments.leaves, f"@{code}")
         if not entry.is_filled:
             entry.save(None)
-        saved = context.checkpoints(node)
-        segments = Segments(node.id, loop, operands, carry, [saved])
-        context.warn_if_damaged(node, saved)
+        journal = context.session.journal
+        assert journal is not None
+        keeper = StoreKeeper(journal.store, partial(context.warn, node.id))
+        key = context.key(node.id)
+        segments = Segments(node.id, loop, operands, carry, keeper, key, [journal.run])
         while not segments.is_finished:
             context.check()
             with context.session.interrupts.sheltered():

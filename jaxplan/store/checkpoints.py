@@ -1,10 +1,12 @@
 """How far each long loop has got, and what it has recorded on the way."""
 
+import json
+import logging
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
 import jax.numpy as jnp
@@ -24,6 +26,8 @@ _TABLES = (
     " PRIMARY KEY (run, key, number))",
 )
 Records = dict[str, Any]
+ROWS_BY_LANE = ""
+"""In a batch's own records: how many of the rows each lane has. No column has this name."""
 
 
 class Saved(NamedTuple):
@@ -31,6 +35,59 @@ class Saved(NamedTuple):
     """How many passes or chunks the state has behind it."""
     state: Any
     records: list[Records]
+
+
+class State(NamedTuple):
+    """What to keep of the loop at `key` of a run. With no passes `done`, it starts afresh."""
+
+    run: str
+    key: str
+    done: int
+    state: Any
+    records: Records | None
+    """Those that have been added since the state before."""
+
+
+class Keeper(Protocol):
+    """Where the loops of a batch keep their states. Arguments and results can be pickled."""
+
+    def load(self, runs: Sequence[str], key: str) -> dict[str, Saved]:
+        """The latest state of those runs that have one. Saving goes on from it."""
+
+    def save(self, states: Sequence[State]) -> None:
+        """Keep all of `states`, or none."""
+
+
+class StoreKeeper:
+    """A `Keeper` that threads may share, as long as each run is in one thread's hands."""
+
+    def __init__(self, store: Store, warn: Callable[[str], None] | None = None) -> None:
+        self._store, self._warn = store, warn or logging.getLogger("jaxplan").warning
+        self._places: dict[tuple[str, str], Checkpoints] = {}
+
+    def load(self, runs: Sequence[str], key: str) -> dict[str, Saved]:
+        self._store.create(*_TABLES)
+        for run in runs:
+            self._places.pop((run, key), None)
+        select = (
+            "SELECT DISTINCT run FROM checkpoints"
+            " WHERE run IN (SELECT value FROM json_each(?)) AND key = ?"
+        )
+        found = {}
+        for (run,) in self._store.query(select, (json.dumps(list(runs)), key)):
+            place = self._places[run, key] = Checkpoints(self._store, run, key)
+            if saved := place.load():
+                found[run] = saved
+            if place.damage:
+                self._warn(f"loop {unquote(key)!r} goes back: {place.damage}")
+        return found
+
+    def save(self, states: Sequence[State]) -> None:
+        for run, key, done, *_ in states:
+            if not done or (run, key) not in self._places:
+                self._places[run, key] = Checkpoints(self._store, run, key)
+        if states:
+            _save_all([(self._places[run, key], *rest) for run, key, *rest in states])
 
 
 class Checkpoints:
@@ -66,11 +123,11 @@ class Checkpoints:
 
     def save(self, done: int, state: Any, records: Records | None = None) -> None:
         """Keep `state`. `records` are those that have been added since the last time."""
-        save_all([(self, done, state, records)])
+        _save_all([(self, done, state, records)])
 
 
-def save_all(items: Sequence[tuple[Checkpoints, int, Any, Records | None]]) -> None:
-    """`save` for many lanes of one store, in one commit."""
+def _save_all(items: Sequence[tuple[Any, ...]]) -> None:
+    """`Checkpoints.save` for many of one store, each with its arguments, in one commit."""
     store = items[0][0]._store
     states, chunks, stale_states, stale_chunks = [], [], [], []
     for place, done, state, records in items:
@@ -88,21 +145,57 @@ def save_all(items: Sequence[tuple[Checkpoints, int, Any, Records | None]]) -> N
         connection.executemany("INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?, ?)", states)
         connection.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", chunks)
     for (place, done, _, records), (*_, blob) in zip(items, states, strict=True):
-        cited = place._latest[1] + blob
+        before = place._latest[1]
         place._latest, place._chunks = (done, blob), place._chunks + bool(records)
-        with reporting(store.folder):
-            for file in (place._codec.folder / "arrays").glob("*"):
-                if file.stem.encode() not in cited:
-                    file.unlink()
+        _delete_arrays(place._codec.folder, unless_in=before + blob)
+
+
+def _delete_arrays(folder: Path, unless_in: bytes) -> None:
+    with reporting(folder):
+        for file in (folder / "arrays").glob("*"):
+            if file.stem.encode() not in unless_in:
+                file.unlink()
 
 
 def curves(store: Store, run: str) -> dict[str, Records]:
     """What the run's loops have recorded: for each, columns by name, and their `pass`."""
+    return {key: joined(chunks) for key, chunks in _chunks_by_loop(store, run).items()}
+
+
+def lane_curves(store: Store, batch: str, lane: int) -> dict[str, Records]:
+    """As `curves`, for one lane of a batch that keeps its own checkpoints."""
+    found = {
+        key: [_of_lane(chunk, lane) for chunk in chunks if chunk[ROWS_BY_LANE][lane]]
+        for key, chunks in _chunks_by_loop(store, batch).items()
+        if ROWS_BY_LANE in chunks[0]
+    }
+    return {key: joined(chunks) for key, chunks in found.items() if chunks}
+
+
+def by_lane(state: State) -> dict[int, Records]:
+    """The new records in a batch's own state, for each lane that has some."""
+    if not (records := state.records):
+        return {}
+    lanes = np.flatnonzero(records[ROWS_BY_LANE]).tolist()
+    return {lane: _of_lane(records, lane) for lane in lanes}
+
+
+def _of_lane(records: Records, lane: int) -> Records:
+    """A batch's columns have rows first, and then lanes."""
+    count = records[ROWS_BY_LANE][lane]
+    return {
+        name: column[:count] if name == "pass" else column[:count, lane]
+        for name, column in records.items()
+        if name != ROWS_BY_LANE
+    }
+
+
+def _chunks_by_loop(store: Store, run: str) -> dict[str, list[Records]]:
     if not store.has_table("records"):
         return {}
     keys = [key for (key,) in store.query("SELECT DISTINCT key FROM records WHERE run = ?", (run,))]
     found = {unquote(key): _records(store, run, key) for key in keys}
-    return {key: joined(chunks) for key, chunks in found.items() if chunks and "pass" in chunks[0]}
+    return {key: chunks for key, chunks in found.items() if chunks and "pass" in chunks[0]}
 
 
 def joined(chunks: Sequence[Records]) -> Records:
@@ -120,6 +213,31 @@ def forget(store: Store, runs: Iterable[str]) -> None:
         connection.executemany("DELETE FROM checkpoints WHERE run = ?", ((run,) for run in runs))
     for run in runs:
         shutil.rmtree(_folder(store, run), ignore_errors=True)
+
+
+def delete(store: Store, runs: Iterable[str]) -> None:
+    """Delete the states and the records of these runs."""
+    runs = list(runs)
+    store.create(*_TABLES)
+    with store.transaction() as connection:
+        connection.executemany("DELETE FROM records WHERE run = ?", zip(runs))
+        forget(store, runs)
+
+
+def keep_latest(store: Store, runs: Iterable[str]) -> None:
+    """Delete all but the last state of each loop of these runs, from which it can go on."""
+    store.create(*_TABLES)
+    owners = (json.dumps(list(runs)),)
+    are_theirs = "run IN (SELECT value FROM json_each(?))"
+    with store.transaction() as connection:
+        connection.execute(
+            f"DELETE FROM checkpoints AS old WHERE {are_theirs} AND count <"
+            " (SELECT max(count) FROM checkpoints WHERE run = old.run AND key = old.key)",
+            owners,
+        )
+        kept = store.query(f"SELECT run, key, value FROM checkpoints WHERE {are_theirs}", owners)
+    for run, key, blob in kept:
+        _delete_arrays(_folder(store, run) / short_name(key), unless_in=blob)
 
 
 def _folder(store: Store, run: str) -> Path:

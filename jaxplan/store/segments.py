@@ -1,10 +1,9 @@
 """Running a pure `save_every` loop a segment at a time, with a checkpoint after each."""
 
-import logging
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,9 +12,9 @@ from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.errors import ReplayError
 from jaxplan.core.threads.cancelling import CancelScope
 from jaxplan.core.values import Skeleton, describe
+from jaxplan.lowering.batch import BatchResult
 from jaxplan.lowering.saved.loop import SavedLoop
-from jaxplan.store.checkpoints import Checkpoints, Records, Saved, joined, save_all
-from jaxplan.store.database import Store
+from jaxplan.store.checkpoints import Keeper, Records, Saved, State, joined
 from jaxplan.store.replay import escaped
 
 
@@ -46,7 +45,7 @@ def misfit(node: str, passes: int) -> ReplayError:
 class Segments:
     """A loop's progress. Each of `owners` has an equal share of its lanes, and saves them together.
 
-    An owner is a run, or one trial of a sweep. Those that are None are padding, and come last.
+    An owner is a run, or one trial of a sweep. Those that are None take no passes.
     """
 
     def __init__(
@@ -55,23 +54,27 @@ class Segments:
         loop: SavedLoop,
         operands: Arrays,
         carry: Arrays,
-        owners: Sequence[Checkpoints | None],
+        keeper: Keeper,
+        key: str,
+        owners: Sequence[str | None],
         outer_axes: int = 0,
     ) -> None:
         self._share = math.prod(loop.lanes[outer_axes:])
         if self._share:  # The batch may have padded the lanes, to fill its devices.
             owners = [*owners, *[None] * (loop.total // self._share - len(owners))]
         self._node, self._loop, self._operands, self._owners = node, loop, operands, owners
+        self._keeper, self._key = keeper, key
         self._inner = loop.lanes[outer_axes:]
         self._names = column_names(loop.record)
         self._carry, self._history = list(carry), loop.blank_history()
         self._passes = np.zeros(loop.total, np.int32)
-        self._done = np.repeat([owner is None for owner in owners], self._share)
-        restored = {i: saved for i, owner in enumerate(owners) if owner and (saved := owner.load())}
-        if restored:
+        self._is_idle = np.repeat([owner is None for owner in owners], self._share)
+        self._done = self._is_idle.copy()
+        if restored := keeper.load([run for run in owners if run], key):
             self._carry = [np.array(x) for x in carry]
-        for number, saved in restored.items():
-            self._restore(number, saved)
+        for number, run in enumerate(owners):
+            if run in restored:
+                self._restore(number, restored[run])
 
     def _lanes(self, owner: int) -> slice:
         return slice(owner * self._share, (owner + 1) * self._share)
@@ -149,11 +152,13 @@ class Segments:
 
         state = [self._passes, self._done, *map(np.asarray, self._carry)]
         added = {owner: self.records(owner, first) for owner in self._owners_of(ran)}
-        save_all(
+        self._keeper.save(
             [
-                (saved, self.passes(owner), [x[self._lanes(owner)] for x in state], records)
-                for owner, records in added.items()
-                if (saved := self._owners[owner])
+                State(
+                    run, self._key, self.passes(i), [x[self._lanes(i)].copy() for x in state], new
+                )
+                for i, new in added.items()
+                if (run := self._owners[i])
             ]
         )
         return int(self._passes[ran].max()), added
@@ -161,59 +166,50 @@ class Segments:
     def results(self) -> list[Any]:
         """`(*carry, *history, passes, done)`. Padding gets a real owner's, to be safe to use."""
         results = [*self._carry, *self._history, self._passes, self._done]
-        real = sum(owner is not None for owner in self._owners) * self._share
-        if real == self._loop.total:
+        if self._is_idle.all() or not self._is_idle.any():
             return results
-        source = np.arange(self._loop.total)
-        source[real:] = real - self._share + source[real:] % self._share
+        lanes = np.arange(self._loop.total)
+        source = np.where(self._is_idle, self._is_idle.argmin() + lanes % self._share, lanes)
         return [np.asarray(x)[source] for x in results]
 
 
-class Segment(NamedTuple):
-    """A segment that has been run and saved."""
-
-    loop: str
-    passes: int
-    lanes: list[int]
-    running: list[int]
-    """Those of `lanes` that have not finished."""
-    records: Callable[[int], Records]
-    """All of a lane's records so far."""
-
-
 class LaneCheckpoints:
-    """Drives the saved loops of a `Batch`, taking each lane on from its own run's checkpoints.
+    """Drives the saved loops of a `Batch`, taking each lane on from its checkpoints.
 
     Args:
-        runs: the id of each lane's run. Lanes after the last are padding.
-        on_segment: called after each segment is saved. It may give lanes to stop there.
+        runs: the id of each lane's run, or None if its result is not wanted.
+        batch: the id under which the batch keeps its own checkpoints.
+        pause: a loop, and the passes of it at which lanes stop.
+        on_finished: gets a result, and the lanes of it that have finished before the others.
     """
 
     def __init__(
         self,
-        store: Store,
-        runs: Sequence[str],
-        on_segment: Callable[[Segment], Iterable[int] | None] | None = None,
+        keeper: Keeper,
+        runs: Sequence[str | None],
+        batch: str,
+        *,
+        pause: tuple[str, int] | None = None,
+        on_finished: Callable[[BatchResult, list[int]], None] | None = None,
         cancel: threading.Event | None = None,
     ) -> None:
-        self._store, self._runs, self._on_segment = store, runs, on_segment
+        self._keeper, self._runs, self._batch = keeper, runs, batch
+        self._pause, self._on_finished = pause, on_finished
         self._scope = CancelScope(trigger=cancel)
         self.stopped: dict[int, int] = {}
-        """The passes taken by each lane that `on_segment` stopped."""
+        """The passes taken by each lane that `pause` stopped."""
 
     def __call__(self, node: str, loop: SavedLoop, operands: Arrays, carry: Arrays) -> Arrays:
-        owners = [Checkpoints(self._store, run, escaped(node)) for run in self._runs]
-        segments = Segments(node, loop, operands, carry, owners, outer_axes=1)
-        for damage in filter(None, (owner.damage for owner in owners)):
-            logging.getLogger("jaxplan").warning(f"loop {node!r} goes back: {damage}")
+        segments = Segments(node, loop, operands, carry, self._keeper, escaped(node), self._runs, 1)
         for lane in self.stopped:
             segments.stop(lane)
-        while not segments.is_finished:
+        while True:
+            if self._pause and self._pause[0] == node:
+                for lane in segments.running_owners():
+                    if segments.passes(lane) >= self._pause[1]:
+                        self.stopped[lane] = segments.passes(lane)
+                        segments.stop(lane)
+            if segments.is_finished:
+                return segments.results()
             self._scope.check()
-            passes, added = segments.advance()
-            running = [lane for lane in segments.running_owners() if lane in added]
-            segment = Segment(node, passes, list(added), running, segments.records)
-            for lane in (self._on_segment(segment) if self._on_segment else None) or ():
-                self.stopped[lane] = segments.passes(lane)
-                segments.stop(lane)
-        return segments.results()
+            segments.advance()

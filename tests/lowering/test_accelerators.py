@@ -112,6 +112,7 @@ import contextlib, sys, tempfile, jax, numpy as np, pytest, jaxplan as jp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 from jaxplan.lowering.batch import Batch, Lanes
 from jaxplan.store import Store
+from jaxplan.store.checkpoints import StoreKeeper
 from jaxplan.store.segments import LaneCheckpoints
 
 g = jp.Graph()
@@ -139,7 +140,8 @@ g.output(passes=first.iterations, history=first.history, rows=rows, sum=first.ca
 compiled, seen = jp.compile(g).compiled, []
 whole = Batch(Lanes.stacked(compiled, {"step": 2.0}, lanes))()
 with Store(tempfile.mkdtemp(dir=sys.argv[1]), write=True) as store:
-    def drive(node, loop, operands, carry, inner=LaneCheckpoints(store, "abcdefghijk")):
+    inner = LaneCheckpoints(StoreKeeper(store), "abcdefghijk", "batch")
+    def drive(node, loop, operands, carry):
         seen.append(len(carry[0].sharding.device_set))
         return inner(node, loop, operands, carry)
     result = Batch(Lanes.stacked(compiled, {"step": 2.0}, lanes), checkpointed=True)(None, drive)

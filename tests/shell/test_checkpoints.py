@@ -12,6 +12,7 @@ from jaxplan.core.threads.cancelling import Cancelled
 from jaxplan.lowering.batch import Batch, Lanes
 from jaxplan.lowering.region import saved_loops
 from jaxplan.store import Store, checkpoints
+from jaxplan.store.checkpoints import StoreKeeper
 from jaxplan.store.segments import LaneCheckpoints
 from tests.support.shell import Crash, crash_at, graph_of, progress, through_host
 
@@ -133,25 +134,37 @@ def test_trials_resume_in_other_lanes_and_can_be_stopped(tmp_path):
         return {"stop": np.array(stops, np.int32)}
 
     batch = Batch(Lanes.stacked(CHAOS.compiled, {}, lanes(0, 0, 0)), True, stoppable=True)
-    cancel, seen = threading.Event(), []
+    cancel = threading.Event()
 
-    def watch(segment):
-        seen.append((segment.passes, segment.lanes, segment.running))
-        assert len(segment.records(segment.lanes[0])["x"]) >= 4
-        return [1] if segment.passes == 30 else None
+    class Watched(StoreKeeper):
+        def save(self, states):
+            super().save(states)
+            seen.append({state.run: state.done for state in states})
+            cancel.set()
 
     with Store(tmp_path, write=True) as store:
+        seen, keeper = [], Watched(store)
         with pytest.raises(Cancelled):
-            batch(lanes(35, 5, 5), LaneCheckpoints(store, "ab", lambda _: cancel.set(), cancel))
-        result = batch(lanes(99, 48, 35), watched := LaneCheckpoints(store, "cda", watch))
-        fresh = batch(lanes(99, 48, 35), LaneCheckpoints(store, "efg"))
+            batch(lanes(35, 5, 5), LaneCheckpoints(keeper, ["a", None, "b"], "1", cancel=cancel))
+        paused = LaneCheckpoints(keeper, "cda", "2", pause=("chaos", 30))
+        result = batch(lanes(99, 28, 35), paused)
+        assert seen == [
+            {"a": 10, "b": 5},
+            {"c": 10, "d": 10},
+            {"c": 20, "d": 20, "a": 20},
+            {"c": 30, "d": 28, "a": 30},
+        ]
+        assert paused.stopped == {0: 30, 2: 30}
+        checkpoints.keep_latest(store, "cd")
+        assert len(store.query("SELECT * FROM checkpoints WHERE run IN ('a', 'c', 'd')")) == 4
+        result = batch(lanes(99, 28, 35), LaneCheckpoints(keeper, "cda", "2"))
+        fresh = batch(lanes(99, 28, 35), LaneCheckpoints(keeper, "efg", "3"))
         checkpoints.forget(store, "abcdefg")
         assert checkpoints.curves(store, "d")["chaos"]["pass"].tolist() == list(range(0, 30, 3))
-    everyone = [0, 1, 2]
-    assert seen[:3] == [(10, [0, 1], [0, 1]), (20, everyone, everyone), (30, everyone, everyone)]
-    assert seen[3:] == [(40, [0, 2], [0]), (50, [0], [])]
-    assert (watched.stopped, result.capped, result.errors) == ({1: 30}, {0: ("chaos",)}, {})
-    assert result.outputs()["y"].iterations.tolist() == [50, 30, 35]
+        checkpoints.delete(store, "d")
+        assert checkpoints.curves(store, "d") == {}
+    assert (result.capped, result.errors) == ({0: ("chaos",)}, {})
+    assert result.outputs()["y"].iterations.tolist() == [50, 28, 35]
     assert_identical(*(jax.tree.map(lambda x: x[::2], r.outputs()) for r in (result, fresh)))
 
 
@@ -165,7 +178,7 @@ def test_lanes_in_step_keep_their_own_faults(tmp_path):
     lanes = {"n": np.array([1, 2, 0], np.int32)}
     with Store(tmp_path, write=True) as store:
         result = Batch(Lanes.stacked(jp.compile(graph_of(build, n=0)).compiled, {}, lanes), True)(
-            lanes, LaneCheckpoints(store, "abc")
+            lanes, LaneCheckpoints(StoreKeeper(store), "abc", "batch")
         )
     assert result.outputs()["y"][::2].tolist() == [100, 50]
     assert {lane: type(error) for lane, error in result.errors.items()} == {1: jp.BranchError}

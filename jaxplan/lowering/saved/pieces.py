@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 from jax.sharding import Mesh
 
+from jaxplan.control.tracing.cost import size_in_bytes
 from jaxplan.control.tracing.staging import Arrays
 from jaxplan.lowering.saved.loop import BY_LANE, WHOLE, SavedLoop, on_each_device, saved_loop_p
 
@@ -43,6 +44,10 @@ class Pieces:
         self._results = jax.tree.structure(shapes)
         self._consts = dict(zip(jaxpr.constvars, closed.consts, strict=True))
         self._inputs = jaxpr.invars
+        made_here = (v.aval for eqn in jaxpr.eqns for v in eqn.outvars)
+        self.nbytes = 2 * max(
+            (size_in_bytes(t) for t in made_here if hasattr(t, "dtype")), default=0
+        )
         cuts = [i for i, eqn in enumerate(jaxpr.eqns) if eqn.primitive is saved_loop_p]
         loops = {
             i: replace(jaxpr.eqns[i].params["saved"], stoppable=stoppable, mesh=mesh) for i in cuts

@@ -2,9 +2,10 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from jaxplan.core.errors import StoreError
 from jaxplan.core.host import to_host
@@ -15,7 +16,8 @@ from jaxplan.shell import run as shell
 from jaxplan.shell.context import Event
 from jaxplan.store import Store
 from jaxplan.store.cache import recomputed, watched_files
-from jaxplan.store.segments import LaneCheckpoints, Segment
+from jaxplan.store.checkpoints import State, StoreKeeper
+from jaxplan.store.segments import LaneCheckpoints
 from jaxplan.store.values.codec import Unstorable
 from jaxplan.sweep.config.schema import Settings
 from jaxplan.sweep.results.ranking import unfinished_notes
@@ -106,6 +108,16 @@ class Durable:
         return [Lane(trial.id, "pruned", {}, unfinished_notes(run.capped))]
 
 
+class _WatchedKeeper(StoreKeeper):
+    def __init__(self, durable: Durable) -> None:
+        super().__init__(durable.store)
+        self._durable = durable
+
+    def save(self, states: Sequence[State]) -> None:
+        super().save(states)
+        self._durable.pauses_after(unquote(states[0].key), max(state.done for state in states))
+
+
 class _SavedWorker(Worker):
     def __init__(self, durable: Durable, spec: BatchSpec, compiled: CompiledGraph) -> None:
         super().__init__(spec, compiled)
@@ -120,10 +132,10 @@ class _SavedWorker(Worker):
     def _call(self, batch: Batch, rows: dict[str, Any], trials: list[str]) -> list[Lane]:
         durable = self._durable
 
-        def on_segment(segment: Segment) -> list[int]:
-            return segment.running if durable.pauses_after(segment.loop, segment.passes) else []
-
-        checkpoints = LaneCheckpoints(durable.store, trials, on_segment, durable.cancel)
+        keeper = _WatchedKeeper(durable)
+        checkpoints = LaneCheckpoints(
+            keeper, trials, f"batch of {trials[0]}", pause=durable.pause, cancel=durable.cancel
+        )
         return [
             lane._replace(status="pruned") if row in checkpoints.stopped else lane
             for row, lane in enumerate(unstack(batch(rows, checkpoints), trials))
