@@ -7,10 +7,12 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxplan.cluster.files import FileCopy
+from jaxplan.cluster.messages import GRACE_SECONDS, Mailbox, Message, Proxy, Reply
 from jaxplan.cluster.pickling import pack, unpack
 from jaxplan.cluster.setup import Setup
 from jaxplan.core.errors import ExecutionError
@@ -29,6 +31,18 @@ class Host(NamedTuple):
     cores: CorePool
     """For work that computes, of which only as much runs at once as the machine has slots."""
     files: FileCopy | None
+    caller: Any
+    """A `Proxy` for the object that the caller serves to this call, or None."""
+
+
+class Terms(NamedTuple):
+    """How one call is to be run."""
+
+    settings: JaxSettings
+    cpus: int
+    """How many of the machine's CPUs the worker may use."""
+    mailbox: int | None = None
+    """A number for its `Mailbox`, if the caller serves it an object."""
 
 
 Function = Callable[[Any, Host], Any]
@@ -56,6 +70,9 @@ class Kept:
         except BaseException as error:
             return self._pack_error(error)
 
+    def ask(self, mailbox: Mailbox, message: Message) -> Reply:
+        return unpack(mailbox.ask(self._pack(message)), self._code)[0]
+
     def _pack(self, value: Any) -> bytes:
         return pack(value, self._code, by_value=self.files is None)[0]
 
@@ -80,11 +97,11 @@ class Actor:
     `files` is the name of one of the caller's `Files`.
     """
 
-    def __init__(self, cpus: int, slots: int, capacity: int) -> None:
-        limit_cores(cpus)
+    def __init__(self, slots: int, capacity: int) -> None:
         self._cores = CorePool(slots)
         self._kept: LRU[int, Kept] = LRU(capacity)
         self._copies: dict[str, FileCopy] = defaultdict(FileCopy)
+        self._mailboxes: dict[int, Mailbox] = defaultdict(Mailbox)
         self._wanted = 0
 
     async def ready(self) -> None:
@@ -106,19 +123,43 @@ class Actor:
     ) -> None:
         self._kept.put(number, Kept(function, setup, self._copies[files] if files else None))
 
-    async def call(
-        self, number: int, argument: bytes, settings: JaxSettings, after: None
-    ) -> bytes | None:
+    async def exchange(self, mailbox: int, reply: bytes | None) -> bytes | None:
+        """See `Mailbox.exchange`. It may come before its call, or after that has ended."""
+        message = None
+        try:
+            message = await self._mailboxes[mailbox].exchange(reply)
+            return message
+        finally:
+            if message is None:
+                self._hang_up(mailbox)
+
+    def _hang_up(self, mailbox: int | None) -> None:
+        if mailbox in self._mailboxes:
+            self._mailboxes.pop(mailbox).close()
+
+    async def call(self, number: int, argument: bytes, terms: Terms, after: None) -> bytes | None:
         """The answer of the function with this number, or None if it is no longer kept."""
-        if (kept := self._kept.get(number)) is None:
-            return None
-        host = Host(threading.Event(), self._cores, kept.files)
-        running = asyncio.wrap_future(start(lambda: kept.answer(argument, settings, host)))
+        mailbox = None if terms.mailbox is None else self._mailboxes[terms.mailbox]
+        try:
+            kept = self._kept.get(number)
+            return await self._run(kept, argument, terms, mailbox) if kept else None
+        finally:
+            if mailbox:
+                mailbox.close()
+
+    async def _run(
+        self, kept: Kept, argument: bytes, terms: Terms, mailbox: Mailbox | None
+    ) -> bytes:
+        limit_cores(terms.cpus)
+        caller = Proxy(partial(kept.ask, mailbox)) if mailbox else None
+        host = Host(threading.Event(), self._cores, kept.files, caller)
+        running = asyncio.wrap_future(start(lambda: kept.answer(argument, terms.settings, host)))
         self._wanted += 1
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
             host.cancel.set()
+            asyncio.get_running_loop().call_later(GRACE_SECONDS, self._hang_up, terms.mailbox)
             await asyncio.wait([running], timeout=DRAIN_SECONDS)
             self._exit_unless_done(running)
             raise

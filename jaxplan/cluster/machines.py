@@ -16,6 +16,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from jaxplan.core.errors import ConfigError
 from jaxplan.core.threads.signals import handlers_restored
 
+NODE_LABEL = "ray.io/node-id"
+_MOST_REQUESTS = 100_000
+"""That an actor has open at once. Past Ray's 1,000, a reply could queue behind those it frees."""
 _PROBE_SECONDS = 5.0
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _SETTINGS_FRAME = b"\x04"
@@ -108,7 +111,7 @@ def machines() -> list[Machine]:
         Machine(
             node["NodeID"],
             node["NodeManagerAddress"],
-            {key: value for key, value in node["Labels"].items() if key != "ray.io/node-id"},
+            {key: value for key, value in node["Labels"].items() if key != NODE_LABEL},
             *(int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU")),
         )
         for node in ray.nodes()
@@ -120,10 +123,11 @@ def spawn(cls: type, machine: Machine, gpus: int, *args: Any) -> Any:
     """An actor, which ends with its handle.
 
     It reserves `gpus`, and sees no others. It is pinned by id and reserves no CPU: Ray would wait
-    for ever for a label that no node has, or for a CPU that something else holds.
+    for ever for a label that no node has, or for a CPU that something else holds. A caller that
+    will keep CPUs busy makes a `Reservation`.
     """
     pin = NodeAffinitySchedulingStrategy(machine.id, soft=False)
-    actor: Any = ray.remote(cls)
+    actor: Any = ray.remote(max_concurrency=_MOST_REQUESTS)(cls)
     options = {"scheduling_strategy": pin, "runtime_env": {"env_vars": _ENVIRONMENT}}
     return actor.options(num_cpus=0, num_gpus=gpus, **options).remote(*args)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxplan.cluster.machines import Machine
-from jaxplan.cluster.pool import ATTEMPTS, Call, Lost, alive
+from jaxplan.cluster.pool import ATTEMPTS, Call, Lost, alive, cancel
 from jaxplan.core.errors import ExecutionError
 from jaxplan.core.threads.cancelling import CancelScope
 
@@ -28,7 +28,7 @@ def run_labelled(
                 fix = "Check that it has jaxplan and enough memory. Ray's logs there say more."
                 raise ExecutionError(f"{problem}: {loss}.", fix) from loss.__cause__
         finally:
-            call.cancel()
+            cancel([call])
         on_retry(f"{problem}, and is tried again")
 
 

@@ -5,20 +5,24 @@ import itertools
 import threading
 import types
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
 
-from jaxplan.cluster.actor import Actor, Function
+from jaxplan.cluster.actor import Actor, Function, Terms
 from jaxplan.cluster.files import Files, Upload
 from jaxplan.cluster.machines import Machine, gist, is_lost, machines, spawn
+from jaxplan.cluster.messages import GRACE_SECONDS, Reply, Server
 from jaxplan.cluster.pickling import pack, unpack
 from jaxplan.cluster.setup import Setup
 from jaxplan.core.errors import ExecutionError, JaxplanError
 from jaxplan.core.lru import LRU
 from jaxplan.core.settings import JaxSettings
+from jaxplan.core.threads.waiting import start
 
 ATTEMPTS = 3
 """How many workers may die under one call."""
@@ -52,7 +56,7 @@ class WorkerHandle:
     def __init__(self, machine: Machine, gpus: int) -> None:
         self.machine, self.gpus, self.job = machine, gpus, _job()
         self.capacity = _FUNCTIONS_KEPT + 2 * machine.slots
-        self.actor = spawn(Actor, machine, gpus, machine.cpus, max(1, machine.slots), self.capacity)
+        self.actor = spawn(Actor, machine, gpus, max(1, machine.slots), self.capacity)
         self.started: Future[None] = self.actor.ready.remote().future()
         self.calls: frozenset[Call] = frozenset()
         self.is_retired = False
@@ -128,6 +132,9 @@ class Call:
     `assign` it, `send` it, and once its `future` is done, `collect` it. `name` begins its errors.
     A worker is sent the function once for each `key`, which by default is the hash of its pickle.
     The user's code goes in the pickles, unless it is in an `upload`.
+
+    The function may call the methods of `served` through `host.caller`. They run in this process,
+    in order, on a thread that the call has to itself, and all have ended when `future` is done.
     """
 
     worker: WorkerHandle
@@ -140,8 +147,9 @@ class Call:
         key: Hashable = None,
         upload: Upload | None = None,
         settings: JaxSettings | None = None,
+        served: object = None,
     ) -> None:
-        self.name, self._function, self._upload = name, function, upload
+        self.name, self._function, self._upload, self._served = name, function, upload, served
         self._key = key or hashlib.sha256(self._pack(function)[0]).digest()
         self._argument = self._pack(argument)[0]
         self._settings = settings or JaxSettings.portable()
@@ -151,6 +159,7 @@ class Call:
         self.on_sent: Callable[[int], None] = lambda size: None
         """It is told the number of bytes whenever the function has to be sent."""
         self._running: Any = None
+        self._server: Server | None = None
 
     def assign(self, worker: WorkerHandle) -> None:
         with _lock:
@@ -168,18 +177,35 @@ class Call:
             machine = min(among, key=load)
             self.assign(worker_on(machine, min(machine.gpus, most_gpus)))
 
-    def send(self) -> None:
+    def send(self, cpus: int = 0) -> None:
+        """With `cpus`, the worker's kernels use only so many of its machine's."""
         worker, data = self.worker, None
         with worker.sending:
             if (sent := worker.sent.get(self._key)) is None:
                 data, code = self._pack(self._function)
                 sent = worker.keep(self._key, data, code, self._upload)
-        self._running = worker.actor.call.remote(
-            sent.number, self._argument, self._settings, sent.arrival
-        )
-        self._sent, self.future = sent, self._running.future()
+        mailbox = None if self._served is None else next(_numbers)
+        terms = Terms(self._settings, cpus or worker.machine.cpus, mailbox)
+        self._running = worker.actor.call.remote(sent.number, self._argument, terms, sent.arrival)
+        self._sent, self._cpus, self.future = sent, cpus, self._running.future()
+        if mailbox is not None:
+            self._server = Server(partial(worker.actor.exchange.remote, mailbox))
+            self.future = start(partial(self._server.serve, self._answer, self.future))
         if data is not None:
             self.on_sent(len(data))
+
+    def _answer(self, message: bytes) -> bytes:
+        """The pickle of what the served object's method returns or raises."""
+        code, by_value = self._sent.code, self._upload is None
+        with self._settings.entered():
+            try:
+                method, args, kwargs = unpack(message, code)[0]
+                value = getattr(self._served, method)(*args, **kwargs)
+                return pack(Reply(value), code, by_value)[0]
+            except Exception as error:
+                with suppress(Exception):
+                    return pack(Reply(None, error), code, by_value)[0]
+                return pack(Reply(None, RuntimeError(f"{type(error).__name__}: {error}")))[0]
 
     def collect(self) -> Any:
         """What the function returned, or a `JaxplanError` for what it raised.
@@ -202,7 +228,7 @@ class Call:
             with worker.sending:
                 if worker.sent.get(self._key) is self._sent:
                     worker.sent.discard(self._key)
-            self.send()
+            self.send(self._cpus)
             return None
         self._unassign()
         answer = unpack(data, self._sent.code)[0]
@@ -215,16 +241,9 @@ class Call:
         failure.__cause__ = answer
         return failure
 
-    def cancel(self) -> None:
-        """Give the call up, if it has not been collected. See `Actor.call` for what follows."""
-        if self in self.worker.calls:
-            if self._running is not None:
-                ray.cancel(self._running)
-            self._unassign()
-
     def _unassign(self) -> None:
         with _lock:
-            self._running = None
+            self._running = self._server = None
             self.worker.calls -= {self}
             if self.worker.is_retired:
                 self.worker.retire()
@@ -237,6 +256,24 @@ class Call:
                 f"{self.name} cannot be sent to a worker: {error}.",
                 "What its kernels use must pickle. Open files and make locks inside them.",
             ) from error
+
+
+def cancel(calls: Sequence[Call]) -> None:
+    """Give up those that have not been collected. See `Actor.call` for what follows.
+
+    This waits, for at most `GRACE_SECONDS`, for those that are served an object to end.
+    """
+    calls = [call for call in calls if call in call.worker.calls]
+    try:
+        for call in calls:
+            if call._running is not None:
+                ray.cancel(call._running)
+        wait([call.future for call in calls if call._server], GRACE_SECONDS)
+    finally:
+        for call in calls:
+            if call._server:
+                call._server.close()
+            call._unassign()
 
 
 def _job() -> str:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from jaxplan.cluster.actor import Actor
+from jaxplan.cluster.actor import Actor, Terms
 from jaxplan.cluster.pickling import pack, unpack
 from jaxplan.cluster.setup import Setup
 from jaxplan.core.threads.cores import BUDGET
@@ -50,14 +50,14 @@ def answer_of_worker(job, source=EXPERIMENT, setup=None):
         await actor.write("files", Path("e.py").resolve(), 0, source.encode())
         await actor.keep(0, group, setup or Setup.here(), "files")
         try:
-            return await actor.call(0, batch, job.spec.mode, None)
+            return await actor.call(0, batch, terms, None)
         finally:
             await actor.remove("files")
-            assert await actor.call(0, batch, job.spec.mode, None) is None
+            assert await actor.call(0, batch, terms, None) is None
 
-    batch = pack((job.trials, job.lanes))[0]
+    batch, terms = pack((job.trials, job.lanes))[0], Terms(job.spec.mode, BUDGET.cores)
     group, code = pack(RemoteGroup(job.spec), by_value=False)
-    return unpack(asyncio.run(serve(Actor(BUDGET.cores, 1, 1))), code)[0]
+    return unpack(asyncio.run(serve(Actor(1, 1))), code)[0]
 
 
 def on_worker(job, source=EXPERIMENT):

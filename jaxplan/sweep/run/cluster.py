@@ -67,8 +67,8 @@ class Cluster:
                 yield from self._collect()
         finally:
             self._waiting.clear()
-            while self._running:
-                self._running.popitem()[0].cancel()
+            running, self._running = self._running, {}
+            pool.cancel(list(running))
 
     def close(self) -> None:
         pool.leave(list(self._workers.values()), self._files)
