@@ -3,10 +3,10 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from jaxplan.core.errors import StoreError
 from jaxplan.store.files.disk import make_folder
@@ -14,12 +14,20 @@ from jaxplan.store.files.failures import reporting
 from jaxplan.store.files.lock import WriterLock, is_written_elsewhere, writer_lock
 from jaxplan.store.values.codec import Codec
 
-FORMAT = 1
-"""Adding a table keeps the format; changing the meaning of what is stored does not."""
+T = TypeVar("T")
+FORMAT = 2
+"""The newest format. A store has format 1 until it gets something that a reader of that format
+would miss: trials as columns or blocks, or a place among the shards of a sweep."""
 FILE = "store.sqlite"
 _APPLICATION = int.from_bytes(b"jxpl")
-_BUSY_SECONDS = 120
+BUSY_SECONDS = 120
 """Seconds that a reader waits for a commit, or a commit for readers."""
+
+
+def no_store(folder: Path) -> StoreError:
+    return StoreError(
+        f"there is no store in {folder}: it has no {FILE}.", "Give the folder that a run wrote to."
+    )
 
 
 class Store:
@@ -36,16 +44,13 @@ class Store:
                 make_folder(self.folder)
                 self._lock = stack.enter_context(writer_lock(self.folder))
             elif not (self.folder / FILE).is_file():
-                raise StoreError(
-                    f"there is no store in {self.folder}: it has no {FILE}.",
-                    "Give the folder that a run wrote to.",
-                )
+                raise no_store(self.folder)
             # A reader opens it for writing too if it may, to roll back a killed writer's commit.
             # Where locks are local, it would take another machine's commit in progress for one.
             file, only_reads = self.folder / FILE, not write and is_written_elsewhere(self.folder)
             self._connection = sqlite3.connect(
                 f"{file.as_uri()}?mode=ro" if only_reads else file,
-                timeout=_BUSY_SECONDS,
+                timeout=BUSY_SECONDS,
                 isolation_level=None,
                 check_same_thread=False,
                 uri=only_reads,
@@ -68,7 +73,7 @@ class Store:
             if write:
                 with self.transaction() as connection:
                     connection.execute(f"PRAGMA application_id = {_APPLICATION}")
-                    connection.execute(f"PRAGMA user_version = {FORMAT}")
+                    connection.execute("PRAGMA user_version = 1")
         elif application != _APPLICATION:
             raise StoreError(f"{self.folder / FILE} is not a jaxplan store.", "Use another folder.")
         elif version > FORMAT:
@@ -77,6 +82,12 @@ class Store:
                 f"format version {FORMAT}.",
                 "Upgrade jaxplan, or use another folder.",
             )
+
+    def raise_format(self) -> None:
+        """Make a reader of format 1 refuse the store."""
+        if self.query("PRAGMA user_version") != [(FORMAT,)]:
+            with self.transaction() as connection:
+                connection.execute(f"PRAGMA user_version = {FORMAT}")
 
     @contextmanager
     def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
@@ -115,6 +126,15 @@ class Store:
 
     def has_table(self, name: str) -> bool:
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
+
+    def rows(self, table: str) -> list[Any]:
+        """All the rows of a table, or none if it has not been made."""
+        return self.query(f"SELECT * FROM {table}") if self.has_table(table) else []
+
+    def read(self, reader: Callable[["Store"], T]) -> T:
+        """Call `reader` with the store as it is at one moment."""
+        with self.transaction(write=False):
+            return reader(self)
 
     def close(self) -> None:
         with self._mutex:

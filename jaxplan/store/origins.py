@@ -25,6 +25,8 @@ _OF_A_RUN = {
     "reads": "owner",
 }
 """Each table that holds part of a run, and its column for the run's id."""
+_FEW_RUNS = 1000
+"""Of more runs than this, it is quicker to ask first which have stored anything."""
 
 
 def load_reads(store: Store, owner: str) -> dict[str, str]:
@@ -95,12 +97,16 @@ def journaled_trials(store: Store, sweep: int) -> list[tuple[str, Any, int]]:
 def erase_runs(store: Store, runs: Iterable[str]) -> None:
     """Delete all that these runs have stored, so that they start afresh."""
     runs = list(runs)
+    tables = [(table, column) for table, column in _OF_A_RUN.items() if store.has_table(table)]
+    if len(runs) > _FEW_RUNS:
+        selects = (f"SELECT DISTINCT {column} FROM {table}" for table, column in tables)
+        stored = {run for select in selects for (run,) in store.query(select)}
+        runs = [run for run in runs if run in stored]
     if store.has_table("runs"):
         with reporting(store.folder):
             for name in map(short_name, runs):
                 (store.folder / "counts" / name).unlink(missing_ok=True)
                 (store.folder / "logs" / f"{name}.log").unlink(missing_ok=True)
-    tables = [(table, column) for table, column in _OF_A_RUN.items() if store.has_table(table)]
     with store.transaction() as connection:
         for table, column in tables:
             connection.executemany(f"DELETE FROM {table} WHERE {column} = ?", zip(runs))

@@ -64,7 +64,7 @@ def test_threads_share_a_store_and_a_failed_transaction_leaves_nothing(folder):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("user_version = 2", "format version 2.*version 1"), ("application_id = 7", "not a jaxplan")],
+    [("user_version = 3", "format version 3.*version 2"), ("application_id = 7", "not a jaxplan")],
 )
 def test_a_newer_or_foreign_database_is_refused(folder, change, message):
     with closing(sqlite3.connect(folder / "store.sqlite")) as connection:

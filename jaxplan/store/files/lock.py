@@ -107,6 +107,11 @@ def is_written_elsewhere(folder: Path) -> bool:
     return age < _CLOCK_SECONDS and owner is not None and _host(owner) != socket.gethostname()
 
 
+def is_leased(folder: Path) -> bool:
+    """Whether the folder has a writer, or had one that was killed."""
+    return (folder / _MARKER).exists()
+
+
 def _host(owner: Any) -> str:
     """filelock follows the name with "?" and a container's process namespace."""
     return owner.hostname.partition("?")[0]
