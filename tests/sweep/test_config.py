@@ -203,6 +203,8 @@ BOMB = "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))
         ("a: " + "[" * 99, [], "may nest 32 deep"),
         ("a0: &a0 1\n" + BOMB, [], "2,000,000 values"),
         ("extend: b.yaml", [], "Did you mean 'extends'"),
+        ("seed: '3'", [], "valid integer.\n  Write it without quotes"),
+        ("seed: ${oc.env:SEED}", [], "References work only in parameters"),
         ("grid: {}", [], "Indent it under sweep"),
         ("sweep:\n zip:\n  a: [1]\n  b: [1, 2]", [], "c.yaml:5: in zip, 'b' has 2 values"),
         ("sweep:\n zip: {a: [1]}\n grid: {a: [1]}", [], "c.yaml:3: 'a' is swept twice.\n.*yaml:4"),
@@ -275,3 +277,26 @@ def test_a_misspelt_key_within_a_parameter_is_refused_unless_added_on_purpose(tr
 
 def test_a_key_that_differs_by_its_number_is_no_misspelling(trials):
     assert trials("params: {a: {beta1: 1}}", "a.beta2=2") == [({"a": {"beta1": 1, "beta2": 2}}, 0)]
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "key"),
+    [
+        ("extends: base.yaml", [], "experiment"),
+        ("extends: base.yaml\nfunction: e.py:f", [], "function"),
+        ("extends: base.yaml", ["function=e.py:f"], "function"),
+        ("function: e.py:g", ["experiment=e.py:f"], "experiment"),
+    ],
+)
+def test_the_last_of_function_and_experiment_is_kept(tmp_path, text, overrides, key):
+    (tmp_path / "base.yaml").write_text("experiment: e.py:f")
+    (tmp_path / "c.yaml").write_text(text)
+    settings = read_config(tmp_path / "c.yaml", overrides).settings
+    assert (settings.target_key, settings.target) == (key, "e.py:f")
+
+
+def test_a_config_has_exactly_one_of_function_and_experiment(trials):
+    with pytest.raises(jp.ConfigError, match=r"c\.yaml:2: .* are both set"):
+        trials("function: e.py:f")
+    with pytest.raises(jp.ConfigError, match="'function' or 'experiment' is missing"):
+        trials("", "~experiment")

@@ -46,6 +46,13 @@ def work(monkeypatch):
     return work
 
 
+def test_a_search_reaches_the_tail_of_a_log_normal(project):
+    results = project(EXPERIMENT, CONFIG)(
+        "centre=1.0", "pair=[0,1]", "sweep.search.space.x={log_normal: [0, 2]}"
+    )
+    assert abs(np.log10(results.best().params["x"]) - 1) < 0.2
+
+
 def test_a_search_compiles_once_resumes_and_closes_in_on_each_points_optimum(project, work):
     run = project(EXPERIMENT, CONFIG)
     first = [trial.id for trial in run()]

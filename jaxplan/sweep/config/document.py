@@ -4,17 +4,23 @@ It is built from the parser's events: ruamel.yaml's own constructors either lose
 accept unknown tags and read `.5e3` as text and `2024-01-01` as a date.
 """
 
+import io
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
+from ruamel.yaml.representer import SafeRepresenter
 
 from jaxplan.sweep.config.origin import Origin
+from jaxplan.tables.text import read_text
 
 MAX_DEPTH = 32
 MAX_VALUES = 2_000_000
 """With aliases expanded."""
+OPTION = "_option_"
+"""The key that names a swept group's file. Tables show it, but it is no part of the value."""
 
 Key = tuple[str | int, ...]
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -22,6 +28,7 @@ _INTEGER = re.compile(r"[-+]?[0-9](_?[0-9]){0,400}")
 _RADIX = re.compile(r"0x[0-9a-fA-F]{1,400}|0o[0-7]{1,400}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(_[0-9]+)*(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _SPECIAL = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
+_SYNTAX_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \u00a0]+", re.MULTILINE)
 
 
 class Text(str):
@@ -36,8 +43,29 @@ class Text(str):
         return made
 
 
+class Masked(Text):
+    """Text with `${oc.env:...}` in it, which is shown in place of the value that it has."""
+
+    value: Any
+
+    @classmethod
+    def over(cls, value: Any, text: str, place: Origin) -> "Masked":
+        made = cls(text)
+        made.value, made.place = value, place
+        return made
+
+
+def unmasked(written: Any) -> Any:
+    """The ordinary values that `written` stands for."""
+    if isinstance(written, dict):
+        return {key: unmasked(item) for key, item in written.items() if key != OPTION}
+    if isinstance(written, list):
+        return [unmasked(item) for item in written]
+    return written.value if isinstance(written, Masked) else plain(written)
+
+
 def plain(written: Any) -> Any:
-    """`written` with ordinary strings."""
+    """`written` with ordinary strings, as it may be stored and shown."""
     if isinstance(written, dict):
         return {key: plain(item) for key, item in written.items()}
     if isinstance(written, list):
@@ -59,6 +87,35 @@ def scalar(text: str, place: Origin) -> Any:
     return float(number.replace(".", "")) if _SPECIAL.fullmatch(number) else Text.at(text, place)
 
 
+def nearest(places: dict[Key, Origin], key: Key) -> Origin:
+    """Where `key` was written, or else the nearest key around it."""
+    return next(places[key[:end]] for end in range(len(key), -1, -1) if key[:end] in places)
+
+
+def to_yaml(written: Any) -> str:
+    """Text that `parse` reads as `written`."""
+
+    class Representer(SafeRepresenter):
+        def text(self, text: str) -> Any:
+            is_bare = isinstance(scalar(text, Origin("", Path())), str) and text.isprintable()
+            return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_bare else '"')
+
+    Representer.add_representer(str, Representer.text)
+    yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Representer, yaml.width = Representer, 100
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(plain(written), stream)
+    return stream.getvalue()
+
+
+def read_document(file: Path) -> tuple[Any, dict[Key, Origin]]:
+    """`parse` for a file, whose own place has the empty key."""
+    # A space copied from a web page looks like any other, but YAML takes it for a letter.
+    text = _SYNTAX_SPACES.sub(lambda run: " " * len(run[0]), read_text(file))
+    data, places = parse(text, lambda line: Origin(f"{file}:{line}", file.parent))
+    return data, places | {(): Origin(f"{file}:1", file.parent)}
+
+
 def parse(text: str, place_of: Callable[[int], Origin]) -> tuple[Any, dict[Key, Origin]]:
     """The one document in `text`, and the place of each key. `place_of` takes a line number."""
     builder = _Builder(YAML(typ="safe", pure=True).parse(text), place_of)
@@ -72,7 +129,7 @@ def parse(text: str, place_of: Callable[[int], Origin]) -> tuple[Any, dict[Key, 
             problem = f"{problem}, in what starts on line {start.line + 1}"
         raise place_of(line + 1).error(
             f"this is not valid YAML: {problem}.",
-            "Indent with spaces, close every bracket, and quote text that holds : # or *.",
+            "Indent with spaces, close every bracket, and quote text that holds : # * or ${.",
         ) from error
 
 

@@ -3,9 +3,9 @@
 import difflib
 import re
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxplan.core.errors import suggest
 from jaxplan.sweep.config.document import MAX_DEPTH, Key, Text, parse, scalar
@@ -50,19 +50,20 @@ def replaced(tree: Any, key: Sequence[str], value: Any, place: Origin) -> Any:
 
 def extended(base: Data, top: Data, place: Origin) -> Data:
     """`top` over `base`. What `top` sets or sweeps is no longer swept by `base`."""
-    keys = [*_leaves(_at(top, ("params",)), ()), *map(param_key, _axis_names(top))]
+    keys = [*_leaves(mapping_at(top, ("params",)), ()), *map(param_key, _axis_names(top))]
     for key in keys + [("seed",)] * ("seed" in top):
         base = _unswept(base, key, place)
     if any(top.get(name) is not None for name in TARGETS):
         base = _without_target(base)
-    return _merged(base, top, ())
+    return merged(base, top, ())
 
 
 def _without_target(data: Data) -> Data:
     return {name: value for name, value in data.items() if name not in TARGETS}
 
 
-def _merged(base: Any, top: Any, key: tuple[str, ...]) -> Any:
+def merged(base: Any, top: Any, key: tuple[str, ...]) -> Any:
+    """`top` over `base`, which are both at `key` in their configs."""
     if top is None and key in (("params",), ("sweep",)):  # All its lines are commented out.
         return base
     if not isinstance(top, dict) or key[:-1] in AXES:
@@ -71,18 +72,18 @@ def _merged(base: Any, top: Any, key: tuple[str, ...]) -> Any:
     for rivals in _RIVALS:
         if rivals & top.keys() and rivals & base.keys() - top.keys():
             base = {name: value for name, value in base.items() if name == "over_seeds"}
-    both = base | {name: _merged(base.get(name), top[name], (*key, name)) for name in top}
+    both = base | {name: merged(base.get(name), top[name], (*key, name)) for name in top}
     return {name: value for name, value in both.items() if value is not None or key not in AXES}
 
 
-def _at(data: Any, key: Sequence[str]) -> Data:
+def mapping_at(data: Any, key: Sequence[str]) -> Data:
     for name in key:
         data = data.get(name) if isinstance(data, dict) else None
     return data if isinstance(data, dict) else {}
 
 
 def _axis_names(data: Data) -> list[str]:
-    return [name for section in AXES for name in _at(data, section)]
+    return [name for section in AXES for name in mapping_at(data, section)]
 
 
 def _leaves(tree: Data, key: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -92,21 +93,46 @@ def _leaves(tree: Data, key: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
 
 def _unswept(data: Data, key: tuple[str, ...], place: Origin) -> Data:
     """`data` without the axes that would hide a value at the parameter `key`."""
+    return _without_axes(data, lambda name: param_key(name)[: len(key)] == key, place)
+
+
+def without_axis(data: Data, name: str) -> Data:
+    """`data` without the axis `name`. Those of the keys within it stay."""
+    return _without_axes(data, lambda axis: axis == name, Origin(name, Path()))
+
+
+def _without_axes(data: Data, is_dropped: Callable[[str], bool], place: Origin) -> Data:
     for section in AXES:
-        axes = _at(data, section)
-        kept = {name: axis for name, axis in axes.items() if param_key(name)[: len(key)] != key}
+        axes = mapping_at(data, section)
+        kept = {name: axis for name, axis in axes.items() if not is_dropped(name)}
         if len(kept) < len(axes):  # With nothing left to draw, there are no samples either.
             data = replaced(data, section if kept else section[:2], kept or None, place)
     return data
 
 
-def overridden(data: Data, places: dict[Key, Origin], override: str) -> Data:
-    """`data` after one `key=value` or `~key`. `places` learns where the new value came from."""
-    place = Origin(f"override {override!r}", Path())
-    name, _, text = (part.strip() for part in override.lstrip("+").partition("="))
-    removes, name = name.startswith("~"), name.removeprefix("~")
-    if not name or not (text or removes):
-        raise place.error("an override needs a key and a value.", "Write key=value, or key=1,2,3.")
+class Override(NamedTuple):
+    """One `name=text`, `+name=text` or `~name`."""
+
+    name: str
+    text: str
+    adds: bool
+    removes: bool
+    place: Origin
+
+    @classmethod
+    def read(cls, written: str) -> "Override":
+        place = Origin(f"override {written!r}", Path())
+        name, _, text = (part.strip() for part in written.lstrip("+").partition("="))
+        removes, name = name.startswith("~"), name.removeprefix("~")
+        if not name or not (text or removes):
+            fix = "Write key=value, or key=1,2,3."
+            raise place.error("an override needs a key and a value.", fix)
+        return cls(name, text, written.startswith("+"), removes, place)
+
+
+def overridden(data: Data, places: dict[Key, Origin], override: Override) -> Data:
+    """`data` after an override. `places` learns where the new value came from."""
+    name, text, adds, removes, place = override
     key = tuple(name.split("."))
     if key[0] not in Settings.model_fields:
         key = ("params", *key)
@@ -115,7 +141,7 @@ def overridden(data: Data, places: dict[Key, Origin], override: str) -> Data:
     if removes:
         return _removed(data, (*section, axis) if section else key, axis, place)
 
-    if key[0] == "params" and not override.startswith("+"):
+    if key[0] == "params" and not adds:
         _check_spelling(data, key[1:], place)
     values = read_values(text, place)
     value = values if len(values) > 1 else values[0]
@@ -142,7 +168,7 @@ def overridden(data: Data, places: dict[Key, Origin], override: str) -> Data:
         for direction in ("minimize", "maximize"):
             data = replaced(data, (*key[:2], direction), None, place)
 
-    if key[-1] not in _at(data, section or ()) or not section:
+    if key[-1] not in mapping_at(data, section or ()) or not section:
         data = _unswept(data, param_key(axis), place)
     for stale in [known for known in places if known[: len(key)] == key]:
         del places[stale]
@@ -156,7 +182,7 @@ def _check_spelling(data: Data, key: tuple[str, ...], place: Origin) -> None:
     """Nothing else would notice a misspelt key within a parameter."""
     swept = [param_key(name) for name in _axis_names(data)]
     for depth, name in enumerate(key[1:], 1):
-        known = {*_at(data, ("params", *key[:depth]))}
+        known = {*mapping_at(data, ("params", *key[:depth]))}
         known |= {axis[depth] for axis in swept if axis[:depth] == key[:depth] and axis[depth:]}
         stems = {each.rstrip(string.digits) for each in known}  # As beta2 goes beside beta1.
         is_new = name.rstrip(string.digits) not in stems
@@ -169,7 +195,7 @@ def _check_spelling(data: Data, key: tuple[str, ...], place: Origin) -> None:
 
 def _removed(data: Data, key: tuple[str, ...], axis: str, place: Origin) -> Data:
     after = _unswept(data, param_key(axis), place)
-    if key[-1] in (around := _at(after, key[:-1])):
+    if key[-1] in (around := mapping_at(after, key[:-1])):
         return replaced(after, key[:-1], {k: v for k, v in around.items() if k != key[-1]}, place)
     if after is data:
         raise place.error(f"there is no {axis!r} to remove.", suggest(key[-1], around, "keys here"))
@@ -181,7 +207,7 @@ def read_values(text: str, place: Origin) -> list[Any]:
     if text.startswith("range("):
         return [Text.at(text, place)]
     if not text.startswith(("[", "{", '"', "'")):
-        items = [item.strip() for item in text.split(",")]
+        items = _split(text)
         if any(item.count("(") != item.count(")") for item in items) and len(items) > 1:
             fix = "For an axis, write key=1,2,3 or key=range(...). For text, add quotes."
             raise place.error("it has a comma within parentheses.", fix)
@@ -192,6 +218,17 @@ def read_values(text: str, place: Origin) -> list[Any]:
     if not isinstance(values, list):
         raise place.error("its brackets do not match.")
     return values
+
+
+def _split(text: str) -> list[str]:
+    """The parts between commas. Those within a `${...}` do not count."""
+    items: list[str] = []
+    for part in text.split(","):
+        if items and "${" in items[-1] and items[-1].count("{") > items[-1].count("}"):
+            items[-1] += f",{part}"
+        else:
+            items.append(part)
+    return [item.strip() for item in items]
 
 
 def _spaced(text: str) -> str:

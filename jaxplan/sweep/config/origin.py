@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxplan.core.errors import ConfigError, suggest
+from jaxplan.sweep.config.secrets import Secrets
 
 
 class Origin(NamedTuple):
@@ -11,9 +12,12 @@ class Origin(NamedTuple):
 
     label: str
     folder: Path
+    secrets: Secrets = Secrets()
+    """What its errors must not show."""
 
     def error(self, problem: str, fix: str | None = None) -> ConfigError:
-        return ConfigError(f"{self.label}: {problem}", fix)
+        redact = self.secrets.redact
+        return ConfigError(f"{self.label}: {redact(problem)}", fix and redact(fix))
 
     def find(self, written: str) -> Path:
         """The path that was written here, which must exist."""

@@ -1,21 +1,30 @@
 """A config file, the files that it extends and its overrides, as checked settings."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxplan.core.values import describe
-from jaxplan.sweep.config.document import Key, Text, parse
-from jaxplan.sweep.config.layers import AXES, Data, extended, overridden, param_key
+from jaxplan.sweep.config.compose import Composer
+from jaxplan.sweep.config.defaults import Choice, take_defaults
+from jaxplan.sweep.config.document import Key, Text, nearest, read_document, to_yaml
+from jaxplan.sweep.config.layers import (
+    AXES,
+    Data,
+    Override,
+    extended,
+    overridden,
+    param_key,
+    without_axis,
+)
 from jaxplan.sweep.config.origin import Origin
 from jaxplan.sweep.config.schema import Settings, validate
-from jaxplan.tables.text import read_text
+from jaxplan.sweep.config.secrets import Secrets
 
 MAX_FILES = 100
 """How many files a config may extend, directly or not."""
-_SYNTAX_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \u00a0]+", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -24,10 +33,13 @@ class Config:
     overrides: tuple[str, ...]
     settings: Settings
     places: dict[Key, Origin]
+    written: Data
+    """What `settings` was made from."""
+    secrets: Secrets
 
     def place(self, *key: str | int) -> Origin:
-        """Where `key` was written, or else the nearest key around it."""
-        return _nearest(self.places, key)
+        """Where `key` was written, or else the nearest key around it. Its errors are redacted."""
+        return nearest(self.places, key)._replace(secrets=self.secrets)
 
     def place_of_param(self, name: str) -> Origin:
         """Where the parameter is swept, or else set."""
@@ -40,43 +52,60 @@ class Config:
                     return self.place(*section, axis)
         return self.place("params", name)
 
+    def redact(self, text: str) -> str:
+        """`text` with `${oc.env:NAME}` in place of the value of each variable that is named."""
+        return self.secrets.redact(text)
+
+    def composed(self) -> str:
+        """The config as YAML, with its bases, groups and overrides in it, and references kept."""
+        return to_yaml(self.written)
+
+
+class _Layer(NamedTuple):
+    """What a file says, alone or with its bases."""
+
+    data: Data
+    places: dict[Key, Origin]
+    choices: dict[str, Choice]
+
+    def over(self, base: "_Layer", place: Origin) -> "_Layer":
+        below = base.data
+        for group in self.choices:  # As with a parameter, one that is set is no longer swept.
+            below = without_axis(below, group)
+        data = extended(below, self.data, place)
+        return _Layer(data, base.places | self.places, base.choices | self.choices)
+
 
 def read_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Config:
     file = Origin("config", Path()).find(os.fspath(path))
     overrides = (overrides,) if isinstance(overrides, str) else tuple(overrides)
-    data, places = _read(file)
+    top = _read(file)
     for override in filter(_names_bases, overrides):
-        data = overridden(data, places, override)
-    data, places = _with_bases(data, places, [file], [])
-    for override in overrides:
-        data = data if _names_bases(override) else overridden(data, places, override)
-    return Config(file, overrides, validate(data, lambda key: _nearest(places, key)), places)
+        top = top._replace(data=overridden(top.data, top.places, Override.read(override)))
+    others = [override for override in overrides if not _names_bases(override)]
+    data, places = Composer(*_with_bases(top, [file], []), others, file.parent).compose()
+    settings = validate(data, lambda key: nearest(places, key))
+    return Config(file, overrides, settings, places, data, Secrets.of(data))
 
 
 def _names_bases(override: str) -> bool:
     return override.partition("=")[0].strip(" +~") == "extends"
 
 
-def _read(file: Path) -> tuple[Data, dict[Key, Origin]]:
-    # A space copied from a web page looks like any other, but YAML takes it for a letter.
-    text = _SYNTAX_SPACES.sub(lambda run: " " * len(run[0]), read_text(file))
-    data, places = parse(text, lambda line: Origin(f"{file}:{line}", file.parent))
-    places[()] = Origin(f"{file}:1", file.parent)
+def _read(file: Path) -> _Layer:
+    data, places = read_document(file)
     if not isinstance(data, dict):
         problem = "the config is empty." if data is None else "a config holds keys and values."
         raise places[()].error(problem, "Start it with function: file.py:simulate.")
-    return data, places
+    return _Layer(data, places, take_defaults(data, places))
 
 
-def _with_bases(
-    top: Data, places: dict[Key, Origin], chain: list[Path], opened: list[Path]
-) -> tuple[Data, dict[Key, Origin]]:
+def _with_bases(top: _Layer, chain: list[Path], opened: list[Path]) -> _Layer:
     """`top` over the files that it extends, the later over the earlier."""
-    place, names = _nearest(places, ("extends",)), top.pop("extends", None)
+    place, names = nearest(top.places, ("extends",)), top.data.pop("extends", None)
     if names is None:
-        return top, places
-    data: Data = {}
-    below: dict[Key, Origin] = {}
+        return top
+    below = _Layer({}, {}, {})
     for name in names if isinstance(names, list) else [names]:
         if not isinstance(name, Text) or not name:
             raise place.error(f"'extends' is {describe(name)}.", "Name a file, or a list of files.")
@@ -86,10 +115,5 @@ def _with_bases(
             raise place.error(f"'extends' makes a cycle: {circle}.", "Remove one of the links.")
         if len(opened) > MAX_FILES:
             raise place.error(f"a config may extend {MAX_FILES} files in all.", "Join some.")
-        base, base_places = _with_bases(*_read(file), [*chain, file], opened)
-        data, below = extended(data, base, place), below | base_places
-    return extended(data, top, place), below | places
-
-
-def _nearest(places: dict[Key, Origin], key: Key) -> Origin:
-    return next(places[key[:end]] for end in range(len(key), -1, -1) if key[:end] in places)
+        below = _with_bases(_read(file), [*chain, file], opened).over(below, place)
+    return top.over(below, place)

@@ -142,7 +142,8 @@ class Sweep(_Section):
 
 class Settings(_Section):
     extends: None = None
-    """Merged away by the time that settings are checked."""
+    defaults: None = None
+    """Both are merged away by the time that settings are checked."""
     function: str | None = None
     experiment: str | None = None
     precision: Literal["float32", "float64"] = "float32"
@@ -220,6 +221,9 @@ def _explained(fault: Any, data: Any, place: Origin) -> Exception:
         expected = "it should hold keys and values"
         if key[-2:-1] == ("space",):
             hint = "Write {uniform: [low, high]}, or {choice: [...]}."
+    if kind in ("int_type", "float_type") and isinstance(fault["input"], str):
+        is_reference = "${" in fault["input"]
+        hint = "References work only in parameters." if is_reference else "Write it without quotes."
     if kind == "literal_error":
         hint = suggest(fault["input"], fault["ctx"]["expected"].split("'")[1::2], "values")
     return place.error(f"{name!r} is {describe(fault['input'])}, but {expected}.", hint)

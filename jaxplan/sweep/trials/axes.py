@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxplan.core.values import describe
-from jaxplan.sweep.config.document import Text
+from jaxplan.sweep.config.document import OPTION, Text, unmasked
 from jaxplan.sweep.config.layers import param_key, replaced
 from jaxplan.sweep.config.origin import Origin
 from jaxplan.sweep.config.read import Config
+from jaxplan.sweep.config.references import Resolver
 from jaxplan.sweep.config.schema import Distribution, Random
 from jaxplan.sweep.trials.draws import draw, quantile, stream
 
@@ -187,21 +188,28 @@ def _patterns(value: Any, key: ParamKey) -> Iterator[tuple[ParamKey, Text]]:
             yield key, value
     elif isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if name != "path" or len(value) == 1:
+            if name != "path" or set(value) <= {"path", OPTION}:
                 yield from _patterns(item, (*key, str(name)))
 
 
 def _matches(pattern: Text, key: ParamKey) -> list[Text]:
     """As they would have been written, with `run2` before `run10`. Only `*` and `**` are wild."""
     place = pattern.place
-    escaped = "*".join(map(glob.escape, expanduser(pattern).split("*")))
-    names = glob.iglob(escaped, root_dir=place.folder, recursive=True)
+    start = pattern.rfind("/", 0, pattern.index("*")) + 1 if "${oc.env:" in pattern else 0
+    folder, wild = pattern[:start], pattern[start:]  # The folder keeps its reference in each match.
+    if "${oc.env:" in wild:
+        problem = f"in {str(pattern)!r}, a variable is in or after the name that holds *."
+        raise place.error(problem, "Use it for the folder alone, as in ${oc.env:DATA}/*.csv.")
+    resolved = Resolver((), lambda name: None).resolve(Text.at(folder, place))
+    root = place.folder / expanduser(unmasked(resolved))
+    escaped = "*".join(map(glob.escape, expanduser(wild).split("*")))
+    names = glob.iglob(escaped, root_dir=root, recursive=True)
     found = list(itertools.islice(names, MAX_TRIALS + 1))
-    files = [name for name in found if (place.folder / name).is_file()]
+    files = [name for name in found if (root / name).is_file()]
     if not (found := files if files or key[-1] == "file" else found):
         raise place.error(
             f"no file matches {str(place.folder / pattern)!r}.",
             "Paths are relative to the config; in an override, to the working folder.",
         )
     found.sort(key=lambda name: (re.sub(r"[0-9]+", lambda run: run[0].zfill(20), name), name))
-    return [Text.at(name, place) for name in found]
+    return [Text.at(folder + name, place) for name in found]

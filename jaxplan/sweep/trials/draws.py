@@ -13,7 +13,7 @@ def stream(seed: str) -> np.random.RandomState:
     """The numbers of `random.Random(seed)`, as arrays. NumPy never changes this generator."""
     *words, position = random.Random(seed).getstate()[1]
     generator = np.random.RandomState(0)
-    generator.set_state(("MT19937", np.array(words, np.uint32), position))
+    generator.set_state(("MT19937", np.array(words, np.uint32), position, 0, 0.0))
     return generator
 
 

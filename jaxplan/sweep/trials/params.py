@@ -9,8 +9,9 @@ from jaxplan.core.errors import ConfigError
 from jaxplan.core.identity import fingerprint
 from jaxplan.core.identity.files import files_under
 from jaxplan.core.identity.hashes import hash_text
-from jaxplan.sweep.config.document import Text, plain
+from jaxplan.sweep.config.document import OPTION, Text, plain, unmasked
 from jaxplan.sweep.config.origin import Origin
+from jaxplan.sweep.config.secrets import Secrets
 from jaxplan.tables.formats import Table, read_table
 from jaxplan.tables.options import Options, parse_options
 
@@ -18,7 +19,7 @@ from jaxplan.tables.options import Options, parse_options
 @dataclass(frozen=True, slots=True)
 class Param:
     written: Any
-    """As in the config, in plain Python values."""
+    """As in the config, in plain Python values. It keeps each `${oc.env:...}`, and so is safe."""
     value: Any
     digest: str
     """Of the value. A file counts by its content, and a `path:` by its last name too."""
@@ -49,9 +50,17 @@ class Loader:
             pairs = [self._load(item, place) for item in written]
             return [value for value, _ in pairs], [content for _, content in pairs]
         if not isinstance(written, dict):
-            return plain(written), written
+            value = unmasked(written)
+            return value, value
+        written = {key: item for key, item in written.items() if key != OPTION}
         if "file" in written or written.keys() == {"path"}:
-            value, digest = self._file(written, place)
+            try:
+                value, digest = self._file(written, place)
+            except ConfigError as error:
+                if not (secrets := Secrets.of(written)).spellings:
+                    raise
+                remedy = error.remedy and secrets.redact(error.remedy)
+                raise ConfigError(secrets.redact(error.problem), remedy) from None
             if isinstance(value, Table):
                 self._tables.append(value)
                 return value.value, ("file", digest)
@@ -63,10 +72,10 @@ class Loader:
 
     def _file(self, spec: dict[str, Any], place: Origin) -> tuple[Any, str]:
         name = spec.get("file", spec.get("path"))
-        if not isinstance(name, Text) or not name:
+        if not isinstance(name, Text) or not isinstance(text := unmasked(name), str) or not text:
             raise place.error(f"expected a file's name, but got {name!r}.", "Write it in quotes.")
-        path = name.place.find(name).absolute()
-        key = path, ascii(spec)
+        path = name.place.find(text).absolute()
+        key = path, ascii(unmasked(spec))
         if key not in self._files:
             try:
                 if "file" in spec:
@@ -83,7 +92,7 @@ class Loader:
 
 
 def _options(spec: dict[str, Any], place: Origin) -> Options:
-    keys = {key: plain(value) for key, value in spec.items() if key != "file"}
+    keys = {key: unmasked(value) for key, value in spec.items() if key != "file"}
     return parse_options(keys, place.label)
 
 
