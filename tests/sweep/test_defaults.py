@@ -154,3 +154,33 @@ def test_the_composed_config_reads_back_as_itself(config, tmp_path, monkeypatch)
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere/c.yaml").write_text(text)
     assert repr(read_config(tmp_path / "elsewhere/c.yaml").settings) == repr(found.settings)
+
+
+EXPERIMENT = """
+import jaxplan as jp
+
+def build(model):
+    assert list(model) == ["width", "label"]
+    g = jp.Graph()
+    g.output(y=g.input("x", shape=()) * model["width"] * len(model["label"]))
+    return g
+"""
+
+
+def test_results_name_each_option_and_keep_its_references(project, tmp_path, monkeypatch):
+    run = project(EXPERIMENT, DEFAULT + "params: {x: 1.0}")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/small.yaml").write_text("width: 4\nlabel: ${oc.env:TOKEN}")
+    (tmp_path / "model/large.yaml").write_text("width: 64\nlabel: a")
+    monkeypatch.setenv("TOKEN", "hunter2")
+    table = run("model=small,large").table()
+    assert table[["model._option_", "model.label", "y"]].values.tolist() == [
+        ["small", "${oc.env:TOKEN}", 28],
+        ["large", "a", 64],
+    ]
+    assert run()[0].id == table["id"][0]
+    monkeypatch.setenv("TOKEN", "hunter3")
+    assert run()[0].id != table["id"][0]
+    files = [file for file in (tmp_path / "out").rglob("*") if file.is_file()]
+    assert files
+    assert not any(b"hunter" in file.read_bytes() for file in files)
