@@ -1,7 +1,8 @@
-"""Settling what an unfinished loop does, where its `on_cap` leaves that to the use of its status.
+"""Where loops' statuses go: which outputs they are, and whether anything uses them.
 
-A status is used if an output or an effect depends on it. The search follows each part of a value
-through carries, records, arms and maps. A kernel is taken to need all of what it is given.
+Where its `on_cap` is None, that use settles what an unfinished loop does. A status is used if an
+output or an effect depends on it. The search follows each part of a value through carries, records,
+arms and maps. A kernel is taken to need all of what it is given.
 """
 
 from collections import defaultdict
@@ -13,7 +14,7 @@ import jax
 
 from jaxplan.compiler.effects import is_effect
 from jaxplan.graph.draft import identity
-from jaxplan.graph.nodes import Bind, Body, Branch, Call, Definition, Loop, Map, Node, Remote
+from jaxplan.graph.nodes import Bind, Body, Branch, Call, Definition, Index, Loop, Map, Node, Remote
 from jaxplan.graph.results import LoopResult
 from jaxplan.graph.template import Template, Use
 from jaxplan.graph.walk import all_nodes, rewrite
@@ -40,6 +41,52 @@ def settle_caps(definition: Definition, effectful: frozenset[str]) -> Definition
         return replace(node, on_cap="report" if is_used else "raise")
 
     return replace(definition, body=rewrite(definition.body, settled))
+
+
+def status_outputs(definition: Definition) -> list[str]:
+    """The dotted names of the outputs that are a loop's status, or those of a mapped loop."""
+    nodes = {node.id: node for node in all_nodes(definition.body.nodes)}
+    return [
+        ".".join(map(str, (name, *path)))
+        for name, result in zip(definition.outputs, definition.body.results, strict=True)
+        for path in _statuses(nodes, result.tree(), ())
+    ]
+
+
+def _statuses(nodes: Mapping[str, Node], tree: Any, path: Path) -> list[Path]:
+    """The paths of the statuses in the part at `path` of a pytree of uses, from that part."""
+    while path and not isinstance(tree, Use):
+        if not _has(tree, path[0]):
+            return []
+        tree, path = _item(tree, path[0]), path[1:]
+    return [
+        (*map(_key, keys), *rest)
+        for keys, use in jax.tree.leaves_with_path(tree)
+        if isinstance(use, Use) and use.node in nodes
+        for rest in _statuses_of(nodes, nodes[use.node], (*_path(use), *path))
+    ]
+
+
+def _statuses_of(nodes: Mapping[str, Node], node: Node, path: Path) -> list[Path]:
+    """The same for a node's value. What a kernel has computed from a status is not one."""
+    match node:
+        case Loop():
+            paths: list[Path] = [()] if _field(path) == "status" else []
+            if not path:
+                paths.append(("status",))
+            for field, result in zip(("carry", "", "history"), node.body.results, strict=False):
+                if field and _field(path) in (None, field):
+                    inner = _statuses(nodes, result.tree(), path[1:])
+                    paths += [rest if path else (field, *rest) for rest in inner]
+            return paths
+        case Map() | Branch() | Remote():
+            first, *others = (_statuses(nodes, x.results[0].tree(), path) for x in node.bodies)
+            return [rest for rest in first if all(rest in other for other in others)]
+        case Bind() | Index():
+            return _statuses(nodes, node.args[0].tree(), path)
+        case Call() if getattr(node.kernel, "fn", None) is identity:
+            return _statuses(nodes, node.args[0].tree()[0], path)
+    return []
 
 
 _RUNS: Path = ("iterations",)
@@ -91,12 +138,10 @@ class _Needs:
             if not _has(tree, path[0]):
                 path = ()
                 break
-            key, path = path[0], path[1:]
-            is_item = isinstance(tree, Mapping) or isinstance(key, int)
-            tree = tree[key] if is_item else getattr(tree, str(key))
+            tree, path = _item(tree, path[0]), path[1:]
         for use in jax.tree.leaves(tree):
             if isinstance(use, Use):
-                self._add(use.node, (*(s.key for s in use.path if s.kind != "unpack"), *path))
+                self._add(use.node, (*_path(use), *path))
 
     def _link_parameters(self, node: Node) -> None:
         if not isinstance(node, Loop | Map | Branch | Remote):
@@ -135,6 +180,15 @@ class _Needs:
                 self._all(
                     [*node.args, *(result for body in node.bodies for result in body.results)]
                 )
+
+
+def _path(use: Use) -> Path:
+    return tuple(step.key for step in use.path if step.kind != "unpack")
+
+
+def _item(tree: Any, key: Hashable) -> Any:
+    is_item = isinstance(tree, Mapping) or isinstance(key, int)
+    return tree[key] if is_item else getattr(tree, str(key))
 
 
 def _has(tree: Any, key: Hashable) -> bool:

@@ -1,3 +1,5 @@
+import os
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -115,6 +117,36 @@ def test_two_writers_that_erase_the_same_trials_do_not_hide_each_other(tmp_path,
     assert values(tmp_path) == [2, 2, 2, 3, 3, 3]
 
 
-def changed(folder, statement):
-    with closing(sqlite3.connect(folder / "store.sqlite")) as connection, connection:
-        connection.execute(statement)
+def test_readers_hold_no_file_open_and_pass_over_parts_that_are_being_made(tmp_path):
+    write(tmp_path, (0, 2))
+    for name in ("1-of-2-bare", "1-of-2-empty"):
+        (tmp_path / "shards" / name).mkdir()
+    (tmp_path / "shards/1-of-2-empty/store.sqlite").touch()
+    before = len(os.listdir("/dev/fd"))
+    with SweepFolder(tmp_path) as folder:
+        assert folder.completed(IDS).tolist() == [True, False] * 3
+        assert (len(folder.others), len(os.listdir("/dev/fd"))) == (3, before)
+        parts = folder.others
+        shutil.rmtree(parts[0].folder)
+        assert parts[0].query("SELECT * FROM outcomes") == []
+
+
+def test_a_commit_that_no_lock_shows_is_read_as_before_it_and_left_alone(tmp_path):
+    write(tmp_path / "live")
+    part = tmp_path / "seen/shards/0-of-1-far"
+    with closing(sqlite3.connect(tmp_path / "live/store.sqlite")) as connection:
+        connection.execute("PRAGMA cache_size = 1")  # So that changed pages reach the file.
+        connection.execute("DELETE FROM outcomes")
+        connection.executemany("INSERT INTO sweeps VALUES (NULL, '', ?)", [[bytes(4000)]] * 50)
+        shutil.copytree(tmp_path / "live", part)
+    files = {file: file.read_bytes() for file in part.iterdir()}
+    assert len(files[part / "store.sqlite"]) > (tmp_path / "live/store.sqlite").stat().st_size
+    assert values(tmp_path / "seen") == [1] * 6
+    assert {file: file.read_bytes() for file in part.iterdir()} == files
+
+
+def test_two_sweeps_that_take_one_number_stay_two_runs(tmp_path):
+    for name in "ab":
+        write(tmp_path / name, (0, 2), signature=name)
+    shutil.copytree(tmp_path / "b", tmp_path / "a", dirs_exist_ok=True)
+    assert [write(tmp_path / "a", (1, 2), signature=name) for name in "aba"] == [1, 1, 2]

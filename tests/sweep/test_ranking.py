@@ -11,8 +11,7 @@ import pytest
 import jaxplan as jp
 from jaxplan.cli.display import show_summary
 from jaxplan.core.status import Unfinished
-from jaxplan.store import Store
-from jaxplan.store.results import Outcome, find_outcomes, save_outcomes, start_sweep
+from jaxplan.store.sweeps import AskedTrials, Outcome, ParamColumn, SweepFolder
 from jaxplan.sweep.results import export
 from jaxplan.sweep.results.load import has_no_best, ranking
 from jaxplan.sweep.results.ranking import score, unfinished_notes
@@ -26,15 +25,22 @@ def stored(folder, losses, direction="minimize", over_seeds="mean", code=None, p
         for seed in range(len(losses[name]))
     ]
     settings = {"objective": {direction: "loss", "over_seeds": over_seeds}, "code": code}
-    with Store(folder, write=True) as store:
-        start_sweep(store, settings, trials)
-        encode, outcomes = store.codec.encode, []
+    ids, points, seeds = zip(*trials, strict=True)
+    rows = np.arange(len(ids))
+    names, codes = (
+        ParamColumn([x["name"] for x in points], rows, {}),
+        ParamColumn([""], 0 * rows, {}),
+    )
+    with SweepFolder(folder, write=True) as writer:
+        asked = AskedTrials(rows, list(ids), np.array(seeds), {"name": names}, codes)
+        writer.start_run(settings, asked, prefix)
+        encode, outcomes = writer.store.codec.encode, []
         for id, params, seed in trials:
             found = losses[params["name"]][seed]
             loss, *loops = found if isinstance(found, tuple) else (found,)
             outputs, notes = encode({"loss": np.array(loss)}), encode(unfinished_notes(loops))
             outcomes.append(Outcome(id, "completed", outputs, notes))
-        save_outcomes(store, outcomes)
+        writer.save_outcomes(outcomes)
     return jp.load(folder)
 
 
@@ -80,8 +86,8 @@ def test_what_ranks_last_is_marked_everywhere_and_gives_a_search_no_score(tmp_pa
     out, err = capsys.readouterr()
     assert all(mark in out for mark in marks[:2])
     assert "in 1 of 3 trials, in 1 of 1000 rows" in err
-    with Store(tmp_path) as store:
-        scores = [score(store.codec, x, "loss") for x in find_outcomes(store, ["a0", "b0", "c0"])]
+    with SweepFolder(tmp_path) as folder:
+        scores = [score(x.codec, x, "loss") for x in folder.find_outcomes(["a0", "b0", "c0"])]
     np.testing.assert_array_equal(scores, [math.nan, math.nan, 5])
     assert not has_no_best(results)
 
@@ -142,8 +148,8 @@ def test_a_changed_row_is_an_error_to_read_and_is_mended_by_running_again(tmp_pa
     for all_runs in (False, True):
         with pytest.raises(jp.StoreError, match="damaged"):
             jp.load(tmp_path, all_runs)
-    with Store(tmp_path) as store:
-        assert [outcome.trial for outcome in find_outcomes(store, ["a0", "b0"])] == left
+    with SweepFolder(tmp_path) as folder:
+        assert [outcome.trial for outcome in folder.find_outcomes(["a0", "b0"])] == left
     assert stored(tmp_path, losses).best().id == "a0"
 
 

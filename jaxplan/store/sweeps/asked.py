@@ -163,7 +163,7 @@ class _AskedRows(Asked):
         positions, ids, self._blobs, seeds = zip(*rows, strict=True)
         self.positions, self.ids = np.array(positions, np.int64), as_array(ids)
         self.seeds, self._codec = _seeds(list(seeds)), codec
-        known = {}
+        known: dict[int, Any] = {}
         for _, own_positions, packed in codes:
             column = _unpacked(codec, packed)
             texts = (column.values[place] for place in column.index)

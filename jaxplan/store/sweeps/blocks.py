@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxplan.core.codec.tags import is_namedtuple
 from jaxplan.core.errors import StoreError
 from jaxplan.core.values import PyTree
 from jaxplan.store.database import Store
 from jaxplan.store.sweeps.ids import as_array
 from jaxplan.store.sweeps.rows import Outcome
+from jaxplan.store.values.codec import Codec
 
 _TABLE = "blocks (number INTEGER PRIMARY KEY, value BLOB NOT NULL)"
 _MOST_BYTES = 4096
@@ -20,14 +22,14 @@ _MOST_BYTES = 4096
 class Block:
     """Trials that completed together. Its outputs are read when they are first needed."""
 
-    def __init__(self, part: Store, number: int, blob: bytes) -> None:
-        self.part, self.number, self._blob = part, number, blob
-        self.run, self.generation, self.ids = part.codec.decode_item(blob, "trials")
-        self.notes = part.codec.encode({"run": self.run})
+    def __init__(self, codec: Codec, number: int, blob: bytes) -> None:
+        self.codec, self.number, self._blob = codec, number, blob
+        self.run, self.generation, self.ids = codec.decode_item(blob, "trials")
+        self.notes = codec.encode({"run": self.run})
 
     @cached_property
     def outputs(self) -> dict[str, PyTree]:
-        return self.part.codec.decode_item(self._blob, "outputs")
+        return self.codec.decode_item(self._blob, "outputs")
 
     def damage(self) -> StoreError | None:
         try:
@@ -38,7 +40,7 @@ class Block:
 
     def outcome(self, row: int, id: str) -> Outcome:
         """One trial, as it would be in a row of its own."""
-        codec = self.part.codec
+        codec = self.codec
         return Outcome(id, "completed", codec.encode(row_of(self.outputs, row)), self.notes, codec)
 
 
@@ -50,11 +52,11 @@ def row_of(outputs: PyTree, row: int) -> PyTree:
         return type(outputs)(row_of(item, row) for item in outputs)
     if isinstance(outputs, np.ndarray):
         return outputs[row, ...]
-    return jax.tree.map(_taker(row), outputs)
 
+    def take(leaf: Any) -> Any:
+        return leaf[row, ...] if isinstance(leaf, np.ndarray | jax.Array) else leaf
 
-def _taker(row: int) -> Any:
-    return lambda leaf: leaf[row, ...] if isinstance(leaf, np.ndarray | jax.Array) else leaf
+    return jax.tree.map(take, outputs)
 
 
 def fits_a_block(outputs: dict[str, PyTree], count: int) -> bool:
@@ -68,7 +70,7 @@ def fits_a_block(outputs: dict[str, PyTree], count: int) -> bool:
 def _is_plain_container(node: Any) -> bool:
     if type(node) is dict:
         return all(type(key) is str for key in node)
-    return type(node) in (list, tuple)
+    return type(node) in (list, tuple) or is_namedtuple(type(node))
 
 
 def save_block(

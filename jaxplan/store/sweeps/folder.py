@@ -182,7 +182,7 @@ class SweepFolder:
         outcomes, damage = self.outcomes(as_array(ids))
         if self._writes:  # Their trials run again, as those of a damaged row do.
             blocks = (each.block for each in damage if each.block)
-            delete_blocks(self.store, [number for part, number in blocks if part is self.store])
+            delete_blocks(self.store, [n for part, n in blocks if part == self.store.folder])
         of_rows = [row.status == "completed" and is_intact(row) for row in outcomes.rows]
         return outcomes.column([True] * len(outcomes.blocks), of_rows, False, bool)
 

@@ -1,7 +1,7 @@
 """One outcome for each trial, from the rows and blocks of all the parts of a folder."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +33,8 @@ class Damage(NamedTuple):
     error: StoreError
     ids: np.ndarray | None
     """Whose they are, if that is known."""
-    block: tuple[Store, int] | None = None
+    block: tuple[Path, int] | None = None
+    """The part and the number of their block, if they are in one."""
 
 
 class Outcomes:
@@ -61,11 +62,6 @@ class Outcomes:
     def statuses(self) -> np.ndarray:
         of_rows = [STATUSES.index(row.status) for row in self.rows]
         return self.column([0] * len(self.blocks), of_rows, NO_OUTCOME, np.int8)
-
-    def runs(self) -> np.ndarray:
-        """The number of the run that made each outcome."""
-        of_rows = list(map(_run, self.rows))
-        return self.column([block.run for block in self.blocks], of_rows, -1, np.int64)
 
     def in_rows(self) -> Iterator[tuple[int, Outcome]]:
         """The trials whose outcomes are rows, each with its row."""
@@ -104,30 +100,26 @@ def merge_outcomes(
     blocks: list[Block] = []
     damage: list[Damage] = []
     for part in parts:
-        stored = part.read(
-            lambda part: (*load_rows(part, wanted), generation_of(part), part.rows("blocks"))
-        )
-        own_rows, lost, generation, blobs = stored
-        sound = [row for row in own_rows if _has_notes(row) or lost.append(row.trial)]
+        sound, lost, generation, blobs = part.read(partial(_read, ids=wanted))
         if lost:
-            cause = f"the outcome of trial {lost[0]} does not match its checksum"
-            damage.append(Damage(damaged(part.folder, cause), as_array(lost)))
+            why = f"the outcome of trial {lost[0]} does not match its checksum"
+            damage.append(Damage(damaged(part.folder, why), as_array(lost)))
         rows += sound
         generations += [generation] * len(sound)
         for number, blob in blobs:
             try:
                 if (key := (part.folder, number, blob)) not in known:
-                    known[key] = Block(part, number, blob)
+                    known[key] = Block(part.codec, number, blob)
                 blocks.append(known[key])
             except StoreError as error:
-                damage.append(Damage(error, None, (part, number)))
+                damage.append(Damage(error, None, (part.folder, number)))
     rows = _best_rows(rows, erasures, np.array(generations, np.int64))
     while True:
         outcomes = _matched(blocks, rows, ids, erasures)
-        errors = {block: error for block in outcomes.blocks if (error := block.damage())}
+        errors = {block: cause for block in outcomes.blocks if (cause := block.damage())}
         if not errors:
             return outcomes, damage
-        damage += [Damage(error, x.ids, (x.part, x.number)) for x, error in errors.items()]
+        damage += [Damage(cause, x.ids, (x.codec.folder, x.number)) for x, cause in errors.items()]
         blocks = [block for block in blocks if block not in errors]
 
 
@@ -136,12 +128,17 @@ def is_intact(outcome: Outcome) -> bool:
     return outcome.codec.is_intact(outcome.outputs)
 
 
-def _has_notes(outcome: Outcome) -> bool:
-    try:
-        notes_of(outcome.codec, outcome.notes)
-    except StoreError:
-        return False
-    return True
+def _read(part: Store, ids: np.ndarray | None) -> tuple[list[Outcome], list[str], int, list[Any]]:
+    """A part's sound rows, the ids of its damaged ones, its generation, and its blocks."""
+    rows, lost = load_rows(part, ids)
+    sound = []
+    for row in rows:
+        try:
+            notes_of(part.codec, row.notes)
+            sound.append(row)
+        except StoreError:
+            lost.append(row.trial)
+    return sound, lost, generation_of(part), part.rows("blocks")
 
 
 def _run(outcome: Outcome) -> int:

@@ -7,6 +7,7 @@ import sqlite3
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -118,7 +119,7 @@ class ReadOnlyStore(Store):
         if self._copy and self._copy[0] == state and self._copy[1].exists():
             return True
         copy = Path(tempfile.mkdtemp(prefix="jaxplan-"))
-        self._resources.callback(shutil.rmtree, copy, ignore_errors=True)
+        self._resources.callback(weakref.finalize(self, shutil.rmtree, copy, ignore_errors=True))
         journal = (self.folder / _JOURNAL).read_bytes()
         shutil.copyfile(self.folder / FILE, copy / FILE)
         if (self.folder / _JOURNAL).read_bytes() != journal:
@@ -141,6 +142,11 @@ def _begin(uri: str) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
+
+
+def version_of(part: Store) -> object:
+    """Something that changes when the part does, and is quicker to get than any query."""
+    return _state(part.folder / FILE), is_leased(part.folder)
 
 
 def _state(file: Path) -> object:

@@ -1,4 +1,4 @@
-"""The trials that writers have said they are running, and their curves so far."""
+"""The trials that writers have said they are running."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,7 +9,6 @@ _TABLE = "running (batch TEXT PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID"
 
 
 class RunningBatch(NamedTuple):
-    part: Store
     batch: str
     run: int
     ids: list[str]
@@ -33,6 +32,6 @@ def save_running(store: Store, run: int, batches: dict[str, list[str]]) -> None:
 def load_running(parts: Iterable[Store]) -> list[RunningBatch]:
     def read(part: Store) -> list[RunningBatch]:
         notes = ((batch, part.codec.decode(blob)) for batch, blob in part.rows("running"))
-        return [RunningBatch(part, batch, run, ids.split(" ")) for batch, (run, ids) in notes]
+        return [RunningBatch(batch, run, ids.split(" ")) for batch, (run, ids) in notes]
 
     return [batch for part in parts for batch in part.read(read)]

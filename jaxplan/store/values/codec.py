@@ -59,9 +59,13 @@ class Codec:
         """One item of an encoded dict, without reading the arrays of the others."""
         return self._value(dict(self._parse(blob)[1:])[key], like)
 
-    def outline(self, blob: bytes) -> Any:
-        """The value in dicts, lists and scalars, with each large array as its file's path."""
-        return self._outline(self._parse(blob))
+    def outline(self, blob: bytes, weights: bool = True) -> Any:
+        """The value in dicts, lists and scalars, with each large array as its file's path.
+
+        Without `weights`, the value is a dict, and keeps only the arrays that are its own items.
+        """
+        form = self._parse(blob)
+        return self._outline(form if weights else _without_weights(form, keeps_arrays=True))
 
     def is_intact(self, blob: bytes) -> bool:
         """Whether the blob, and every file that it cites, matches its checksum."""
@@ -211,6 +215,33 @@ class Codec:
             case ["enum", _, item] | ["with", item, _]:
                 return self._outline(item)
         return self._value(form, None)
+
+
+def _without_weights(form: list[Any], keeps_arrays: bool = False) -> list[Any]:
+    """A dict or named tuple loses only its arrays. A module or list that has one goes whole."""
+    start = 2 if form[0] == "namedtuple" else 1
+    kept = form[:start]
+    for key, item in form[start:]:
+        if not _has_array(item) or (keeps_arrays and item[0] == "array"):
+            kept.append([key, item])
+        elif item[0] in ("dict", "OrderedDict", "namedtuple"):
+            rest = _without_weights(item)
+            kept += [[key, rest]] if type(rest[-1]) is list else []
+    return kept
+
+
+def _has_array(form: Any) -> bool:
+    """Whether a stored value holds an array that is not a scalar."""
+    match form:
+        case ["array", _, _, shape, *_]:
+            return bool(shape)
+        case ["dict" | "OrderedDict", *pairs] | ["namedtuple" | "node", _, *pairs]:
+            return any(_has_array(item) for _, item in pairs)
+        case ["list" | "tuple", *items]:
+            return any(map(_has_array, items))
+        case ["with", item, _]:
+            return _has_array(item)
+    return False
 
 
 def unstorable(value: Any) -> Unstorable:

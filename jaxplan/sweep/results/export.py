@@ -7,36 +7,46 @@ import math
 import re
 from typing import Any
 
-from jaxplan.core.errors import ConfigError
-from jaxplan.sweep.results.load import Results, columns, outline
+import numpy as np
 
+from jaxplan.core.errors import ConfigError
+from jaxplan.sweep.results.load import Results, columns, outline, unranked
+
+_ROWS_AT_ONCE = 1 << 16
 _FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff\u200b]*[-=+@－＝＋＠]")
 
 
 def to_json(results: Results) -> bytes:
     """A list with one trial on each line. JSON has no NaN or infinity, so they are null."""
-    lines = [
-        json.dumps(
-            {
-                "id": trial.id,
-                "params": _valid(trial.params),
-                "seed": trial.seed,
-                "status": trial.status,
-                "outputs": _valid(outline(trial)),
-                "error": trial.error,
-                "unranked": trial.unranked,
-            }
-        )
-        for trial in results
-    ]
-    return ("[\n" + ",\n".join(lines) + "\n]\n").encode()
+    stream = io.BytesIO()
+    stream.write(b"[\n")
+    for place, (trial, why) in enumerate(zip(results, unranked(results), strict=True)):
+        row = {
+            "id": trial.id,
+            "params": _valid(trial.params),
+            "seed": trial.seed,
+            "status": trial.status,
+            "outputs": _valid(outline(trial)),
+            "error": trial.error,
+            "unranked": why,
+            "run": trial.run,
+            "code": trial.code,
+        }
+        stream.write(b",\n" * bool(place) + json.dumps(row).encode())
+    stream.write(b"\n]\n")
+    return stream.getvalue()
 
 
 def to_csv(results: Results) -> bytes:
-    table, text = columns(results), io.StringIO()
-    rows = [list(table), *zip(*table.values(), strict=True)]
-    csv.writer(text).writerows(map(_cell, row) for row in rows)
-    return text.getvalue().encode(errors="backslashreplace")
+    table, stream = columns(results), io.BytesIO()
+    with io.TextIOWrapper(stream, "utf-8", "backslashreplace", newline="") as text:
+        writer = csv.writer(text)
+        writer.writerow(map(_cell, table))
+        for start in range(0, len(results), _ROWS_AT_ONCE):
+            pieces = (column[start : start + _ROWS_AT_ONCE] for column in table.values())
+            writer.writerows(zip(*map(_cells, pieces), strict=True))
+        text.flush()
+        return stream.getvalue()
 
 
 def to_parquet(results: Results) -> bytes:
@@ -46,7 +56,10 @@ def to_parquet(results: Results) -> bytes:
     except ImportError as error:
         raise ConfigError("writing Parquet needs pyarrow.", "Install jaxplan[parquet].") from error
 
-    def typed(cells: list[Any]) -> Any:
+    def typed(column: np.ndarray) -> Any:
+        if column.dtype.kind in "bif":
+            return pa.array(column)
+        cells = column.tolist()
         try:
             parquet.write_table(pa.table({"": (array := pa.array(cells))}), pa.MockOutputStream())
         except (pa.ArrowException, OverflowError, UnicodeError):  # No one type holds them all.
@@ -54,9 +67,19 @@ def to_parquet(results: Results) -> bytes:
         return array
 
     stream = io.BytesIO()
-    table = pa.table({name: typed(cells) for name, cells in columns(results).items()})
+    table = pa.table({name: typed(column) for name, column in columns(results).items()})
     parquet.write_table(table, stream)
     return stream.getvalue()
+
+
+def _cells(column: np.ndarray) -> list[Any]:
+    cells = column.tolist()
+    if column.dtype.kind in "bif" and np.isfinite(np.ma.getdata(column)).all():
+        return cells
+    if set(map(type, cells)) <= {str, type(None)}:  # Most such cells are alike.
+        written = {cell: _cell(cell) for cell in set(cells)}
+        return list(map(written.get, cells))
+    return list(map(_cell, cells))
 
 
 def _cell(value: Any) -> Any:

@@ -1,121 +1,45 @@
 """The stored results of a run, read back."""
 
-import math
+import copy
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
-from jaxplan.core.errors import ConfigError, StoreError, suggest
-from jaxplan.core.status import Unfinished
-from jaxplan.store import Codec, Store, checkpoints
-from jaxplan.store.questions import Question
-from jaxplan.store.results import Row, find_sweep, finished_rows
-from jaxplan.sweep.results.ranking import badness, notes_of, objective_value, outdated, over_seeds
+import numpy as np
+
+from jaxplan.core.errors import ConfigError, StoreError
+from jaxplan.store import Store
+from jaxplan.store.sweeps import SweepFolder
+from jaxplan.store.sweeps.listing import STATUS_NAMES, Listing, list_trials
+from jaxplan.sweep.results.cells import Columns, param_codes
+from jaxplan.sweep.results.cells import flatten as flatten
+from jaxplan.sweep.results.ranking import Order, Scores, is_capped, order, outdated, scores
+from jaxplan.sweep.results.table import as_frame, statistics, table_columns, unranked_column
+from jaxplan.sweep.results.trial import TrialResult as TrialResult
+from jaxplan.sweep.results.trial import notes as notes
+from jaxplan.sweep.results.trial import outline as outline
 
 if TYPE_CHECKING:
     import pandas as pd
 
+T = TypeVar("T")
 
-class TrialResult:
-    """One trial of a sweep, as it is stored: what it was given, how it ended, and its outputs."""
 
-    __slots__ = ("_codec", "_goal", "_is_outdated", "_row", "_value")
+class _Lazy(Sequence[T]):
+    """A sequence that makes an item when it is asked for."""
 
-    def __init__(self, codec: Codec, row: Row, goal: str | None, is_outdated: bool) -> None:
-        self._codec, self._row, self._goal, self._is_outdated = codec, row, goal, is_outdated
-        self._value: float | None = None
+    def __init__(self, count: int, make: Callable[[int], T]) -> None:
+        self._places, self._make = range(count), make
 
-    @property
-    def id(self) -> str:
-        """A hash of its code, parameters, seed and settings."""
-        return self._row.outcome.trial
+    def __len__(self) -> int:
+        return len(self._places)
 
-    @property
-    def params(self) -> dict[str, Any]:
-        """Its parameters, nested and written as in the config."""
-        return self._codec.decode(self._row.params)
-
-    @property
-    def seed(self) -> int:
-        """The seed that its PRNG keys came from."""
-        return self._row.seed
-
-    @property
-    def status(self) -> str:
-        """`"completed"`, `"failed"`, `"suspended"` or `"pruned"`."""
-        return self._row.outcome.status
-
-    @property
-    def error(self) -> str | None:
-        """Why it failed, or None if it did not."""
-        return notes(self).get("error") if self.status == "failed" else None
-
-    @property
-    def capped(self) -> tuple[Unfinished, ...]:
-        """The ids of the loops that ended unfinished. In a map, an id's `rows` counts the rows."""
-        found = notes(self)
-        rows = {loop: tuple(counts) for loop, counts in found.get("rows", {}).items()}
-        return tuple(Unfinished(loop, rows.get(loop)) for loop in found.get("capped", ()))
-
-    @property
-    def unranked(self) -> str | None:
-        """Why the trial's outputs cannot be the best, if its `status` does not say. Else None."""
-        if self._is_outdated:
-            return "made by older code or data"
-        reasons = [
-            f"loop {loop!r} is unfinished (capped or failed)"
-            + (" in {} of {} rows".format(*loop.rows) if loop.rows else "")
-            for loop in self.capped
-        ]
-        with suppress(ConfigError):  # An objective that is no number is for `best()` to refuse.
-            if self.status == "completed" and self._goal and not math.isfinite(self._objective()):
-                value = self._objective() if self._goal in outline(self) else "missing"
-                reasons.append(f"objective {self._goal!r} is {value}")
-        return "; ".join(reasons) or None
-
-    def _objective(self) -> float:
-        if self._value is None:
-            assert self._goal is not None
-            self._value = objective_value(self._codec, self._row.outcome, self._goal)
-        return self._value
-
-    @property
-    def pending(self) -> list[Question]:
-        """What a suspended trial has asked: each question has an `id` and a `prompt`."""
-        return [Question(*question) for question in notes(self).get("pending", ())]
-
-    @property
-    def outputs(self) -> dict[str, Any]:
-        """All its outputs by name, with NumPy arrays. A module is a dict of its fields."""
-        return self._codec.decode(self._row.outcome.outputs)
-
-    def output(self, name: str, like: Any = None) -> Any:
-        """One output. A module is a dict of its fields, unless `like` is a skeleton for it.
-
-        Raises:
-            StoreError: if `like` differs from what was stored in a shape or in a static part, such
-                as an activation function.
-        """
-        try:
-            return self._codec.decode_item(self._row.outcome.outputs, name, like)
-        except KeyError:
-            fix = suggest(name, outline(self), "outputs")
-            if self.status != "completed":
-                fix = f"It failed: {self.error}" if self.error else f"It is {self.status}."
-            raise StoreError(f"trial {self.id} has no output {name!r}.", fix) from None
-
-    def curves(self) -> dict[str, dict[str, Any]]:
-        """What each loop that was saved has recorded: columns by name, and their `pass`."""
-        with Store(self._codec.folder) as store:
-            return checkpoints.curves(store, self.id)
-
-    def __repr__(self) -> str:
-        status = f"{self.status} ({why})" if (why := self.unranked) else self.status
-        return f"<trial {self.id}: {status}, params={self.params}, seed={self.seed}>"
+    def __getitem__(self, index: Any) -> Any:
+        places = self._places[index]
+        return list(map(self._make, places)) if isinstance(places, range) else self._make(places)
 
 
 class Ranked(NamedTuple):
@@ -134,28 +58,31 @@ class Results(Sequence[TrialResult]):
     `jp.run_config` and `jp.load` give one. `folder` is the store that it was read from.
     """
 
-    def __init__(self, store: Store, all_runs: bool = False) -> None:
-        if (latest := find_sweep(store)) is None:
-            raise StoreError(f"the store {store.folder} holds no run.", "Run a config into it.")
-        self._sweep = latest
-        self.folder: Path = store.folder
-        rows = finished_rows(store, None if all_runs else latest.number)
-        old = outdated(store, latest, rows) if all_runs else set()
-        goal = found[0] if (found := objective(self)) else None
-        self._trials = [TrialResult(store.codec, r, goal, r.outcome.trial in old) for r in rows]
+    def __init__(
+        self, folder: SweepFolder | Store, all_runs: bool = False, running: bool = False
+    ) -> None:
+        if isinstance(folder, Store):
+            folder = SweepFolder(folder.folder)
+        self.folder: Path = folder.folder
+        self._listing: Listing = list_trials(folder, all_runs, running)
+        self._is_outdated = outdated(self._listing)
+        self._goal = goal[0] if (goal := objective(self)) else None
 
     def __len__(self) -> int:
-        return len(self._trials)
+        return len(self._listing)
 
     def __iter__(self) -> Iterator[TrialResult]:
-        return iter(self._trials)
+        return map(self._trial, range(len(self)))
 
     @overload
     def __getitem__(self, index: int) -> TrialResult: ...
     @overload
     def __getitem__(self, index: slice) -> list[TrialResult]: ...
     def __getitem__(self, index: Any) -> Any:
-        return self._trials[index]
+        return _Lazy(len(self), self._trial)[index]
+
+    def _trial(self, row: int) -> TrialResult:
+        return TrialResult(self._listing, row, self._goal, bool(self._is_outdated[row]))
 
     def __repr__(self) -> str:
         return f"<results of {len(self)} trials in {self.folder}>"
@@ -163,16 +90,36 @@ class Results(Sequence[TrialResult]):
     @property
     def provenance(self) -> dict[str, Any]:
         """When the latest run started, and its versions, device, precision and git commit."""
-        return {"started": self._sweep.started} | settings(self)["provenance"]
+        return {"started": self._listing.sweeps[-1].started} | settings(self)["provenance"]
 
     def table(self) -> "pd.DataFrame":
         """A row for each trial, with a column for each parameter and output. Names are dotted.
 
         An output whose name is taken is `outputs.name`, and such a parameter is `params.name`.
+        Models' weights are left out, and a loop's status is its name, such as `"DONE"`.
         """
-        import pandas as pd
+        return as_frame(columns(self))
 
-        return pd.DataFrame(columns(self))
+    def summary(self) -> "pd.DataFrame":
+        """Statistics of each scalar output of the completed trials, over seeds and random draws.
+
+        Returns:
+            A row for each output, so that `summary.loc["loss", "mean"]` is a number. If other
+            parameters are swept, there is one for each point and output, and the index has a level
+            for each such parameter before `output`. The columns are `count`, `mean`, `std` (with
+            n - 1), `min`, `5%`, `25%`, `50%`, `75%`, `95%` and `max`. These leave out values that
+            are not finite, and those of unranked trials, which `not_finite` and `unranked` count.
+        """
+        return statistics(self._listing, self._goal, self._is_outdated)
+
+    def share(self, index: int, count: int) -> "Results":
+        """Only the trials that are the share of `--shard index/count`."""
+        is_own = self._listing.positions() % count == index
+        share = copy.copy(self)
+        share._listing, share._is_outdated = self._listing.take(is_own), self._is_outdated[is_own]
+        for cached in ("_scores", "_order"):
+            vars(share).pop(cached, None)
+        return share
 
     def best(self) -> TrialResult:
         """The best trial by the objective. With `over_seeds: mean`, the best of the best mean.
@@ -187,9 +134,9 @@ class Results(Sequence[TrialResult]):
                 "the run has no objective, so no trial is the best.",
                 "Add sweep: {objective: {minimize: OUTPUT}} to the config, and run it again.",
             )
-        if not self._ranking:
+        if not (ranked := ranking(self)):
             raise StoreError("no trial has completed.", "The column 'error' of table() says why.")
-        trial, _, _, is_sound = self._ranking[0]
+        trial, _, _, is_sound = ranked[0]
         if objective(self) and not is_sound:
             raise StoreError(
                 f"no trial can be ranked. In trial {trial.id}, {trial.unranked}.",
@@ -198,48 +145,40 @@ class Results(Sequence[TrialResult]):
         return trial
 
     @cached_property
-    def _ranking(self) -> list[Ranked]:
-        trials = [trial for trial in self if not trial._is_outdated]
-        completed = [trial for trial in trials if trial.status == "completed"]
-        if not (goal := objective(self)):
-            entries = (Ranked(trial, None, None, not trial.capped) for trial in completed)
-            return sorted(entries, key=lambda entry: not entry.is_sound)
-        _, sign, how = goal
-        scores = {t: math.nan if notes(t).get("capped") else t._objective() for t in trials}
-        points: dict[bytes, list[float]] = defaultdict(list)
-        for trial, value in scores.items():
-            points[trial._row.params].append(value)
-        if how != "mean" or not 1 < len(points) < len(trials):
-            points.clear()
-        means = {point: sum(found) / len(found) for point, found in points.items()}
-        worth = {p: over_seeds([badness(x, sign) for x in xs], how) for p, xs in points.items()}
+    def _scores(self) -> Scores:
+        return scores(self._listing, self._goal, self._is_outdated)
 
-        def order(trial: TrialResult) -> tuple[bool, float, float]:
-            is_sound, own = math.isfinite(scores[trial]), badness(trial._objective(), sign)
-            return not is_sound, worth.get(trial._row.params, 0.0), own
+    @cached_property
+    def _order(self) -> Order:
+        _, sign, how = objective(self) or (None, 1, "best")
+        return order(self._listing, self._scores, sign, how, self._is_outdated)
 
-        return [
-            Ranked(t, t._objective(), means.get(t._row.params), math.isfinite(scores[t]))
-            for t in sorted(completed, key=order)
-        ]
+    def _ranked(self, place: int) -> Ranked:
+        (rows, points, means), (_, is_sound, values) = self._order, self._scores
+        row = int(rows[place])
+        value = None if values is None else float(values[row])
+        mean = None if points is None or means is None else float(means[points[row]])
+        return Ranked(self._trial(row), value, mean, bool(is_sound[row]))
 
 
-def load(folder: str | os.PathLike[str], all_runs: bool = False) -> Results:
+def load(folder: str | os.PathLike[str], all_runs: bool = False, running: bool = False) -> Results:
     """Read the results of a sweep, even while it is running.
 
     Args:
         folder: the store that `jaxplan run` or `jp.run_config` wrote.
         all_runs: give the trials of every run into it, and not only of the latest.
+        running: also give the trials that are running, or were when their process was killed.
+            They have the status `"running"`, no outputs, and their `curves()` so far.
 
     Raises:
         StoreError: if the folder holds no run, or what it holds is damaged.
     """
-    with Store(folder) as store:
-        return Results(store, all_runs)
+    with SweepFolder(folder) as opened:
+        return Results(opened, all_runs, running)
 
 
 def settings(results: Results) -> dict[str, Any]:
-    return results._sweep.settings
+    return results._listing.sweeps[-1].settings
 
 
 def objective(results: Results) -> tuple[str, int, str] | None:
@@ -250,55 +189,56 @@ def objective(results: Results) -> tuple[str, int, str] | None:
     return found[direction], sign, found["over_seeds"]
 
 
-def ranking(results: Results) -> list[Ranked]:
+def ranking(results: Results) -> Sequence[Ranked]:
     """The completed trials of the latest code, best first."""
-    return results._ranking
+    return _Lazy(len(results._scores.rows), results._ranked)
+
+
+def counts(results: Results) -> Counter[str]:
+    """How many trials have each status."""
+    numbers = np.bincount(results._listing.statuses, minlength=len(STATUS_NAMES)).tolist()
+    return +Counter(dict(zip(STATUS_NAMES, numbers, strict=True)))
+
+
+def with_problems(results: Results) -> list[TrialResult]:
+    """The trials that failed, are suspended, or have unfinished loops."""
+    listing = results._listing
+    has_one = listing.has_status("failed") | listing.has_status("suspended") | is_capped(listing)
+    return list(map(results._trial, np.flatnonzero(has_one).tolist()))
+
+
+def unranked_count(results: Results) -> int:
+    """How many of the trials in `ranking` are not sound."""
+    return len(results._scores.rows) - int(results._scores.is_sound.sum())
 
 
 def has_no_best(results: Results) -> bool:
     """Whether a run with an objective has ended without a trial that can be ranked by it."""
-    if not objective(results) or any(trial.status == "suspended" for trial in results):
+    if not objective(results) or counts(results).keys() & {"suspended", "running"}:
         return False
-    return not any(entry.is_sound for entry in ranking(results))
+    return not results._scores.is_sound.any()
 
 
 def leaders(results: Results, count: int) -> list[Ranked]:
     """The best trials. Where means decide, a point of the sweep appears once, by its best seed."""
-    shown: dict[Any, Ranked] = {}
-    for entry in ranking(results):
-        shown.setdefault(entry.trial if entry.mean is None else entry.trial._row.params, entry)
-        if len(shown) == count:
-            break
-    return list(shown.values())
+    rows, points, _ = results._order
+    places = np.arange(len(rows))
+    if points is not None:
+        places = np.sort(np.unique(points[rows], return_index=True)[1])
+    return list(map(results._ranked, places[:count].tolist()))
 
 
-def notes(trial: TrialResult) -> dict[str, Any]:
-    """Not to be changed: most trials of a run share theirs."""
-    return notes_of(trial._codec, trial._row.outcome.notes)
+def swept_names(results: Results) -> set[str]:
+    """The dotted names of the parameters that differ between trials, and `seed` if that does."""
+    seeds = results._listing.seeds()
+    return set(param_codes(results._listing)) | ({"seed"} if (seeds != seeds[:1]).any() else set())
 
 
-def outline(trial: TrialResult) -> dict[str, Any]:
-    """The outputs in plain values, with large arrays as the paths of their files."""
-    return trial._codec.outline(trial._row.outcome.outputs)
+def unranked(results: Results) -> np.ndarray:
+    """Each trial's `unranked`."""
+    return unranked_column(results._listing, results._goal, results._is_outdated)
 
 
-def flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
-
-
-def columns(results: Results) -> dict[str, list[Any]]:
-    """The table of results. A cell that a trial lacks is None."""
-
-    def gathered(rows: list[dict[str, Any]], taken: Any, prefix: str) -> dict[str, list[Any]]:
-        names = dict.fromkeys(name for row in rows for name in row)
-        return {prefix * (n in taken) + n: [row.get(n) for row in rows] for n in names}
-
-    fields = "id", "seed", "status", "error", "unranked"
-    own = {name: [getattr(trial, name) for trial in results] for name in fields}
-    params = gathered([dict(flatten(trial.params)) for trial in results], own, "params.")
-    table = {"id": own["id"]} | params | own
-    return table | gathered([dict(flatten(outline(trial))) for trial in results], table, "outputs.")
+def columns(results: Results) -> Columns:
+    """The table of results. A cell that a trial lacks is masked, or None."""
+    return table_columns(results._listing, results._goal, results._is_outdated)

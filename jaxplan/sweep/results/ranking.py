@@ -1,17 +1,21 @@
 """Which of two results is the better, and which results are too old to compare."""
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxplan.core.errors import ConfigError
 from jaxplan.core.values import describe
 from jaxplan.graph.semantics.bindings import kind_of
-from jaxplan.store import Codec, Store
-from jaxplan.store.results import Outcome, Row, Sweep, find_sweep, is_set_aside
+from jaxplan.store import Codec
+from jaxplan.store.sweeps import Sweep
+from jaxplan.store.sweeps.blocks import Block, row_of
+from jaxplan.store.sweeps.listing import Listing
+from jaxplan.store.sweeps.outcomes import notes_of as notes_of
+from jaxplan.sweep.results.cells import param_codes, points
 
 
 def is_scalar(value: Any) -> bool:
@@ -34,20 +38,14 @@ def unfinished_notes(loops: Iterable[str]) -> dict[str, Any]:
     return notes | {"rows": mapped} if mapped else notes
 
 
-@lru_cache(maxsize=64)
-def notes_of(codec: Codec, blob: bytes) -> dict[str, Any]:
-    """An outcome's notes. Not to be changed: most trials of a run share theirs."""
-    return codec.decode(blob)
-
-
-def score(codec: Codec, outcome: Outcome, name: str) -> float:
+def score(codec: Codec, outcome: Any, name: str) -> float:
     """What the trial is ranked by: its output `name`, or NaN if that cannot be trusted."""
     value = objective_value(codec, outcome, name)
     is_sound = math.isfinite(value) and not notes_of(codec, outcome.notes).get("capped")
     return value if is_sound else math.nan
 
 
-def objective_value(codec: Codec, outcome: Outcome, name: str) -> float:
+def objective_value(codec: Codec, outcome: Any, name: str) -> float:
     """The output `name`, or NaN if the trial did not complete with it."""
     if outcome.status != "completed":
         return math.nan
@@ -55,12 +53,24 @@ def objective_value(codec: Codec, outcome: Outcome, name: str) -> float:
         value = codec.decode_item(outcome.outputs, name)
     except KeyError:  # It is of an earlier run.
         return math.nan
+    _check_objective(name, value)
+    return float(np.asarray(value).item())
+
+
+def block_objective(block: Block, name: str) -> np.ndarray:
+    """As `objective_value`, for each trial of a block."""
+    if name not in block.outputs:
+        return np.full(len(block.ids), math.nan)
+    _check_objective(name, row_of(block.outputs[name], 0))
+    return block.outputs[name].reshape(-1).astype(float)
+
+
+def _check_objective(name: str, value: Any) -> None:
     if not is_scalar(value):
         raise ConfigError(
             f"the objective {name!r} is {describe(value)}, but it must be one real number.",
             "Name a scalar output. The trials are stored, and will not run again.",
         )
-    return float(np.asarray(value).item())
 
 
 def badness(value: float, sign: int) -> float:
@@ -75,33 +85,117 @@ def over_seeds(values: Sequence[float], how: str) -> float:
     return math.inf if math.inf in values else sum(values) / len(values)
 
 
-def outdated(store: Store, latest: Sweep, rows: Sequence[Row]) -> set[str]:
+class Scores(NamedTuple):
+    """What trials are ranked by. Each array but `rows` has an item for every trial."""
+
+    rows: np.ndarray
+    """The trials that are ranked: the completed ones of the latest code."""
+    is_sound: np.ndarray
+    """Whether it is one of those, its loops finished, and its objective is finite."""
+    values: np.ndarray | None
+    """Its objective, if there is one."""
+
+
+def is_capped(listing: Listing) -> np.ndarray:
+    """For each trial, whether a loop ended unfinished. No such trial is in a block."""
+    rows = listing.outcomes.rows
+    of_rows = [bool(notes_of(row.codec, row.notes).get("capped")) for row in rows]
+    return listing.outcomes.column([False] * len(listing.outcomes.blocks), of_rows, False, bool)
+
+
+def scores(listing: Listing, goal: str | None, is_outdated: np.ndarray) -> Scores:
+    """Raises ConfigError if the objective of a trial that is ranked is not a number."""
+    is_ranked = listing.has_status("completed") & ~is_outdated
+    rows, is_sound = np.flatnonzero(is_ranked), is_ranked & ~is_capped(listing)
+    if goal is None:
+        return Scores(rows, is_sound, None)
+    outcomes = listing.outcomes
+    errors: list[ConfigError | None] = []
+
+    def attempt(read: Callable[..., Any], *source: Any) -> Any:
+        try:
+            errors.append(None)
+            return read(*source, goal)
+        except ConfigError as error:
+            errors[-1] = error
+            return math.nan
+
+    of_blocks = [attempt(block_objective, block) for block in outcomes.blocks]
+    of_rows = [attempt(objective_value, row.codec, row) for row in outcomes.rows]
+    if any(errors):
+        split = len(of_blocks)
+        for error in filter(
+            None, outcomes.column(errors[:split], errors[split:], None, object)[rows]
+        ):
+            raise error
+    values = outcomes.column(of_blocks, of_rows, math.nan, float)
+    return Scores(rows, is_sound & np.isfinite(values), values)
+
+
+class Order(NamedTuple):
+    rows: np.ndarray
+    """The trials that are ranked, best first."""
+    points: np.ndarray | None
+    """If means decide, for every trial the first that has its parameters."""
+    means: np.ndarray | None
+    """Then, at that first trial, the mean of the objective over the point's seeds."""
+
+
+def order(listing: Listing, scored: Scores, sign: int, how: str, is_outdated: np.ndarray) -> Order:
+    """`sign` is -1 to maximize, and `how` says how the seeds of a point count."""
+    rows, is_sound, values = scored
+    labels = means = None
+    if values is not None:
+        own = np.where(np.isfinite(values), sign * values, math.inf)
+        rows = rows[np.argsort(own[rows], kind="stable")]
+        counted = ~is_outdated & ~listing.has_status("running")
+        if how == "mean" and (labels := _shared_points(listing, counted)) is not None:
+            # A seed that is not sound counts as NaN, and so puts its point last.
+            totals = np.bincount(labels[counted], np.where(is_sound, values, math.nan)[counted])
+            means = totals / np.maximum(np.bincount(labels[counted]), 1)
+            worth = np.where(np.isnan(means), math.inf, sign * means)
+            rows = rows[np.argsort(worth[labels[rows]], kind="stable")]
+    return Order(np.concatenate([rows[is_sound[rows]], rows[~is_sound[rows]]]), labels, means)
+
+
+def _shared_points(listing: Listing, counted: np.ndarray) -> np.ndarray | None:
+    """Each trial's point, if the counted trials are of several points and some share one."""
+    labels = points(list(param_codes(listing).values()), len(listing))
+    count = np.count_nonzero(np.bincount(labels[counted]))
+    return labels if 1 < count < counted.sum() else None
+
+
+def outdated(listing: Listing) -> np.ndarray:
     """The trials of other code or data, and those that a later run has made again as new trials."""
-    current = _current_runs(store, latest)
-    newest: dict[tuple[bytes, int], int] = {}
-    for row in rows:
-        if row.sweep in current and not is_set_aside(row.outcome.trial):
-            newest[row.params, row.seed] = max(row.sweep, newest.get((row.params, row.seed), 0))
-    return {row.outcome.trial for row in rows if newest.get((row.params, row.seed)) != row.sweep}
+    if len(listing.sweeps) == 1:
+        return np.zeros(len(listing), bool)
+    is_current = np.array(_current_runs(listing.sweeps))[listing.runs]
+    is_current &= np.char.find(listing.ids, b"~") < 0  # It has been set aside.
+    seeds = np.unique(listing.seeds(), return_inverse=True)[1].astype(np.int64)
+    labels = points([*param_codes(listing).values(), seeds], len(listing))
+    newest = np.full(len(listing), -1)
+    has_ended = is_current & ~listing.has_status("running")
+    np.maximum.at(newest, labels[has_ended], listing.runs[has_ended])
+    return ~is_current | (newest[labels] > listing.runs)
 
 
-def _current_runs(store: Store, latest: Sweep) -> set[int]:
+def _current_runs(sweeps: Sequence[Sweep]) -> list[bool]:
     """A run records a hash of its experiment, and of each graph and file by how it was asked for.
 
     An earlier run is current if the same requests gave it the same graphs and files, and if the
     experiment that built its other graphs is unchanged. One that recorded nothing is not.
     """
-    current = {latest.number}
-    if not (code := latest.settings.get("code")):
+    current = [False] * (len(sweeps) - 1) + [True]
+    if not (code := sweeps[-1].settings.get("code")):
         return current
     known = {part: dict(code[part]) for part in ("graphs", "files")}
-    for number in range(latest.number - 1, 0, -1):
-        if not (run := find_sweep(store, number)) or not (own := run.settings.get("code")):
+    for place in reversed(range(len(sweeps) - 1)):
+        if not (own := sweeps[place].settings.get("code")):
             continue
         agrees = all(known[part].get(k, v) == v for part in known for k, v in own[part].items())
         has_other_graphs = bool(own["graphs"].keys() - known["graphs"].keys())
         if agrees and (own["experiment"] == code["experiment"] or not has_other_graphs):
-            current.add(number)
+            current[place] = True
             for part in known:
                 known[part] |= own[part]
     return current

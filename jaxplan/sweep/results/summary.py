@@ -4,7 +4,10 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxplan.sweep.results.load import Results, TrialResult, flatten, leaders, objective, outline
+from jaxplan.sweep.results.cells import flatten
+from jaxplan.sweep.results.load import Results, leaders, objective, settings, swept_names
+from jaxplan.sweep.results.table import with_status_name
+from jaxplan.sweep.results.trial import TrialResult, outline
 
 _ITEMS_SHOWN = 6
 
@@ -15,11 +18,13 @@ def point(trial: TrialResult) -> dict[str, Any]:
 
 def distinct_points(trials: Iterable[TrialResult]) -> list[dict[str, Any]]:
     """The parameters of the trials, once for all the seeds that share them."""
-    return [dict(flatten(trial.params)) for trial in {t._row.params: t for t in trials}.values()]
+    return list({repr(own := dict(flatten(trial.params))): own for trial in trials}.values())
 
 
 def varying(trials: Collection[TrialResult]) -> set[str]:
     """The names that tell the trials apart. The others are not shown, as one may be a secret."""
+    if isinstance(trials, Results):
+        return swept_names(trials)
     points = distinct_points(trials)
     names = {name for own in points for name in own}
     found = {name for name in names if _differ([own.get(name) for own in points])}
@@ -48,7 +53,10 @@ def best_table(results: Results, count: int) -> tuple[list[str], list[list[str]]
     rows = []
     for own, (trial, _, mean, _) in zip(points, best, strict=True):
         swept = [(k, v) for k, v in own.items() if _differ([other.get(k) for other in others])]
-        outputs = sorted(outline(trial).items(), key=lambda item: item[0] != goal)
+        shown = outline(trial, weights=False)
+        for name in settings(results).get("statuses", ()):
+            shown = with_status_name(shown, name.split("."))
+        outputs = sorted(shown.items(), key=lambda item: item[0] != goal)
         means = [] if mean is None else [(f"mean {goal}", mean)]
         row = {("trial", "id"): trial.id[:8]}
         for part, pairs in (("params", swept), ("outputs", means + outputs)):
