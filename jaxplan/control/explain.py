@@ -5,14 +5,19 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
-from jax.extend.backend import get_backend
 
 from jaxplan.control import backends
 from jaxplan.control.calls import PullCall
 from jaxplan.control.iteration import Iteration
 from jaxplan.control.loop import loop_p, pull_p
 from jaxplan.control.rewriting.obstacles import reason_on
-from jaxplan.control.tracing.primitive import EXPANSIONS, Target, expansion, without_dead_code
+from jaxplan.control.tracing.primitive import (
+    EXPANSIONS,
+    Target,
+    default_target,
+    expansion,
+    without_dead_code,
+)
 from jaxplan.control.tracing.staging import (
     Arrays,
     Mask,
@@ -88,10 +93,8 @@ def explain(fn: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> Expla
         return split(fn(*positional, **named))[0]
 
     closed = jax.make_jaxpr(traced)(*select(leaves, is_traced))
-    backend = get_backend()
-    is_cuda = backend.platform == "gpu" and "cuda" in backend.platform_version.lower()
     forms: dict[Any, list[tuple[bool, LoopReport]]] = {}
-    for origin, is_pull, report in _loops(closed, Target("cuda" if is_cuda else backend.platform)):
+    for origin, is_pull, report in _loops(closed, default_target()):
         forms.setdefault(origin, []).append((is_pull, report))
     return Explanation(map(_merged, forms.values()))
 

@@ -111,6 +111,8 @@ class Iteration:
     """The user's setting where it was traced."""
     origin: object = field(default_factory=object)
     """The same for all the iterations that are derived from one loop."""
+    record_paths: tuple[str, ...] = ()
+    """Where each record was in the pytree that the user gave, if that is known."""
 
     def __repr__(self) -> str:
         return f"<iteration {self.name}>"

@@ -1,17 +1,20 @@
 """Many runs of one pure graph as the lanes of one call, spread over the devices that there are.
 
-Sweeps and batched children both run this way. Loops with `save_every` may be checkpointed.
+Sweeps and batched children both run this way. Their loops may be checkpointed.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding
 
+from jaxplan.control.iteration import COUNT
 from jaxplan.control.tracing.staging import Arrays, both, present, scatter, select, type_of
 from jaxplan.core.errors import JaxplanError
 from jaxplan.core.host import is_key
@@ -22,13 +25,13 @@ from jaxplan.graph.semantics.bindings import Bound, conform
 from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.lowering.function import Arguments
 from jaxplan.lowering.region import saved_loops
-from jaxplan.lowering.saved.loop import BY_LANE, LANE_AXIS, WHOLE, SavedLoop, on_each_device
-from jaxplan.lowering.saved.pieces import Pieces
+from jaxplan.lowering.saved.loop import BY_LANE, LANE_AXIS, WHOLE, on_each_device
+from jaxplan.lowering.saved.marking import LOOPS_OF_A_BATCH, LOOPS_OF_A_LANE, Marker, has_loop
+from jaxplan.lowering.saved.pieces import Finish, Pieces, bytes_needed, is_cut
+from jaxplan.lowering.saved.segments import Segments
 from jaxplan.lowering.tracing.unify import leaf_type
 
 Inputs = Mapping[str, PyTree]
-DriveLanes = Callable[[str, SavedLoop, Arrays, Arrays], Arrays]
-"""A `pieces.Drive` that is first given the loop's id."""
 
 
 class Lanes(NamedTuple):
@@ -83,14 +86,41 @@ class BatchResult(NamedTuple):
         return dict(zip(self.names, values, strict=True))
 
 
+class BatchLoop(NamedTuple):
+    """A saved loop that a call of a batch has come to."""
+
+    name: str
+    segments: Segments
+    lanes: int
+    """Those of the batch, with any that it has added to fill its devices."""
+    code: str
+    """A hash of what the batch computes."""
+    finish: Callable[[Arrays], BatchResult] | None
+    """From the loop's results to the batch's, if lanes that have finished need not wait."""
+
+
+DriveLanes = Callable[[BatchLoop], Arrays]
+"""Takes a loop through its passes, and gives `(*carry, *history, passes, done)`."""
+
+
+class _Compiled(NamedTuple):
+    run: Any
+    nbytes: int
+
+
 class Batch:
     """Compiled now for lanes like these. A lane's fault is its own, and threads may share it.
 
     Args:
-        checkpointed: cut it at its `save_every` loops, which the caller then drives in segments.
-        stoppable: the caller may stop some lanes of such a loop early.
+        checkpointed: cut it at its `save_every` loops, and at the top-level loops that may be long.
+            The caller then drives those in segments.
+        stoppable: the caller may stop some lanes of a `save_every` loop early.
         named: as in `RegionFunction.prepare`.
-        keeps_records: cut it at every top-level loop that has a history, however short.
+        keeps_records: also cut it at every top-level loop that has a history, however short.
+
+    Attributes:
+        is_cut: whether it has any loop for the caller to drive.
+        nbytes: what a call needs of each device's memory, besides its arguments.
     """
 
     def __init__(
@@ -110,9 +140,8 @@ class Batch:
         count = max(len(devices), 1)
         self.mesh = Mesh(np.array(devices), (LANE_AXIS,)) if count > 1 else None
         self._padded = -(-lanes.size // count) * count
-        saved = tuple(saved_loops(compiled.definition.body.nodes)[0])
-        self.is_cut = checkpointed = checkpointed and bool(saved)
-        if checkpointed:
+        saved = tuple(saved_loops(compiled.definition.body.nodes)[0]) if checkpointed else ()
+        if saved:
             self._prepared, arguments = compiled.prepare(lanes.first, True, named, saved)
 
         values = [*arguments.leaves, arguments.seed]
@@ -120,68 +149,76 @@ class Batch:
         self._is_shared = both(present(values), tuple(not own for own in self._is_own))
         fixed = self._prepared.data, select(values, self._is_shared)
         self._fixed = jax.device_put(fixed, self.mesh and NamedSharding(self.mesh, WHOLE))
-        own = [type_of(x) for x in select(values, self._is_own)]
-        own += [type_of(np.int32(0))] * checkpointed  # See `Arguments.lane`.
+        self._own = [type_of(x) for x in select(values, self._is_own)]
+        self._width, self._has_saves = self._padded // count, bool(saved)
         key = self._is_shared, self._is_own, self._padded, count, jax.default_device.value
-        self._run = self._prepared.executable.variants.get_or_make(
-            (*key, checkpointed, stoppable),
-            lambda: self._compile(own, self._padded // count, checkpointed, stoppable),
-        )
-
-    def _compile(self, own: Arrays, width: int, checkpointed: bool, stoppable: bool) -> Any:
-        """`own` has the types of one lane's own arguments, and each device takes `width` lanes."""
-        function, is_own, is_shared = (
-            self._prepared.executable.function,
-            self._is_own,
-            self._is_shared,
-        )
-
-        def one_lane(fixed: tuple[Any, Arrays], own: Arrays) -> Any:
-            data, shared = fixed
-            *leaves, seed = scatter(own, is_own, scatter(shared, is_shared))
-            return function(data, *Arguments(leaves, seed, (), own[-1] if checkpointed else None))
-
-        def rows(count: int) -> Arrays:
-            return [type_of(x, (count, *x.shape)) for x in own]
-
-        batched = jax.vmap(one_lane, (None, 0), axis_size=width)
+        variants, cut = self._prepared.executable.variants, None
         if checkpointed:
-            # JAX would record the arrays' mesh in the trace, and refuse it under `shard_map`.
-            fixed = jax.tree.map(leaf_type, self._fixed)
-            return Pieces(batched, (fixed, rows(width)), self.mesh, stoppable)
-        spread = on_each_device(batched, self.mesh, (WHOLE, BY_LANE))
-        return spread.lower(self._fixed, rows(self._padded)).compile()
+            options = stoppable and bool(saved), keeps_records
+            cut = variants.get_or_make((*key, *options), lambda: self._cut(*options))
+        self.is_cut = bool(cut)
+        self._run, self.nbytes = cut or variants.get_or_make(key, self._compile)
 
-    @property
-    def nbytes(self) -> int:
-        """What a call needs of each device's memory, besides its arguments."""
-        if self.is_cut:
-            return self._run.nbytes
-        memory = self._run.memory_analysis()
-        return memory.temp_size_in_bytes + memory.output_size_in_bytes if memory else 0
+    def _one_lane(self, fixed: tuple[Any, Arrays], own: Arrays, lane: Any = None) -> Any:
+        data, shared = fixed
+        *leaves, seed = scatter(own, self._is_own, scatter(shared, self._is_shared))
+        arguments = Arguments(leaves, seed, (), lane if self._has_saves else None)
+        return self._prepared.executable.function(data, *arguments)
+
+    def _compile(self) -> _Compiled:
+        batched = jax.vmap(self._one_lane, (None, 0), axis_size=self._width)
+        spread = on_each_device(batched, self.mesh, (WHOLE, BY_LANE))
+        run = spread.lower(self._fixed, _rows(self._own, self._padded)).compile()
+        return _Compiled(run, sum(bytes_needed(run)))
+
+    def _cut(self, stoppable: bool, keeps_records: bool) -> _Compiled | Literal[False]:
+        # JAX would record the arrays' mesh in the trace, and refuse it under `shard_map`.
+        fixed = jax.tree.map(leaf_type, self._fixed)
+        closed, shapes = jax.make_jaxpr(self._one_lane, return_shape=True)(fixed, self._own, COUNT)
+        marker = Marker(self._width, keeps_records)
+        one_lane = marker.marked(closed, LOOPS_OF_A_LANE, has_lane=True)
+        if not (is_cut(one_lane) or has_loop(one_lane.jaxpr, LOOPS_OF_A_BATCH)):
+            return False
+        shared, own = jax.tree.leaves(fixed), [*self._own, COUNT]
+        batched = jax.vmap(jaxpr_as_fun(one_lane), (*[None] * len(shared), *[0] * len(own)))
+        closed = jax.make_jaxpr(batched)(*shared, *_rows(own, self._width))
+        if not is_cut(closed := marker.marked(closed, LOOPS_OF_A_BATCH)):
+            return False
+        pieces = Pieces(closed, jax.tree.structure(shapes), self.mesh, len(shared), stoppable)
+        return _Compiled(pieces, pieces.compile(shared, _rows(own, self._padded)))
 
     def __call__(self, own: Inputs | None = None, drive: DriveLanes | None = None) -> BatchResult:
-        """Run its lanes, or as many others whose rows are `own`. Checkpoints need `drive`."""
-        prepared, size = self._prepared, self.lanes.size
+        """Run its lanes, or as many others whose rows are `own`. If it is cut, it needs `drive`."""
+        size = self.lanes.size
         with jax.enable_x64(self._x64):
             lanes = self.lanes if own is None else self.lanes.refilled(own)
             columns = list(select(lanes.columns, self._is_own))
-            if (
-                self._padded > size
-            ):  # Copies of a real lane can neither hang nor fault by themselves.
+            if self._padded > size:  # Copies of a real lane cannot hang or fault by themselves.
                 columns = [x[np.minimum(np.arange(self._padded), size - 1)] for x in columns]
             if not self.is_cut:
-                results = self._run(self._fixed, columns)
-            else:
-                assert drive is not None
-                results = self._run(
-                    lambda loop, *state: drive(prepared.region.node_at(loop.site).id, loop, *state),
-                    self._fixed,
-                    [*columns, np.arange(self._padded, dtype=np.int32)],
-                )
+                return self._result(self._run(self._fixed, columns))
+            assert drive is not None
+            columns.append(np.arange(self._padded, dtype=np.int32))
+            return self._result(self._run(partial(self._drive, drive), self._fixed, columns))
+
+    def _drive(self, drive: DriveLanes, segments: Segments, finish: Finish | None) -> Arrays:
+        def early(results: Arrays) -> BatchResult:
+            assert finish is not None
+            return self._result(finish(results))
+
+        name, code = self._prepared.name_of(segments.loop), self._prepared.executable.digest
+        can_finish = finish is not None and segments.loop.spans_batch
+        return drive(BatchLoop(name, segments, self._padded, code, early if can_finish else None))
+
+    def _result(self, results: Any) -> BatchResult:
+        prepared, size = self._prepared, self.lanes.size
         outs, report = jax.tree.map(lambda x: (x if is_key(x) else np.asarray(x))[:size], results)
-        names = lanes.compiled.definition.outputs
+        names = self.lanes.compiled.definition.outputs
         return BatchResult(names, prepared.executable.results, outs, *prepared.by_lane(report))
+
+
+def _rows(types: Arrays, count: int) -> Arrays:
+    return [type_of(x, (count, *x.shape)) for x in types]
 
 
 def _conform_rows(declared: nodes.Input, stacked: PyTree) -> PyTree:

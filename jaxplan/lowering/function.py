@@ -23,7 +23,9 @@ from jaxplan.lowering.cache import CACHE, Executable, FlatJit, Signature
 from jaxplan.lowering.guard import guard
 from jaxplan.lowering.lifted import LITERALS, Data, Lifted
 from jaxplan.lowering.report import Fault, Report
-from jaxplan.lowering.saved.pieces import Drive, Pieces, unwrapped
+from jaxplan.lowering.saved.loop import SavedLoop
+from jaxplan.lowering.saved.marking import LOOPS_OF_A_BATCH, LOOPS_OF_A_LANE, Marker
+from jaxplan.lowering.saved.pieces import Drive, Pieces, is_cut, unwrapped
 from jaxplan.lowering.structure import Structure
 from jaxplan.lowering.traces import trace_digest
 from jaxplan.lowering.tracing.frame import Findings, Frame, RegionScope
@@ -64,11 +66,27 @@ class Prepared:
             outs = guard(report, outs, self._react)
         return self.executable.results.fill(outs)
 
-    def run_saved(self, arguments: Arguments, drive: Drive) -> tuple[Arrays, Report]:
-        """As `run`, for a function with saved loops. `drive` takes each one through its passes."""
+    def run_saved(
+        self, arguments: Arguments, drive: Drive, cuts_long_loops: bool = False
+    ) -> tuple[Arrays, Report]:
+        """As `run`, but `drive` takes each saved loop through its passes.
+
+        With `cuts_long_loops`, it also gets the top-level loops that may be long.
+        """
         function, args = self.executable.function, (self.data, *arguments)
-        pieces = self.executable.variants.get_or_make(Pieces, lambda: Pieces(function, args))
-        return pieces(drive, *args)
+
+        def cut() -> Callable[..., Any]:
+            closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+            if cuts_long_loops:
+                closed = Marker().marked(closed, (*LOOPS_OF_A_LANE, *LOOPS_OF_A_BATCH))
+            if is_cut(closed):
+                return Pieces(closed, jax.tree.structure(shapes))
+            return lambda _, *args: function(*args)
+
+        return self.executable.variants.get_or_make((Pieces, cuts_long_loops), cut)(drive, *args)
+
+    def name_of(self, loop: SavedLoop) -> str:
+        return self.region.node_at(loop.site).id if loop.save_every else loop.name
 
     def is_blind(self, arguments: Arguments) -> bool:
         """Whether the function's one result is a flag that was made by comparing a NaN."""

@@ -41,11 +41,16 @@ class LoweredRegion:
         return cls(members, [Template.of(Use(node.id)) for node in members])
 
     def prepare(
-        self, values: Mapping[str, PyTree], seed: Any, position: Sequence[int] = ()
+        self,
+        values: Mapping[str, PyTree],
+        seed: Any,
+        position: Sequence[int] = (),
+        named: bool = False,
     ) -> tuple[Prepared, Arguments]:
         """Find or trace its executable.
 
         It takes only the parts of `values` that it uses, so a changing label beside them is free.
+        `named` is as in `RegionFunction.prepare`.
         """
         parts = [_descend(values[use.node], use) for use in self._uses]
         depths = tuple(depth for _, depth in parts)
@@ -54,7 +59,7 @@ class LoweredRegion:
         function, places = self._functions[depths]
         taken = ((parts[i][0], self._uses[i].node) for i in places)
         inputs = [narrow_wide(part, f"the value of node {id!r}", id) for part, id in taken]
-        return function.prepare(inputs, seed, list(map(np.int32, position)))
+        return function.prepare(inputs, seed, list(map(np.int32, position)), named)
 
     def _function(self, depths: tuple[int, ...]) -> tuple[RegionFunction, list[int]]:
         """The function whose inputs are the uses, followed so deep; and which uses those are."""

@@ -63,7 +63,8 @@ class _Reader:
             return repr(sorted(map(self.value, value)))
         kind = type(value)
         if dataclasses.is_dataclass(kind) and kind.__module__.startswith(("jax.", "jaxplan.")):
-            fields = (getattr(value, field.name, None) for field in dataclasses.fields(kind))
+            names = (field.name for field in dataclasses.fields(kind))
+            fields = (getattr(value, name, None) for name in names if name != "record_paths")
             # Their text is names, and the backend.
             return self.value([field for field in fields if not isinstance(field, str)])
         return kind.__name__

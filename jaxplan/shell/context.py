@@ -25,6 +25,7 @@ from jaxplan.graph.semantics.bindings import Bound
 from jaxplan.graph.template import Template
 from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.plan import ExecutionPlan
+from jaxplan.store.autosave import Autosave
 from jaxplan.store.checkpoints import Checkpoints, Records
 from jaxplan.store.journal import Journal
 from jaxplan.store.replay import JournalEntry, escaped
@@ -76,6 +77,8 @@ class Session:
     """Whether 64-bit values pass unchanged from one piece of host code to the next."""
     on_event: Callable[[Event], object] | None = None
     allow_code_change: bool = False
+    autosave: Autosave | None = None
+    """If top-level loops with no `save_every` have checkpoints too."""
     events: list[Event] = field(default_factory=list)
     capped: dict[str, None] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
@@ -186,9 +189,14 @@ class RunContext(NamedTuple):
             self.emit("capped", str(loop), rules.describe_unfinished(loop))
             rules.warn_of([loop])
 
+    @property
+    def autosave(self) -> Autosave | None:
+        """What saves the loops here that have no `save_every`, if anything does."""
+        return None if self.position or self.ancestry else self.session.autosave
+
     def checkpoints(self, node: Loop | Stream) -> Checkpoints | None:
         journal = self.session.journal
-        if journal is None or not node.save_every:
+        if journal is None or not (node.save_every or (self.autosave and isinstance(node, Loop))):
             return None
         return Checkpoints(journal.store, journal.run, self.key(node.id))
 

@@ -16,10 +16,12 @@ from jaxplan.graph.walk import ancestors
 from jaxplan.lowering.function import describe_place
 from jaxplan.lowering.host.values import reconcile, rows_of, stack
 from jaxplan.lowering.region import LoweredRegion
+from jaxplan.lowering.saved.loop import column_names, record_paths
 from jaxplan.plan import ExecutionPlan
 from jaxplan.shell.context import RunContext
+from jaxplan.store.autosave import Timer
 from jaxplan.store.checkpoints import Records, joined
-from jaxplan.store.segments import column_names, misfit
+from jaxplan.store.segments import misfit
 
 
 def run_loop(node: Loop, plan: ExecutionPlan, context: RunContext) -> LoopResult:
@@ -52,7 +54,7 @@ def run_loop(node: Loop, plan: ExecutionPlan, context: RunContext) -> LoopResult
         if node.has_until and not is_finished and passes % NAN_CHECK_EVERY == 0:
             has_turned = rules.has_turned_nan(init, carry)
             is_finished = has_turned or is_blind() if limit is None else has_turned and is_blind()
-        if node.save_every and (is_finished or passes % node.save_every == 0):
+        if saved.is_due(passes, is_finished, before):
             saved.save(passes, before, records)
 
     has_nan = rules.has_turned_nan(init, carry) or is_blind()
@@ -91,7 +93,7 @@ def _stored(leaf: Any) -> Any:
 
 
 class _SavedPasses:
-    """The checkpoints of a `save_every` loop, which spare a resumed run most of its replay.
+    """The checkpoints of a loop, which spare a resumed run most of its replay.
 
     Each holds the carry before the latest pass. That pass is replayed from the journal, and shows
     the structure of the records, so that nothing but arrays has to be stored.
@@ -101,7 +103,16 @@ class _SavedPasses:
         self._node, self._context, self._limit = node, context, limit
         self._saved = context.checkpoints(node)
         self._restored: list[Records] = []
-        self._passes = 0
+        self._passes, self._timer = 0, Timer()
+
+    def is_due(self, passes: int, is_finished: bool, carry: Any) -> bool:
+        node = self._node
+        if node.save_every:
+            return is_finished or passes % node.save_every == 0
+        if self._saved is None:
+            return False
+        nbytes = sum(x.nbytes for x in jax.tree.leaves(carry) if is_array(x))
+        return (is_finished and node.has_record) or self._timer.is_due(nbytes)
 
     def resume(self, init: Any) -> tuple[int, Any]:
         """The pass to start at, and its carry."""
@@ -112,7 +123,10 @@ class _SavedPasses:
             return 0, init
         (data, capped), (leaves, structure) = latest.state, flatten(init)
         if len(data) != len(leaves) or (self._limit is not None and latest.done > self._limit):
-            raise misfit(node.id, latest.done)
+            if node.save_every:
+                raise misfit(node.id, latest.done)
+            self._saved = context.checkpoints(node)  # Its first save replaces what is there.
+            return 0, init
         for loop in capped:
             context.report_cap(loop)
         self._restored, self._passes = latest.records, latest.done
@@ -134,9 +148,10 @@ class _SavedPasses:
         if rows := records[first:]:
             data, skeleton = split(stack(node.id, rows, node.body.results[2], len(rows)))
             added["pass"] = np.arange(first, len(records)) * node.record_every
-            added |= zip(column_names(skeleton), to_host(data), strict=True)
+            added |= zip(column_names(record_paths(skeleton)), to_host(data), strict=True)
         if self._saved:
             leaves = [_stored(x) for x in jax.tree.leaves(before)]
-            self._saved.save(passes, (leaves, list(map(str, context.session.capped))), added)
+            with self._timer.doing():
+                self._saved.save(passes, (leaves, list(map(str, context.session.capped))), added)
         self._passes = passes
         context.emit_passes(node.id, passes, self._limit, added)

@@ -18,6 +18,8 @@ from jaxplan.shell.children.batch import ChildExecutor
 from jaxplan.shell.context import Event, enclosing_scope, entered
 from jaxplan.shell.walk import walk
 from jaxplan.store import Store, questions
+from jaxplan.store.autosave import Autosave
+from jaxplan.store.checkpoints import StoreKeeper
 from jaxplan.store.questions import Question
 from jaxplan.store.runs import open_run
 
@@ -97,6 +99,8 @@ def run(
                 session.journal, session.name = stored.journal, stored.name
                 session.allow_code_change = stored.allows_code_change
                 session.keeps_wide = stored.keeps_wide
+                if options.saves_itself:
+                    session.autosave = Autosave(StoreKeeper(stored.journal.store))
             elif compiled.saves:
                 context.warn(compiled.saves[0], "save_every is not honoured: the run has no store.")
             results = jax.block_until_ready(context.run_graph())

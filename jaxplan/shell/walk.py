@@ -3,23 +3,20 @@
 from functools import partial
 
 from jaxplan.compiler.emit import body_plans
-from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.threads.cancelling import CancelScope, Suspended
 from jaxplan.core.threads.waiting import gather
 from jaxplan.core.values import PyTree
 from jaxplan.graph import nodes
-from jaxplan.lowering.saved.loop import SavedLoop
 from jaxplan.plan import ExecutionPlan, Parallel, Sequence
 from jaxplan.plan.variants import Region, own_ids
 from jaxplan.shell.context import RunContext
 from jaxplan.shell.control import run_branch, run_map
 from jaxplan.shell.loop import run_loop
 from jaxplan.shell.remote import run_remote
+from jaxplan.shell.saved import SavedRegion
 from jaxplan.shell.steps.effects import run_kernel
 from jaxplan.shell.steps.generator import run_step
 from jaxplan.shell.streams.run import run_stream
-from jaxplan.store.checkpoints import StoreKeeper
-from jaxplan.store.segments import Segments
 
 
 def walk(context: RunContext, body: nodes.Body, plan: ExecutionPlan) -> list[PyTree] | None:
@@ -77,31 +74,17 @@ def _evaluate(node: nodes.Node, plans: list[ExecutionPlan], context: RunContext)
 
 def _call_region(context: RunContext, body: nodes.Body, region: Region) -> list[PyTree]:
     lowered = context.compiled.lowered(region, body, saving=context.session.journal is not None)
-    prepared, arguments = lowered.prepare(context.values, context.seed, context.position)
+    saves_itself = context.autosave is not None
+    prepared, arguments = lowered.prepare(
+        context.values, context.seed, context.position, named=saves_itself
+    )
     for id, message in lowered.unsaved.items():
         context.warn(id, message)
-
-    def drive(loop: SavedLoop, operands: Arrays, carry: Arrays) -> Arrays:
-        node = prepared.region.node_at(loop.site)
-        assert isinstance(node, nodes.Loop)
-        # While the code is the same, the loop has to be reached with the same values.
-        code = context.compiled.code.digest
-        entry = context.entry(node.id, "a saved loop", arguments.leaves, f"@{code}")
-        if not entry.is_filled:
-            entry.save(None)
-        journal = context.session.journal
-        assert journal is not None
-        keeper = StoreKeeper(journal.store, partial(context.warn, node.id))
-        key = context.key(node.id)
-        segments = Segments(node.id, loop, operands, carry, keeper, key, [journal.run])
-        while not segments.is_finished:
-            context.check()
-            with context.session.interrupts.sheltered():
-                passes, added = segments.advance()
-            context.emit_passes(node.id, passes, loop.iteration.limit, added[0])
-        return segments.results()
-
-    ran = prepared.run_saved(arguments, drive) if lowered.saved else prepared.run(arguments)
+    if lowered.saved or saves_itself:
+        drive = SavedRegion(context, next(iter(own_ids(region)), ""), prepared, arguments)
+        ran = prepared.run_saved(arguments, drive, saves_itself)
+    else:
+        ran = prepared.run(arguments)
     results, unfinished = prepared.on_host(*ran, context.pass_number, context.row)
     for loop in unfinished:
         context.report_cap(loop)

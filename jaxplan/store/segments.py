@@ -1,36 +1,22 @@
-"""Running a pure `save_every` loop a segment at a time, with a checkpoint after each."""
+"""Running saved loops a segment at a time, with their checkpoints."""
 
+import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
-import jax
 import numpy as np
 
 from jaxplan.control.tracing.staging import Arrays
 from jaxplan.core.errors import ReplayError
 from jaxplan.core.threads.cancelling import CancelScope
-from jaxplan.core.values import Skeleton, describe
-from jaxplan.lowering.batch import BatchResult
-from jaxplan.lowering.saved.loop import SavedLoop
-from jaxplan.store.checkpoints import Keeper, Records, Saved, State, joined
+from jaxplan.core.values import describe
+from jaxplan.lowering.batch import BatchLoop, BatchResult
+from jaxplan.lowering.saved.segments import Segments
+from jaxplan.store.autosave import Autosave, Timer, WholeLoop, records_of
+from jaxplan.store.checkpoints import Keeper, Saved, State, joined
 from jaxplan.store.replay import escaped
-
-
-def column_names(record: Skeleton) -> list[str]:
-    """A name for each array of a record, such as `loss.train`. None is `pass`, or another's."""
-    marks = [object()] * record.statics.count(None)
-    names = ["pass"]
-    for (path, _), static in zip(
-        jax.tree.leaves_with_path(record.fill(marks)), record.statics, strict=True
-    ):
-        if static is None:
-            name = jax.tree_util.keystr(path, simple=True, separator=".") or "record"
-            while name in names:
-                name += "_"
-            names.append(name)
-    return names[1:]
 
 
 def misfit(node: str, passes: int) -> ReplayError:
@@ -42,36 +28,28 @@ def misfit(node: str, passes: int) -> ReplayError:
     )
 
 
-class Segments:
-    """A loop's progress. Each of `owners` has an equal share of its lanes, and saves them together.
+class SharedLoop:
+    """A `save_every` loop. Each of `owners` has an equal share of its lanes, and saves that.
 
-    An owner is a run, or one trial of a sweep. Those that are None take no passes.
+    An owner is a run, or one trial of a sweep. Those that are None take no passes. `outer_axes`
+    is how many of the loop's axes of lanes tell owners apart.
     """
 
     def __init__(
         self,
         node: str,
-        loop: SavedLoop,
-        operands: Arrays,
-        carry: Arrays,
+        segments: Segments,
         keeper: Keeper,
         key: str,
         owners: Sequence[str | None],
         outer_axes: int = 0,
     ) -> None:
-        self._share = math.prod(loop.lanes[outer_axes:])
-        if self._share:  # The batch may have padded the lanes, to fill its devices.
-            owners = [*owners, *[None] * (loop.total // self._share - len(owners))]
-        self._node, self._loop, self._operands, self._owners = node, loop, operands, owners
-        self._keeper, self._key = keeper, key
-        self._inner = loop.lanes[outer_axes:]
-        self._names = column_names(loop.record)
-        self._carry, self._history = list(carry), loop.blank_history()
-        self._passes = np.zeros(loop.total, np.int32)
-        self._is_idle = np.repeat([owner is None for owner in owners], self._share)
-        self._done = self._is_idle.copy()
+        self._node, self._segments, self._owners = node, segments, owners
+        self._keeper, self._key, self._inner = keeper, key, segments.loop.lanes[outer_axes:]
+        self._share = math.prod(self._inner)
+        segments.done |= np.repeat([owner is None for owner in owners], self._share)
         if restored := keeper.load([run for run in owners if run], key):
-            self._carry = [np.array(x) for x in carry]
+            segments.carry = [np.array(x) for x in segments.carry]
         for number, run in enumerate(owners):
             if run in restored:
                 self._restore(number, restored[run])
@@ -79,108 +57,61 @@ class Segments:
     def _lanes(self, owner: int) -> slice:
         return slice(owner * self._share, (owner + 1) * self._share)
 
-    def _rows(self, passes: int) -> int:
-        return -(-passes // self._loop.iteration.record_every)
-
     def _restore(self, owner: int, saved: Saved) -> None:
-        lanes, records = self._lanes(owner), joined(saved.records)
-        targets = [x[lanes] for x in (self._passes, self._done, *self._carry)]
-        targets += self.records(owner, stop=saved.done).values()
-        state, own = list(saved.state), 2 + self._loop.own_leaves
-        if [*map(describe, state[own:])] != [*map(describe, targets[own : len(self._carry) + 2])]:
+        segments, lanes = self._segments, self._lanes(owner)
+        if not saved.done:
+            return
+        targets = [x[lanes] for x in (segments.passes, segments.done, *segments.carry)]
+        state, own = list(saved.state), 2 + segments.loop.own_leaves
+        if [*map(describe, state[own:])] != [*map(describe, targets[own:])]:
             # Another release kept other notes beside the user's carry.
             if state[1].any() or any(notes.any() for notes in state[own:]):
-                return  # They cannot be read, and a pure loop can start again.
-            state[own:] = targets[own : len(self._carry) + 2]
-        sources = [*state, *records.values()]
-        if saved.done > self._loop.limit or [*map(describe, targets)] != [*map(describe, sources)]:
+                # They cannot be read, and a pure loop can start again.
+                self._keeper.save([State(str(self._owners[owner]), self._key, 0, None, None)])
+                return
+            state[own:] = targets[own:]
+        targets += records_of(segments, lanes, self._inner, 0, saved.done).values()
+        sources = [*state, *joined(saved.records).values()]
+        fits = [*map(describe, targets)] == [*map(describe, sources)]
+        if saved.done > segments.loop.limit or not fits:
             raise misfit(self._node, saved.done)
         for target, source in zip(targets, sources, strict=True):
             target[...] = source
 
     def passes(self, owner: int) -> int:
-        return int(self._passes[self._lanes(owner)].max(initial=0))
+        return int(self._segments.passes[self._lanes(owner)].max(initial=0))
 
-    def records(self, owner: int, start: int = 0, stop: int | None = None) -> Records:
-        """Views of what the owner's passes from `start` have recorded, with the rows first."""
-        if not self._history:
-            return {}
-        first, last = self._rows(start), self._rows(self.passes(owner) if stop is None else stop)
-        columns = {"pass": np.arange(first, last) * self._loop.iteration.record_every}
-        for name, history in zip(self._names, self._history, strict=True):
-            rows = history[self._lanes(owner), first:last].swapaxes(0, 1)
-            columns[name] = rows.reshape(len(rows), *self._inner, *rows.shape[2:])
-        return columns
-
-    @property
-    def _running(self) -> np.ndarray:
-        return ~self._done & (self._passes < self._loop.limit)
-
-    @property
-    def is_finished(self) -> bool:
-        return not self._running.any()
-
-    def running_owners(self) -> list[int]:
-        return self._owners_of(self._running)
-
-    def _owners_of(self, lanes: np.ndarray) -> list[int]:
+    def owners_of(self, lanes: np.ndarray) -> list[int]:
         return np.flatnonzero(lanes.reshape(len(self._owners), -1).any(1)).tolist()
 
     def stop(self, owner: int) -> None:
-        self._done[self._lanes(owner)] = True
+        self._segments.done[self._lanes(owner)] = True
 
-    def advance(self) -> tuple[int, dict[int, Records]]:
-        """Run and save a segment of the lanes that are furthest behind.
-
-        Gives the passes that they have reached, and for each of their owners, its new records.
-        """
-        loop, running = self._loop, self._running
-        first = start = int(self._passes[running].min())
-        ran = active = running & (self._passes == start)
-        goal = min(start - start % loop.save_every + loop.save_every, loop.limit)
-        while start < goal and active.any():
-            stop = loop.next_stop(start, goal)
-            self._carry, records, taken, done = loop.advance(
-                self._operands, self._carry, active, np.int32(start), np.int32(stop - start)
-            )
-            low, high = self._rows(start), self._rows(stop)
-            for history, rows in zip(self._history, records, strict=True):
-                history[active, low:high] = np.asarray(rows)[active, : high - low]
-            self._passes[active] += np.asarray(taken)[active]
-            self._done |= active & np.asarray(done)
-            start, active = stop, active & ~self._done
-
-        state = [self._passes, self._done, *map(np.asarray, self._carry)]
-        added = {owner: self.records(owner, first) for owner in self._owners_of(ran)}
-        self._keeper.save(
-            [
-                State(
-                    run, self._key, self.passes(i), [x[self._lanes(i)].copy() for x in state], new
-                )
-                for i, new in added.items()
-                if (run := self._owners[i])
-            ]
-        )
-        return int(self._passes[ran].max()), added
-
-    def results(self) -> list[Any]:
-        """`(*carry, *history, passes, done)`. Padding gets a real owner's, to be safe to use."""
-        results = [*self._carry, *self._history, self._passes, self._done]
-        if self._is_idle.all() or not self._is_idle.any():
-            return results
-        lanes = np.arange(self._loop.total)
-        source = np.where(self._is_idle, self._is_idle.argmin() + lanes % self._share, lanes)
-        return [np.asarray(x)[source] for x in results]
+    def advance(self) -> list[State]:
+        """Run and save a segment of the lanes that are furthest behind."""
+        start, ran = self._segments.advance()
+        arrays, states = self._segments.state(), []
+        for owner in self.owners_of(ran):
+            run, lanes, passes = str(self._owners[owner]), self._lanes(owner), self.passes(owner)
+            records = records_of(self._segments, lanes, self._inner, start, passes)
+            states.append(State(run, self._key, passes, [x[lanes] for x in arrays], records))
+        self._keeper.save(states)
+        return states
 
 
 class LaneCheckpoints:
-    """Drives the saved loops of a `Batch`, taking each lane on from its checkpoints.
+    """Drives the saved loops of one call of a `Batch`, taking each on from its checkpoints.
 
     Args:
-        runs: the id of each lane's run, or None if its result is not wanted.
-        batch: the id under which the batch keeps its own checkpoints.
-        pause: a loop, and the passes of it at which lanes stop.
-        on_finished: gets a result, and the lanes of it that have finished before the others.
+        runs: the id of each lane's run, or None if its result is not wanted. A `save_every` loop
+            keeps its checkpoints under these.
+        batch: the id under which the other loops keep theirs. It has to stand for the inputs of
+            all the lanes, in order. Those loops run every lane, since on XLA one lane's rounding
+            depends on the others.
+        pause: a `save_every` loop, and the passes of it at which lanes stop.
+        on_finished: every few seconds, gets a result and the lanes of it that have newly finished.
+            Its other lanes mean nothing.
+        cancel: once it is set, the next segment's end saves, and raises `Cancelled`.
     """
 
     def __init__(
@@ -195,21 +126,71 @@ class LaneCheckpoints:
     ) -> None:
         self._keeper, self._runs, self._batch = keeper, runs, batch
         self._pause, self._on_finished = pause, on_finished
-        self._scope = CancelScope(trigger=cancel)
+        self._scope, self._autosave = CancelScope(trigger=cancel), Autosave(keeper)
+        self._delivery, self._delivered = Timer(), np.array(False)
         self.stopped: dict[int, int] = {}
         """The passes taken by each lane that `pause` stopped."""
 
-    def __call__(self, node: str, loop: SavedLoop, operands: Arrays, carry: Arrays) -> Arrays:
-        segments = Segments(node, loop, operands, carry, self._keeper, escaped(node), self._runs, 1)
+    def __call__(self, loop: BatchLoop) -> Arrays:
+        return self._run_shared(loop) if loop.segments.loop.save_every else self._run_whole(loop)
+
+    def _run_shared(self, loop: BatchLoop) -> Arrays:
+        segments, runs = loop.segments, self._padded_runs(loop)
+        shared = SharedLoop(loop.name, segments, self._keeper, escaped(loop.name), runs, 1)
         for lane in self.stopped:
-            segments.stop(lane)
+            shared.stop(lane)
         while True:
-            if self._pause and self._pause[0] == node:
-                for lane in segments.running_owners():
-                    if segments.passes(lane) >= self._pause[1]:
-                        self.stopped[lane] = segments.passes(lane)
-                        segments.stop(lane)
+            if self._pause and self._pause[0] == loop.name:
+                for lane in shared.owners_of(
+                    segments.running & (segments.passes >= self._pause[1])
+                ):
+                    self.stopped[lane] = shared.passes(lane)
+                    shared.stop(lane)
             if segments.is_finished:
-                return segments.results()
+                return segments.results(np.array([run is not None for run in runs]))
+            self._autosave.save(now=self._scope.cancelled)
+            if self._delivery.is_due():
+                self._deliver(loop)
             self._scope.check()
+            shared.advance()
+
+    def _run_whole(self, loop: BatchLoop) -> Arrays:
+        segments = loop.segments
+        wanted = partial(self._wanted, loop, list(self.stopped))
+        whole = WholeLoop(segments, self._batch, escaped(loop.name), lambda: loop.code, wanted)
+        self._autosave.resume(whole)
+        while not segments.is_finished:
+            if self._scope.cancelled:
+                self._autosave.save(whole, now=True)
+                self._scope.check()
             segments.advance()
+            if segments.is_finished:
+                self._autosave.save(whole, now=segments.loop.keeps_records)
+            elif self._autosave.save(whole) and self._delivery.is_affordable():
+                self._deliver(loop)  # Only after a save, so that no stored lane runs again.
+        return segments.results()
+
+    def _padded_runs(self, loop: BatchLoop) -> list[str | None]:
+        return [*self._runs, *[None] * (loop.lanes - len(self._runs))]
+
+    def _wanted(self, loop: BatchLoop, stopped: list[int]) -> np.ndarray:
+        wanted = np.array([run is not None for run in self._padded_runs(loop)])
+        wanted[stopped] = False
+        return wanted
+
+    def _deliver(self, loop: BatchLoop) -> None:
+        """Take the lanes that have finished through the rest of the function."""
+        if not (self._on_finished and loop.finish):
+            return
+        with self._delivery.doing():
+            is_running = loop.segments.running.reshape(loop.lanes, -1).any(1)
+            fresh = self._wanted(loop, list(self.stopped)) & ~is_running & ~self._delivered
+            try:
+                result = loop.finish(loop.segments.results(fresh)) if fresh.any() else None
+            except Exception as error:  # If it is a real fault, it comes again at the end.
+                logging.getLogger("jaxplan").debug(f"finished lanes wait for the others: {error}")
+                self._on_finished = None
+                return
+        if result is not None:
+            self._delivered = self._delivered | fresh
+            self._on_finished(result, np.flatnonzero(fresh).tolist())

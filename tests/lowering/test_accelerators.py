@@ -141,13 +141,34 @@ compiled, seen = jp.compile(g).compiled, []
 whole = Batch(Lanes.stacked(compiled, {"step": 2.0}, lanes))()
 with Store(tempfile.mkdtemp(dir=sys.argv[1]), write=True) as store:
     inner = LaneCheckpoints(StoreKeeper(store), "abcdefghijk", "batch")
-    def drive(node, loop, operands, carry):
-        seen.append(len(carry[0].sharding.device_set))
-        return inner(node, loop, operands, carry)
+    def drive(loop):
+        seen.append(len(loop.segments.carry[0].sharding.device_set))
+        return inner(loop)
     result = Batch(Lanes.stacked(compiled, {"step": 2.0}, lanes), checkpointed=True)(None, drive)
 assert seen == [4, 4] and list(result.errors) == [6]
 for lane in {*range(11)} - {6}:
     jax.tree.map(np.testing.assert_array_equal, result.outputs(lane), whole.outputs(lane))
+
+# So do loops with no `save_every`: a shared scan, ragged lanes, and a `while` that stays JAX's.
+from jaxplan.lowering.saved import marking, pace
+from jaxplan.store import autosave
+marking.SHORT_SECONDS = pace.SEGMENT_SECONDS = autosave.SAVE_SECONDS = 0
+autosave.OVERHEAD = np.inf
+def count_down(n):
+    from equinox.internal import while_loop
+    step, steps = jax.lax.scan(lambda x, _: (x + 1, x), 0.0, length=2)
+    rest = jax.lax.while_loop(lambda x: x > 8, lambda x: x - step, n)
+    wide = while_loop(lambda x: x[0] < rest, lambda x: x + 1, np.zeros(20_000, "f"), kind="lax")
+    return rest, steps, wide[0]
+g = jp.Graph()
+g.output(y=g.call(count_down, g.input("n", shape=()), id="f"))
+lanes = Lanes.stacked(jp.compile(g).compiled, {}, lanes)
+batch, whole = Batch(lanes, checkpointed=True), Batch(lanes)().outputs()
+with Store(tempfile.mkdtemp(dir=sys.argv[1]), write=True) as store:
+    for _ in range(2):  # The second time, each loop is restored.
+        result = batch(None, LaneCheckpoints(StoreKeeper(store), "abcdefghijk", "batch"))
+        jax.tree.map(np.testing.assert_array_equal, result.outputs(), whole)
+    assert len(store.query("SELECT DISTINCT key FROM checkpoints")) == 3
 
 rests = jax.shard_map(
     jax.vmap(lambda n, step: program(n=n, step=step)["rest"], (0, None)),

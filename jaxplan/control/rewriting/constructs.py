@@ -1,5 +1,6 @@
 """JAX's `while`, `scan` and `cond` equations, as our loop and switch with the same meaning."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxplan.core.jaxprs import scan_counts
 from jaxplan.core.values import is_inexact
 
 CONSTRUCTS = ("while", "scan", "cond")
+_RECORDS = "result[1]"
 
 Evaluate = Callable[[Any, Arrays], Arrays]
 """`(closed jaxpr, arguments) -> results`, with the loops and branches in it replaced."""
@@ -75,11 +77,20 @@ def run_scan(
 
     types = (*map(type_of, body.in_avals), COUNT)
     step = Staged(lambda *args: (*evaluate(body, args[:-1]), False), types)
-    iteration = Iteration(name, step, n_consts, n_carry, limit=eqn.params["length"], stops=False)
+    length, paths = eqn.params["length"], _record_paths(body.jaxpr)
+    iteration = Iteration(name, step, n_consts, n_carry, length, stops=False, record_paths=paths)
     carry, stacks = iteration.groups(
         loop(iteration, (*operands[:first_row], *in_order(operands[first_row:])))
     )
     return [*carry, *in_order(stacks)]
+
+
+def _record_paths(body: core.Jaxpr) -> tuple[str, ...]:
+    """Such as `loss.0`, for the result of a `scan`'s body that JAX calls `result[1]['loss'][0]`."""
+    if not isinstance(results := body.debug_info.result_paths, tuple):
+        return ()
+    paths = (path for path in results if path.startswith(_RECORDS))
+    return tuple(".".join(re.findall(r"[^][.']+", path.removeprefix(_RECORDS))) for path in paths)
 
 
 def run_cond(eqn: core.JaxprEqn, operands: Arrays, evaluate: Evaluate) -> Arrays:

@@ -23,13 +23,9 @@ class Obstacle(NamedTuple):
     """Whether the loops in it stay as they were written, too."""
 
 
-def obstacle(eqn: core.JaxprEqn, lanes_are_apart: bool) -> Obstacle | None:
-    """What keeps a `while`, `scan` or `cond` equation from becoming one of our primitives.
-
-    With `lanes_are_apart`, it lies in something whose lanes never see each other.
-    """
-    bodies = list(core.jaxprs_in_params(eqn.params))
-    inside = [inner for body in bodies for inner in equations(body)]
+def fixed_obstacle(eqn: core.JaxprEqn) -> Obstacle | None:
+    """What our primitives cannot hold, however their lanes run."""
+    inside = [inner for body in core.jaxprs_in_params(eqn.params) for inner in equations(body)]
     types = [v.aval for x in (eqn, *inside) for v in (*x.invars, *x.outvars)]
     if any(hasattr(t, "inner_aval") for t in types):
         return Obstacle("it uses a mutable array from jax.new_ref")
@@ -43,6 +39,18 @@ def obstacle(eqn: core.JaxprEqn, lanes_are_apart: bool) -> Obstacle | None:
         return Obstacle("it uses a collective, such as lax.psum, on a named axis")
     if any(inner.primitive.name == "check" for inner in inside):
         return Obstacle("it holds a checkify.check, which only JAX's own loops can carry")
+    return None
+
+
+def obstacle(eqn: core.JaxprEqn, lanes_are_apart: bool) -> Obstacle | None:
+    """What keeps a `while`, `scan` or `cond` equation from becoming one of our primitives.
+
+    With `lanes_are_apart`, it lies in something whose lanes never see each other.
+    """
+    if fixed := fixed_obstacle(eqn):
+        return fixed
+    bodies = list(core.jaxprs_in_params(eqn.params))
+    inside = [inner for body in bodies for inner in equations(body)]
     if eqn.params.get("branches_platforms"):
         return Obstacle("it chooses by platform")
     is_equinoxs, is_scan = equinox.is_loop(eqn), eqn.primitive.name == "scan"
@@ -75,6 +83,12 @@ def reason_on(eqn: core.JaxprEqn) -> str | None:
     """The reason that an equation was marked with, if any."""
     names = [scope.name for scope in eqn.source_info.name_stack.stack]
     return next((x.removeprefix(_MARK) for x in reversed(names) if x.startswith(_MARK)), None)
+
+
+def scope_of(eqn: core.JaxprEqn) -> str | None:
+    """The innermost name that an equation was traced under, besides marks and transformations."""
+    names = [x.name for x in eqn.source_info.name_stack.stack if type(x).__name__ == "Scope"]
+    return next((name for name in reversed(names) if not name.startswith(_MARK)), None)
 
 
 def _is_sharded(aval: Any) -> bool:

@@ -29,7 +29,7 @@ _PER_ELEMENT = {
 _FREE = {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "stop_gradient", "slice"}
 _UNFUSED = ("reduce", "arg", "cum", "concatenate", "stack", "gather", "scatter", "dynamic_update")
 _IN_PLACE = ("scatter", "dynamic_update", "maybe_set", "copy")
-_LIBRARY_CALLS = {
+LIBRARY_CALLS = {
     "lu",
     "cholesky",
     "qr",
@@ -42,7 +42,7 @@ _LIBRARY_CALLS = {
     "sort",
 }
 LOOPS = ("while", "jaxplan_loop", "jaxplan_pull")
-_ASSUMED_PASSES = 16
+ASSUMED_PASSES = 16
 """What an inner loop counts as, since its real number of passes depends on data."""
 
 
@@ -121,7 +121,7 @@ def _add_equation(cost: Cost, eqn: core.JaxprEqn, owns: Mask, repeats: int) -> N
     if not inner or name.startswith(_UNFUSED):
         _add_operation(cost, eqn, owns, repeats)
         return
-    times = _ASSUMED_PASSES if name in LOOPS else eqn.params.get("length", 1)
+    times = ASSUMED_PASSES if name in LOOPS else eqn.params.get("length", 1)
     if getattr(eqn.params.get("call"), "is_batched", eqn.params.get("is_batched")) is not None:
         repeats *= _lanes(eqn)
         cost.largest = max([cost.largest, *(size_in_bytes(v.aval) for v in eqn.outvars)])
@@ -161,7 +161,7 @@ def _add_operation(cost: Cost, eqn: Any, owns: Mask, repeats: int) -> None:
             cost.own += repeats * multiply_adds * _MULTIPLY_ADD
             cost.products += repeats * multiply_adds * _MULTIPLY_ADD * (shared > 0)
         cost.shared += repeats * LAUNCH
-    elif name in _LIBRARY_CALLS:
+    elif name in LIBRARY_CALLS:
         cost.own += repeats * (
             _LIBRARY_START + _LIBRARY_ELEMENT * max(aval.size for aval in operands)
         )

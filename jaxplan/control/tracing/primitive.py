@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import checkify
 from jax.extend import core
+from jax.extend.backend import get_backend
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
@@ -54,6 +55,13 @@ class Target(NamedTuple):
 _target: ContextVar[Target | None] = ContextVar("target", default=None)
 target = _target.get
 """The `Target`, or None if a primitive is run at once, as it is under `jax.disable_jit`."""
+
+
+def default_target() -> Target:
+    """The target of a `jit` that is called here."""
+    backend = get_backend()
+    is_cuda = backend.platform == "gpu" and "cuda" in backend.platform_version.lower()
+    return Target("cuda" if is_cuda else backend.platform)
 
 
 @contextmanager

@@ -95,6 +95,15 @@ def run_lanes(iteration: Iteration, flat: Arrays, is_batched: Mask) -> list[Any]
     return [*batch.lanes.carry, *batch.history, batch.lanes.passes, batch.lanes.done]
 
 
+def takes_turns(iteration: Iteration, is_batched: Mask, size: int) -> bool:
+    """Whether `run_lanes` runs every pass of every lane by itself."""
+    flow, done_differs = iteration.batched(is_batched)
+    if size > 1 and policy.starts_in_lockstep(iteration.step, flow.operands, size, done_differs):
+        return False
+    stages = policy.stages(iteration.step, iteration.apart(is_batched), size, is_rare=False)
+    return all(stage.width == 1 for stage in stages)
+
+
 class _Runner(NamedTuple):
     """Runs the stages of one loop on `size` lanes."""
 

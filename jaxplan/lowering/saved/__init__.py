@@ -1,1 +1,1 @@
-"""Pure loops with `save_every`, which the host runs a segment of passes at a time."""
+"""Pure loops that the host runs a segment of passes at a time, so that it can save them."""

@@ -20,7 +20,7 @@ from jaxplan.graph.results import LoopResult
 from jaxplan.graph.semantics import rules
 from jaxplan.graph.walk import all_nodes
 from jaxplan.lowering.report import Report
-from jaxplan.lowering.saved.loop import saved_loop
+from jaxplan.lowering.saved.loop import SavedLoop, record_paths, saved_loop_p
 from jaxplan.lowering.tracing import unify
 from jaxplan.lowering.tracing.frame import Frame
 from jaxplan.plan import ExecutionPlan
@@ -182,6 +182,7 @@ def _run(
         stops=stops,
         watch=watch if is_watched and watch.places else None,
         record_every=node.record_every,
+        record_paths=record_paths(traced.record),
     )
 
     def ended(outs: Arrays, has_sign: Any) -> tuple[Any, Any]:
@@ -192,10 +193,15 @@ def _run(
 
     region = frame.region
     if node.save_every and node.id in region.saved:
-        site, place = region.sites[node.id], (region.lane, *frame.position)
-        outs = saved_loop(
-            iteration, operands, site, node.save_every, traced.record, len(moving), place
+        saved = SavedLoop(
+            iteration,
+            node.id,
+            is_batched=(False,) * len(operands),
+            save_every=node.save_every,
+            site=region.sites[node.id],
+            own_leaves=len(moving),
         )
+        outs = saved_loop_p.bind(*operands, region.lane, *frame.position, saved=saved)
     elif node.gradient == "implicit" and node.may_not_finish:
         outs = fixed_point(iteration, operands, lambda outs: ended(outs, False)[1] != 0)
     else:
