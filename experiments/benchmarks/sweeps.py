@@ -80,7 +80,26 @@ def main(config):
 
 main()
 """
+FUNCTION = """
+import jax, jax.numpy as jnp
+from model import START, STEPS, rk4
+
+def solve(mu):
+    return {"x": jax.lax.fori_loop(0, STEPS, lambda _, y: rk4(y, mu), jnp.array(START))[0]}
+"""
+
+VMAP = """
+import sys
+import jax, numpy as np
+from function import solve
+
+mu = np.random.default_rng(0).uniform(0.1, 4, int(sys.argv[1])).astype(np.float32)
+print(np.asarray(jax.jit(jax.vmap(solve))(mu)["x"]).min())
+"""
+
 FILES = {
+    "function.py": FUNCTION,
+    "with_vmap.py": VMAP,
     "model.py": MODEL,
     "experiment.py": EXPERIMENT,
     "with_hydra.py": HYDRA,
@@ -145,14 +164,19 @@ def against_hydra(trials: int = 1024) -> dict[str, Any]:
     return seconds
 
 
-def at_scale(trials: int) -> tuple[Measured, Measured]:
-    """A sweep of this many random trials, and the same command again, which must run none."""
+def at_scale(trials: int) -> tuple[Measured, Measured, Measured]:
+    """A sweep of this many random draws of a plain function; the same command again, which must
+    run none; and a script that `vmap`s the function, and stores nothing."""
     space = f"sweep.random={{samples: {trials}, space: {{mu: {{uniform: [0.1, 4]}}}}}}"
+    overrides = space, "function=function.py:solve"
     with workspace() as folder:
-        first, again = sweep(folder, "out", space), sweep(folder, "out", space)
+        first, again = sweep(folder, "out", *overrides), sweep(folder, "out", *overrides)
+        script = measure(folder, sys.executable, "with_vmap.py", str(trials))
+        best = jaxplan.load(folder / "out").best().output("x")
     assert f"{trials} completed, 0 failed; {trials} run now" in first.stdout
     assert f"; 0 run now, {trials} already stored" in again.stdout
-    return first, again
+    np.testing.assert_allclose(best, float(script.stdout), atol=1e-2)
+    return first, again, script
 
 
 def help_seconds() -> float:
@@ -178,23 +202,24 @@ def on_cores(trials: int = 1024, longest: int = 40_000_000) -> dict[int, float] 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", type=int, default=1024, help="for the comparison with Hydra")
+    parser.add_argument("--trials", type=int, default=1024, help="against Hydra; 0 leaves that out")
     trials = parser.parse_args().trials
 
     print(f"{trials:,} trials of a small ODE")
-    seconds = against_hydra(trials)
+    seconds = against_hydra(trials) if trials else {}
     for name, taken in seconds.items():
         shown = f"{taken:8.2f} s {taken / seconds['jaxplan']:7.1f}×" if taken else "not installed"
         print(f"  {name:26}{shown}", flush=True)
 
     print("At scale")
-    runs = {count: at_scale(count) for count in (10_000, 100_000)}
-    for count, (first, again) in runs.items():
+    for count in (10_000, 100_000, 1_000_000):
+        first, again, script = at_scale(count)
         print(
-            f"  {f'{count:,} trials':26}{first.seconds:8.2f} s {first.peak_bytes / 1e6:7.0f} MB;"
-            f" again, with no trial run, {again.seconds:.2f} s"
+            f"  {f'{count:,} draws':18}{first.seconds:6.2f} s {first.peak_bytes / 1e6:5.0f} MB,"
+            f" {first.seconds / script.seconds:.2f}× a vmap script's {script.seconds:.2f} s;"
+            f" again {again.seconds:.2f} s, {again.seconds / first.seconds:.0%} of the first",
+            flush=True,
         )
-    print(f"  Ten times the trials take {runs[100_000][0].seconds / runs[10_000][0].seconds:.1f}×")
     print(f"jaxplan --help: {help_seconds():.2f} s", flush=True)
     if cores := on_cores():
         one, two = cores.values()

@@ -3,7 +3,7 @@
 import atexit
 import gc
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from contextlib import chdir
 from enum import StrEnum
 from pathlib import Path
@@ -19,6 +19,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.", metavar="CONFIG")]
 Folder = Annotated[Path, typer.Argument(help="The folder that a run wrote.", metavar="DIR")]
+AllRuns = Annotated[bool, typer.Option("--all", help="The trials of every run.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(help="Set a key, or sweep it with key=1,2,3.", metavar="[KEY=VALUE]..."),
@@ -62,8 +63,7 @@ def _options(
     escape_unprintable()
 
 
-def _exit_for(trials: Iterable[Any]) -> typer.Exit:
-    statuses = {trial.status for trial in trials}
+def _exit_for(statuses: Container[str]) -> typer.Exit:
     if "failed" in statuses:
         return typer.Exit(Exit.FAILED)
     return typer.Exit(Exit.SUSPENDED if "suspended" in statuses else Exit.OK)
@@ -113,51 +113,75 @@ def run(
     rerun: Annotated[
         bool, typer.Option("--rerun", help="Run every trial afresh, even if it is stored.")
     ] = False,
+    shard: Annotated[
+        str | None,
+        typer.Option(help="Run share I of N, from 0. Shards may share a folder.", metavar="I/N"),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the config and what would run. Write nothing.")
+    ] = False,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Write loops' records to DIR/tensorboard.")
+    ] = False,
 ) -> None:
     """Run a config's trials, except those that are already stored, and show the best."""
-    tune_process()
-    from jaxplan.cli.display import ProgressBar, show_summary
+    tune_process(caches_compiles=not dry_run)
+    from jaxplan.cli.display import ProgressBar, show_forecast, show_summary
     from jaxplan.sweep.config.read import read_config
-    from jaxplan.sweep.results.load import has_no_best, ranking
-    from jaxplan.sweep.run.driver import run_sweep
+    from jaxplan.sweep.results.load import counts, has_no_best
+    from jaxplan.sweep.run.driver import RunOptions, forecast, read_shard, run_sweep
 
-    with working(), interruptible(), ProgressBar(sys.stderr.isatty()) as bar:
-        found = run_sweep(read_config(config, overrides or ()), out, bar, ray, rerun=rerun)
-        ranking(found)
-    show_summary(found, bar.done)
-    raise typer.Exit(Exit.FAILED) if has_no_best(found) else _exit_for(found)
+    with working(), interruptible():
+        options = RunOptions(ray, rerun, share := read_shard(shard), None, tensorboard)
+        read = read_config(config, overrides or ())
+        if dry_run:
+            expected = forecast(read, out, options)
+        else:
+            with ProgressBar(sys.stderr.isatty()) as bar:
+                found = run_sweep(read, out, bar, options)
+            found = found.share(*share) if share else found
+            # What one shard lacks, another may have.
+            is_failure = has_no_best(found) and not share
+    if dry_run:
+        return show_forecast(read.composed(), expected)
+    show_summary(found, bar.done, is_failure)
+    raise typer.Exit(Exit.FAILED) if is_failure else _exit_for(+counts(found))
 
 
 @app.command()
 def results(
     folder: Folder,
     format: Annotated[TableFormat, typer.Option(help="How to write them.")] = TableFormat.JSON,
-    all_runs: Annotated[bool, typer.Option("--all", help="The trials of every run.")] = False,
+    all_runs: AllRuns = False,
+    running: Annotated[
+        bool, typer.Option("--running", help="Also the trials that are still running.")
+    ] = False,
 ) -> None:
     """Write a row for each trial of the latest run."""
     from jaxplan.cli.display import show_questions
     from jaxplan.sweep.results import export
-    from jaxplan.sweep.results.load import load, settings
+    from jaxplan.sweep.results.load import counts, load, settings, with_problems
 
     is_terminal = sys.stdout.isatty()
     with working():
         if format is TableFormat.PARQUET and is_terminal:
             raise ConfigError("Parquet is not text.", "Add > results.parquet to the command.")
-        found = load(folder, all_runs)
+        found = load(folder, all_runs, running)
         data = getattr(export, f"to_{format}")(found)
     _write(data)
-    show_questions(found, folder)
-    if not all_runs and (unfinished := settings(found)["trials"] - len(found)):
+    show_questions(with_problems(found), found, folder)
+    ended = len(found) - counts(found)["running"]
+    if not all_runs and (unfinished := settings(found)["trials"] - ended):
         print(f"{unfinished} more trials of this run have not finished.", file=sys.stderr)
 
 
 @app.command()
-def report(folder: Folder) -> None:
+def report(folder: Folder, all_runs: AllRuns = False) -> None:
     """Write DIR/report.html: plots, the best trials, failures, the plan and provenance."""
     from jaxplan.sweep.results.report import write_report
 
     with working():
-        file = write_report(folder)
+        file = write_report(folder, all_runs, running=True)
     print(file)
 
 
@@ -229,7 +253,7 @@ def answer(
     from jaxplan.sweep.config.read import read_config
     from jaxplan.sweep.results.load import load
     from jaxplan.sweep.run.answers import keep_answer, read_answer
-    from jaxplan.sweep.run.driver import run_sweep
+    from jaxplan.sweep.run.driver import RunOptions, run_sweep
 
     folder, went_on = folder.absolute(), []
     with working():
@@ -239,7 +263,9 @@ def answer(
             try:
                 with chdir(settings["working_folder"]), interruptible(), ProgressBar(False) as bar:
                     config = read_config(settings["config"], settings["overrides"])
-                    run_sweep(config, folder, bar, settings["ray"], only=(number, trial))
+                    run_sweep(
+                        config, folder, bar, RunOptions(settings["ray"], only=(number, trial))
+                    )
             except (ConfigError, OSError) as error:
                 print(f"The answer is kept, but the trial cannot go on from here: {error}")
             else:
@@ -247,7 +273,7 @@ def answer(
                     went_on = [found for found in load(folder, True) if found.id == trial][:1]
                 else:
                     print("The answer is kept, but the config no longer makes this trial.")
-    show_problems(went_on, folder)
+    show_problems(went_on, went_on, folder)
     for found in went_on:
         print(f"Trial {found.id} is {found.status}.")
-    raise _exit_for(went_on)
+    raise _exit_for([found.status for found in went_on])

@@ -3,14 +3,22 @@
 import shlex
 import sys
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
-from jaxplan.sweep.results.load import Results, TrialResult, has_no_best, objective, ranking
+from jaxplan.sweep.results.load import (
+    Results,
+    TrialResult,
+    counts,
+    objective,
+    unranked_count,
+    with_problems,
+)
 from jaxplan.sweep.results.summary import best_table, label, varying
-from jaxplan.sweep.run.driver import SweepListener
+from jaxplan.sweep.run.driver import Forecast
+from jaxplan.sweep.run.recorder import SweepListener
 
 _TRIALS_SHOWN = 5
 _SECONDS_BETWEEN_LINES = 10
@@ -21,7 +29,8 @@ class ProgressBar(SweepListener):
 
     def __init__(self, stream_is_terminal: bool) -> None:
         self.done = self.total = 0
-        self._note, self._next_line = "", 0.0
+        self._notes = {"compiling": "", "passes": "", "best": ""}
+        self._next_line = self._next_news = 0.0
         self._bar: Any = None
         if stream_is_terminal:
             from rich import console, progress
@@ -42,13 +51,26 @@ class ProgressBar(SweepListener):
         if total:
             self._show()
 
+    def compiling(self, is_compiling: bool) -> None:
+        self._notes["compiling"] = "compiling" * is_compiling
+        if is_compiling and self.total and time.monotonic() >= self._next_news:
+            # A log gets this line even if it has just had one, since a long silence may follow.
+            self._next_line, self._next_news = 0.0, time.monotonic() + _SECONDS_BETWEEN_LINES
+        if self.total or self._bar:
+            self._show()
+
     def passes(self, loop: str, count: int) -> None:
-        self._note = f"{loop} at pass {count}"
+        if not self._notes["passes"]:
+            self._next_line = 0.0
+        self._notes["passes"] = f"{loop} at pass {count}"
         self._show()
 
+    def best(self, name: str, value: float) -> None:
+        self._notes["best"] = f"best {name} {value:.4g}"
+
     def _show(self) -> None:
-        is_over = self.done == self.total
-        note = "" if is_over else self._note
+        is_over = 0 < self.done == self.total
+        note = "" if is_over else ", ".join(filter(None, self._notes.values()))
         if self._bar:
             self._bar.update(self._task, completed=self.done, total=self.total, description=note)
             self._bar.start()
@@ -64,45 +86,53 @@ class ProgressBar(SweepListener):
             self._bar.stop()
 
 
-def show_summary(results: Results, ran: int) -> None:
-    show_problems(results, results.folder)
+def show_forecast(config: str, expected: Forecast) -> None:
+    """The counts are comments, so that the whole is still YAML."""
+    print(config.rstrip())
+    print(f"# trials: {expected.trials}")
+    print(f"# already stored: {expected.stored}")
+    print(f"# compiles: {expected.compiles}")
+
+
+def show_summary(results: Results, ran: int, has_no_best: bool) -> None:
+    show_problems(with_problems(results), results, results.folder)
     header, rows = best_table(results, _TRIALS_SHOWN)
     if rows:
         if goal := objective(results):
             print(f"Best trials, by {'lowest' if goal[1] > 0 else 'highest'} {goal[0]}:")
         _show_table(header, rows)
-    if has_no_best(results):
+    if has_no_best:
         print(
             "No trial can be ranked: none completed with a finite objective and finished loops.",
             file=sys.stderr,
         )
-    elif last := sum(not entry.is_sound for entry in ranking(results)):
+    elif last := unranked_count(results):
         print(f"Warning: {last} of {len(results)} trials are unranked.", file=sys.stderr)
-    counts = Counter(trial.status for trial in results)
-    statuses = ["completed", "failed", *filter(counts.get, ("pruned", "suspended"))]
+    by_status = counts(results)
+    statuses = ["completed", "failed", *filter(by_status.get, ("pruned", "suspended"))]
     print(
-        f"{', '.join(f'{counts[status]} {status}' for status in statuses)}; {ran} run now, "
+        f"{', '.join(f'{by_status[status]} {status}' for status in statuses)}; {ran} run now, "
         f"{len(results) - ran} already stored. Results are in {results.folder}"
     )
 
 
-def show_problems(trials: Iterable[TrialResult], folder: Path) -> None:
-    trials = list(trials)
-    for trial, name in _named(trials, "failed", _TRIALS_SHOWN):
+def show_problems(trials: list[TrialResult], among: Collection[TrialResult], folder: Path) -> None:
+    """`trials` has at least those of `among` that have a problem."""
+    for trial, name in _named(trials, among, "failed", _TRIALS_SHOWN):
         print(f"{name} failed: {trial.error}", file=sys.stderr)
     rows: dict[str, list[tuple[int, int] | None]] = defaultdict(list)
     for loop in (loop for trial in trials for loop in trial.capped):
         rows[loop].append(loop.rows)
-    for id, counts in rows.items():
-        where = f"in {len(counts)} of {len(trials)} trials"
-        if mapped := [pair for pair in counts if pair]:
+    for id, shares in rows.items():
+        where = f"in {len(shares)} of {len(among)} trials"
+        if mapped := [pair for pair in shares if pair]:
             where += ", in {} of {} rows".format(*map(sum, zip(*mapped, strict=True)))
         print(f"Warning: loop {id!r} reached its cap {where}, or failed there.", file=sys.stderr)
-    show_questions(trials, folder)
+    show_questions(trials, among, folder)
 
 
-def show_questions(trials: Iterable[TrialResult], folder: Path) -> None:
-    for trial, name in _named(list(trials), "suspended"):
+def show_questions(trials: list[TrialResult], among: Collection[TrialResult], folder: Path) -> None:
+    for trial, name in _named(trials, among, "suspended"):
         for question in trial.pending:
             print(
                 f"{name} asks: {question.prompt}\n"
@@ -112,11 +142,11 @@ def show_questions(trials: Iterable[TrialResult], folder: Path) -> None:
 
 
 def _named(
-    trials: list[TrialResult], status: str, most: int | None = None
+    trials: list[TrialResult], among: Collection[TrialResult], status: str, most: int | None = None
 ) -> list[tuple[TrialResult, str]]:
-    """Those of this status, each with its id and what sets it apart."""
+    """Those of this status, each with its id and what sets it apart from the others."""
     chosen = [trial for trial in trials if trial.status == status][:most]
-    names = varying(trials) if chosen else set()
+    names = varying(among) if chosen else set()
     return [(t, f"Trial {t.id}" + f" ({label(t, names)})" * bool(names)) for t in chosen]
 
 

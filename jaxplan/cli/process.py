@@ -23,13 +23,14 @@ class Exit(IntEnum):
     SUSPENDED = 3
 
 
-def tune_process() -> None:
+def tune_process(caches_compiles: bool = True) -> None:
     """Set up a process that has not imported JAX. One that has belongs to somebody else."""
     if "jax" in sys.modules:
         return
     # Imports and trials make millions of objects that stay. Collecting them often finds nothing.
     gc.set_threshold(200_000, 20, 20)
-    use_compile_cache()
+    if caches_compiles:
+        use_compile_cache()
 
 
 def escape_unprintable() -> None:

@@ -72,6 +72,10 @@ class Journal:
         """What an earlier call of this run recorded."""
         return self._entries.get(key)
 
+    def entries(self) -> list[Entry]:
+        """All that earlier calls of this run recorded."""
+        return list(self._entries.values())
+
     def record(self, entries: Sequence[Entry]) -> None:
         """The entries are on disk when this returns, unless the run has ended without them."""
         with self._lock:

@@ -16,7 +16,8 @@ import jaxplan as jp
 from jaxplan.core.settings import BACKENDS
 from jaxplan.core.threads.cores import cores
 from jaxplan.sweep.config.read import read_config
-from jaxplan.sweep.run.driver import SweepListener, run_sweep
+from jaxplan.sweep.run.recorder import SweepListener
+from jaxplan.sweep.run.driver import run_sweep
 
 pytestmark = pytest.mark.xdist_group("ray")
 

@@ -13,7 +13,8 @@ import jaxplan as jp
 from jaxplan.core.threads.cores import BUDGET
 from jaxplan.sweep.config.read import read_config
 from jaxplan.sweep.run.answers import keep_answer
-from jaxplan.sweep.run.driver import SweepListener, run_sweep
+from jaxplan.sweep.run.driver import run_sweep
+from jaxplan.sweep.run.recorder import SweepListener
 
 DECAY = """
 import jaxplan as jp
@@ -102,7 +103,8 @@ KILLER = """
 import os, signal, threading
 from jaxplan.core.threads.cores import BUDGET
 from jaxplan.sweep.config.read import read_config
-from jaxplan.sweep.run.driver import SweepListener, run_sweep
+from jaxplan.sweep.run.driver import run_sweep
+from jaxplan.sweep.run.recorder import SweepListener
 
 class Killer(SweepListener):
     stored, segments = threading.Event(), 0
@@ -131,7 +133,7 @@ def test_a_killed_sweep_resumes_mid_trial_to_the_same_bits(project, monkeypatch)
     assert (killed.returncode, len(jp.load("out"))) == (-signal.SIGKILL, 2)
     resumed, progress = watched()
     assert (progress.total, progress.seen) == (2, {12})
-    assert resumed.table().equals(undisturbed.table())
+    assert resumed.table().drop(columns="run").equals(undisturbed.table().drop(columns="run"))
 
 
 ASKS = """

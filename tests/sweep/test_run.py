@@ -3,6 +3,7 @@ import math
 import pickle
 import subprocess
 import sys
+import threading
 from contextlib import nullcontext
 
 import equinox as eqx
@@ -79,13 +80,13 @@ def run(tmp_path, monkeypatch):
         return make(graph, shared, stacked)
 
     class Counted(lanes.Batch):
-        def __call__(self, stacked):
+        def __call__(self, stacked, drive):
             if len(stacked.get("x", ())) > run.most:
                 raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
             if 13 in stacked.get("x", ()):
                 raise RuntimeError("unlucky")
             run.lanes.update(np.asarray(stacked.get("x", [])).tolist())
-            return super().__call__(stacked)
+            return super().__call__(stacked, drive)
 
     def run(*overrides):
         run.batches, run.widths, run.lanes = [], [], set()
@@ -196,14 +197,14 @@ def test_jobs_that_run_side_by_side_cost_alike_and_survive_pickling(run, monkeyp
     class Cluster:
         slots, accelerators = 3, 0
 
-        def run(self, jobs):
+        def run(self, jobs, link):
             worker = None
             for job in map(pickle.loads, map(pickle.dumps, jobs)):
                 costs.append(job.lanes["x"].sum())
                 with imported(job.spec.source) as build:
-                    graph = build_graph(build, job.spec.arguments)
+                    graph = build_graph(job.spec.source, build, job.spec.arguments)
                     worker = worker or lanes.Worker(job.spec, jp.compile(graph).compiled)
-                    yield worker.run(job)
+                    yield worker.run(job, link, threading.Event())
 
     costs = []
     monkeypatch.setattr("jaxplan.sweep.run.driver._cluster", lambda address: nullcontext(Cluster()))

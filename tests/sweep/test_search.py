@@ -38,11 +38,11 @@ def work(monkeypatch):
             work["compiles"] += 1
             return super()._compile(job, width)
 
-        def run(self, job):
+        def run(self, job, *rest):
             work["trials"] += len(job.trials)
-            return super().run(job)
+            return super().run(job, *rest)
 
-    monkeypatch.setattr(lanes.Threads.__init__, "__defaults__", (Counted,))
+    monkeypatch.setattr(lanes, "Worker", Counted)
     return work
 
 

@@ -12,8 +12,9 @@ import pytest
 import jaxplan as jp
 from jaxplan.sweep.config.read import read_config
 from jaxplan.sweep.run.answers import keep_answer
-from jaxplan.sweep.run.driver import SweepListener, run_sweep
+from jaxplan.sweep.run.driver import run_sweep
 from jaxplan.sweep.run.examine import examples
+from jaxplan.sweep.run.recorder import SweepListener
 
 HEAD = "import importlib, os, pathlib\nimport jax, jax.numpy as jnp, numpy as np, jaxplan as jp\n"
 CALLED = """
@@ -178,7 +179,7 @@ def build(noisy=True):
 
     def seeds(*overrides):
         with examples(read_config("c.yaml", overrides)) as [example]:
-            return [member.trial.seed for member in example.group.members]
+            return example.group.seeds.tolist()
 
     assert seeds("sweep.random.samples=5") == [0, 1, 2, 3, 4]
     assert set(seeds("sweep.random.seed=1")).isdisjoint(seeds())

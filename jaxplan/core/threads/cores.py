@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 T = TypeVar("T")
+_TICK_SECONDS = 1.0
 _GRACE_SECONDS = 2.0
 """How long running tasks get to save their state, once they have been told to stop."""
 
@@ -64,28 +65,29 @@ def _holding_a_core(task: Callable[[], T]) -> T:
 
 
 def overlap(
-    tasks: Iterator[Callable[[], T]], threads: int, stop: Callable[[], None] | None = None
-) -> Generator[T, None, None]:
-    """Run `tasks` on a `CorePool`, and give their results as they finish.
+    tasks: Iterator[Callable[[], object]], threads: int, stop: Callable[[], None]
+) -> Generator[None, None, None]:
+    """Run `tasks` on a `CorePool`, and yield as they finish, or at least once a second.
 
-    If the generator is closed early, `stop` is called to tell the running tasks to end.
+    If one raises, or the generator is closed early, `stop` tells the running tasks to end.
     """
     pool = CorePool(threads)
-    running: set[Future[T]] = set()
+    running: set[Future[object]] = set()
     try:
         while True:
-            # Making a task may take a trace, so what has finished is handed over first.
+            # Making a task may take a trace, so a failure is looked for first.
             while len(running) < 2 * threads and not any(map(Future.done, running)):
                 if (task := next(tasks, None)) is None:
                     break
                 running.add(pool.submit(task))
             if not running:
                 return
-            done, running = wait(running, return_when=FIRST_COMPLETED)
-            for future in sorted(done, key=lambda future: future.exception() is not None):
-                yield future.result()
+            done, running = wait(running, _TICK_SECONDS, FIRST_COMPLETED)
+            for future in done:
+                future.result()
+            yield
     finally:
         pool.abandon()
-        if stop and (running := {future for future in running if not future.done()}):
+        if running := {future for future in running if not future.done()}:
             stop()
             wait(running, _GRACE_SECONDS)

@@ -8,8 +8,9 @@ import jax
 
 from jaxplan.core.errors import ConfigError, StoreError, suggest
 from jaxplan.core.words import is_truth_word, spelt_out
-from jaxplan.store import Store, questions
-from jaxplan.store.results import Sweep, find_outcomes, find_sweep
+from jaxplan.store import questions
+from jaxplan.store.resuming import gather_state
+from jaxplan.store.sweeps import Sweep, SweepFolder
 from jaxplan.sweep.config.document import plain, scalar
 from jaxplan.sweep.config.layers import read_values
 from jaxplan.sweep.config.origin import Origin
@@ -36,13 +37,16 @@ def keep_answer(folder: Path, id: str, value: Any) -> tuple[Sweep, str] | None:
 
     Gives the run and the trial that can now go on, if the question was a trial's.
     """
-    Store(folder).close()  # To write would be to create one.
-    with Store(folder, write=True) as store:
+    SweepFolder(folder).close()  # To write would be to create one.
+    with SweepFolder(folder, write=True) as parts:
+        store = parts.store
+        asking = {run for part in parts.others for run, _ in questions.pending(part)}
+        gather_state(parts, asking.__contains__)  # A shard's trial goes on in the main store.
         waiting = questions.pending(store)
         asked = [(run, q) for run, q in waiting if run.startswith(id) or q.id.startswith(id)]
         if not asked or not id:
             # A repeated answer is ignored, whether it names the trial or the question.
-            if any(find_outcomes(store, [id])):
+            if any(parts.find_outcomes([id])):
                 return None
             with suppress(StoreError):
                 questions.answer(store, id, value)
@@ -54,7 +58,7 @@ def keep_answer(folder: Path, id: str, value: Any) -> tuple[Sweep, str] | None:
             raise ConfigError(f"{id!r} matches {len(asked)} questions.", f"Name one: {listed}.")
         [(trial, question)] = asked
         questions.answer(store, question.id, value)
-        for outcome in find_outcomes(store, [trial]):
-            if sweep := find_sweep(store, store.codec.decode(outcome.notes)["run"]):
+        for outcome in parts.find_outcomes([trial]):
+            if sweep := parts.find_run(outcome.codec.decode(outcome.notes)["run"]):
                 return sweep, trial
     return None

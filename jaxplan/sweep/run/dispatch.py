@@ -1,63 +1,140 @@
-"""Where each group's trials run: on a runner's lanes, or beside the store."""
+"""Where each group's trials run: on a runner's lanes, or one by one beside the store."""
 
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Generator
+from contextlib import closing
+from functools import partial
+from urllib.parse import unquote
 
+from jaxplan.core.errors import StoreError
+from jaxplan.core.host import to_host
+from jaxplan.core.threads.cancelling import Cancelled
+from jaxplan.core.threads.cores import BUDGET, overlap
 from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.lowering.region import saved_loops
+from jaxplan.shell import run as shell
+from jaxplan.shell.context import Event
 from jaxplan.store import Store
-from jaxplan.sweep.config.read import Config
+from jaxplan.store.cache import recomputed, watched_files
+from jaxplan.store.values.codec import Unstorable
+from jaxplan.sweep.config.schema import Settings
+from jaxplan.sweep.results.ranking import unfinished_notes
 from jaxplan.sweep.run.batches import Batcher
-from jaxplan.sweep.run.durable import Durable, Pause
-from jaxplan.sweep.run.jobs import Finished, Lane, Runner
+from jaxplan.sweep.run.jobs import Ended, Pause, Runner, jax_settings
 from jaxplan.sweep.run.lanes import Threads
-from jaxplan.sweep.trials.experiment import Source
-from jaxplan.sweep.trials.groups import Work
+from jaxplan.sweep.run.recorder import Recorder
+from jaxplan.sweep.trials.experiment import explain
+from jaxplan.sweep.trials.groups import Group, Work
 
 
 class Dispatcher:
-    """`cluster` runs the plain batches, if there is one. Only this process writes the store."""
+    """`cluster` runs the batches, if there is one. Only this process writes the store."""
 
     def __init__(
         self,
-        config: Config,
-        source: Source,
+        settings: Settings,
         store: Store,
+        batcher: Batcher,
         cluster: Runner | None,
-        on_passes: Callable[[str, int], None],
-        rerun: bool = False,
+        rerun: bool,
     ) -> None:
-        self._batcher = Batcher(config, source, is_remote=cluster is not None)
-        self._cluster = cluster
-        self._runner = cluster or Threads(self._batcher.graphs)
-        self._durable = Durable(store, config.settings, self._batcher.graphs, on_passes, rerun)
+        self._settings, self._store, self._batcher = settings, store, batcher
+        self._mode, self._runner = jax_settings(settings), cluster or Threads(batcher.graphs)
+        self._recomputed: set[str] | None = set() if rerun else None
         self._said: set[str] = set()
+        self._is_stopping = False
+        self._cancels: set[threading.Event] = set()
 
-    def run(self, work: list[Work], pause: Pause | None = None) -> Finished:
-        plain, saved, effectful = [], [], []
+    def run(self, work: list[Work], recorder: Recorder, pause: Pause | None = None) -> None:
+        pure, effectful = [], []
         for item in work:
             built = item.group.built
             if built.compiled is None:
-                yield [Lane.failed(member.trial.id, built.error or "") for member in item.members]
-            elif not built.compiled.is_pure:
-                effectful.append(item)
-            elif pause or self._saves(built.compiled):
-                saved.append(item)
+                recorder.deliver([Ended.failed(item.ids, built.error or "")])
+            elif built.compiled.is_pure:
+                self._warn_of_unsaved(built.compiled)
+                pure.append(item)
             else:
-                plain.append(item)
-        if plain:
-            yield from self._runner.run(self._batcher.jobs(plain, self._runner))
-        self._durable.pause = pause
-        yield from self._durable.run_saved(self._batcher.jobs(saved, self._durable.threads))
-        yield from self._durable.run_effects(effectful)
+                effectful.append(item)
+        if pure:
+            _follow(
+                self._runner.run(self._batcher.jobs(pure, self._runner, pause), recorder), recorder
+            )
+        tasks = (
+            partial(self._run_alone, group, member, recorder, pause)
+            for group, members in effectful
+            for member in members.tolist()
+        )
+        threads = min(BUDGET.cores, self._settings.sweep.lanes or BUDGET.cores)
+        _follow(overlap(tasks, threads, self._stop), recorder)
 
-    def _saves(self, compiled: CompiledGraph) -> bool:
-        """Whether some loop will be saved. Each that asks for it and will not be is reported."""
-        honoured, refused = saved_loops(compiled.definition.body.nodes)
-        if self._cluster:
-            why = "save_every of loop {!r} is not honoured: a cluster's workers have no store."
-            refused |= {loop: why.format(loop) for loop in honoured}
-        for loop in refused.keys() - self._said:
-            logging.getLogger("jaxplan").warning(refused[loop])
-        self._said.update(refused)
-        return bool(honoured) and not self._cluster
+    def _warn_of_unsaved(self, compiled: CompiledGraph) -> None:
+        for loop, why in saved_loops(compiled.definition.body.nodes)[1].items():
+            if loop not in self._said:
+                self._said.add(loop)
+                logging.getLogger("jaxplan").warning(why)
+
+    def _stop(self) -> None:
+        self._is_stopping = True
+        for event in self._cancels.copy():
+            event.set()
+
+    def _run_alone(
+        self, group: Group, member: int, recorder: Recorder, pause: Pause | None
+    ) -> None:
+        """A trial with effects. Its id is the run's in the journal."""
+        id, compiled, cancel = group.ids[member], group.built.compiled, threading.Event()
+        assert compiled is not None
+
+        def watch(event: Event) -> None:
+            if event.kind == "progress" and (passes := event.data["passes"]):
+                records = event.data.get("records")
+                recorder.has_saved(unquote(event.path), passes, {id: records} if records else {})
+                is_due = pause and pause.loop == event.node and passes >= pause.passes
+                if is_due and passes != event.data["total"]:
+                    cancel.set()
+
+        self._cancels.add(cancel)
+        paths = (param.paths for param in group.trial(member).params.values())
+        files = watched_files.set(tuple(digest for own in paths for _, digest in own))
+        fresh = recomputed.set(self._recomputed)
+        recorder.started(id, [id])
+        recorder.has_checkpoints(id)
+        try:
+            with self._mode.entered():
+                # Any change of code is allowed, because the trial's id covers the code.
+                options = shell.Options(self._store, id, None, watch, None, True, saves_itself=True)
+                run = shell.run(compiled, compiled.bind(group.bindings(member)), options, cancel)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, StoreError) and not isinstance(error, Unstorable):
+                raise
+            return recorder.deliver([Ended.failed([id], explain(error))])
+        finally:
+            watched_files.reset(files)
+            recomputed.reset(fresh)
+            self._cancels.discard(cancel)
+        notes = unfinished_notes(run.capped)
+        if run.status == "completed":
+            outputs = {name: to_host(value) for name, value in (run.outputs or {}).items()}
+            recorder.deliver([Ended([id], "completed", outputs, notes)])
+        elif run.status == "suspended":
+            recorder.deliver(
+                [Ended([id], "suspended", {}, {"pending": list(map(list, run.pending))})]
+            )
+        elif cancel.is_set() and not self._is_stopping:
+            recorder.deliver([Ended([id], "pruned", {}, notes)])
+        else:
+            raise Cancelled
+
+
+def _follow(ticks: Generator[None, None, None], recorder: Recorder) -> None:
+    """Wait for running jobs. If a listener has cancelled one, raise what the listener raised."""
+    try:
+        with closing(ticks):
+            for _ in ticks:
+                recorder.tick()
+    except Cancelled:
+        recorder.tick()
+        raise KeyboardInterrupt from None
+    recorder.tick()

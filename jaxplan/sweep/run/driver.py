@@ -2,54 +2,61 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxplan.core.errors import ConfigError
 from jaxplan.core.identity import SETTINGS, Hasher
-from jaxplan.store import Store, checkpoints
-from jaxplan.store.origins import erase_runs
-from jaxplan.store.results import (
-    Outcome,
-    add_trials,
-    find_outcomes,
-    save_outcomes,
-    set_aside,
-    start_sweep,
-)
-from jaxplan.store.values.codec import Unstorable
-from jaxplan.sweep.config.document import plain
+from jaxplan.core.identity.hashes import hash_text
+from jaxplan.core.values import describe
+from jaxplan.store.resuming import Layouts, gather_state
+from jaxplan.store.sweeps import SweepFolder
 from jaxplan.sweep.config.read import Config, read_config
 from jaxplan.sweep.results.load import Results
 from jaxplan.sweep.results.ranking import score
-from jaxplan.sweep.run.batches import check_objective
+from jaxplan.sweep.run.batches import Batcher, check_objective
 from jaxplan.sweep.run.dispatch import Dispatcher
-from jaxplan.sweep.run.freshness import Witness, stale_trials
-from jaxplan.sweep.run.jobs import Lane, Runner, jax_settings
+from jaxplan.sweep.run.freshness import Witness
+from jaxplan.sweep.run.jobs import Runner, jax_settings
+from jaxplan.sweep.run.longer import go_on_from_shorter
 from jaxplan.sweep.run.prune import Pruner
-from jaxplan.sweep.run.record import describe_run
+from jaxplan.sweep.run.record import asked_trials, describe_run
+from jaxplan.sweep.run.recorder import OnRecord, Recorder, SweepListener
 from jaxplan.sweep.run.search import search
+from jaxplan.sweep.run.tensorboard import TensorBoard
 from jaxplan.sweep.trials.adoption import Adoption
-from jaxplan.sweep.trials.experiment import explain, imported, locate
-from jaxplan.sweep.trials.groups import Group, Grouper, Work
+from jaxplan.sweep.trials.experiment import imported, locate
+from jaxplan.sweep.trials.groups import Group, Grouper, Work, check_objective_name
 from jaxplan.sweep.trials.identity import output_types
-from jaxplan.sweep.trials.space import Trial, TrialSpace
+from jaxplan.sweep.trials.space import Asked, TrialSpace
+from jaxplan.sweep.trials.table import Trials
 
 Folder = str | os.PathLike[str]
 
 
-class SweepListener:
-    """Hears how a sweep goes, from any thread."""
+class RunOptions(NamedTuple):
+    """The arguments of `run_config` that say how to run."""
 
-    def trials(self, done: int, total: int) -> None:
-        """Of the trials that were not stored already."""
+    ray: str | None = None
+    rerun: bool = False
+    shard: str | tuple[int, int] | None = None
+    on_record: OnRecord | None = None
+    tensorboard: bool = False
+    only: tuple[int, str] | None = None
+    """A run's number and a trial's id. Just that trial runs, as part of that run."""
 
-    def passes(self, loop: str, count: int) -> None:
-        """A loop has been saved."""
+
+class Forecast(NamedTuple):
+    trials: int
+    stored: int
+    compiles: int
 
 
 def run_config(
@@ -59,6 +66,9 @@ def run_config(
     ray: str | None = None,
     *,
     rerun: bool = False,
+    shard: str | tuple[int, int] | None = None,
+    on_record: OnRecord | None = None,
+    tensorboard: bool = False,
 ) -> Results:
     """Run a config's trials that the store `out` lacks, and give the results of them all.
 
@@ -68,6 +78,12 @@ def run_config(
         out: the store's folder. The default is `runs/` and the config's name.
         ray: the address of a running Ray cluster, to spread the batches over.
         rerun: run every trial afresh, effects and cached kernels too, in place of what is stored.
+        shard: `"I/N"` or `(I, N)`, to run only share I of N, counted from 0. Any number of shards
+            may write one folder at once.
+        on_record: called as `on_record(trial_id, params, loop, records)` for each new segment of
+            a loop, once it is stored, from any thread but one call at a time. `records` has
+            columns by name, and their `pass`. If it raises, the sweep stops and raises that.
+        tensorboard: also write those records to `out/tensorboard`. It needs `jaxplan[tensorboard]`.
 
     Raises:
         ConfigError: before any work, if the config is wrong. A trial that fails does not raise.
@@ -85,29 +101,64 @@ def run_config(
         >>> jp.run_config("square.yaml", ["x=2.0,3.0"], out="squares").table()["y"].tolist()
         [4.0, 9.0]
     """
-    return run_sweep(read_config(path, overrides), out, SweepListener(), ray, rerun=rerun)
+    options = RunOptions(ray, rerun, shard, on_record, tensorboard)
+    return run_sweep(read_config(path, overrides), out, SweepListener(), options)
 
 
 def run_sweep(
-    config: Config,
-    out: Folder | None,
-    progress: SweepListener,
-    ray: str | None = None,
-    only: tuple[int, str] | None = None,
-    rerun: bool = False,
+    config: Config, out: Folder | None, listener: SweepListener, options: RunOptions | None = None
 ) -> Results:
-    """With `only`, a run's number and a trial's id, just that trial runs, as part of that run."""
-    space = TrialSpace(config)
-    folder = Path("runs", config.path.stem) if out is None else Path(out)
     with ExitStack() as resources:
-        resources.enter_context(jax_settings(config.settings).entered())
-        driver = _Driver(config, space, folder, progress, ray, only, rerun, resources)
+        driver = _Driver(config, out, listener, options or RunOptions(), resources)
         if config.settings.sweep.search:
-            search(config, space, driver.scores)
+            search(config, driver.space, driver.run_and_score)
             driver.grouper.check_built()
         else:
-            driver.run(space.all_trials())
-        return Results(driver.store)
+            driver.run(driver.space.all_trials())
+        assert driver.folder is not None
+        return Results(driver.folder)
+
+
+def forecast(config: Config, out: Folder | None, options: RunOptions) -> Forecast:
+    """What `run_sweep` would have to do. It makes the same checks, and writes nothing."""
+    with ExitStack() as resources:
+        driver = _Driver(config, out, SweepListener(), options, resources)
+        if SweepFolder.exists(driver.path):
+            driver.folder = resources.enter_context(SweepFolder(driver.path))
+        stored, graphs = [], set[Group]()
+
+        def look(trials: Trials) -> list[str]:
+            groups, ids = driver.identify(trials)
+            driver.check_outputs(groups)
+            rows = driver.share(len(trials))
+            work, _ = driver.missing(groups, ids, rows)
+            waiting = {id for item in work for id in item.ids}
+            stored.append(sum(ids[row] not in waiting for row in rows.tolist()))
+            graphs.update(item.group for item in work if item.group.built.compiled)
+            return [] if work else ids
+
+        if config.settings.sweep.search:  # Only the rounds that are stored can be foreseen.
+            search(
+                config, driver.space, lambda asked: driver.scores(look(driver.space.table(asked)))
+            )
+        else:
+            look(driver.space.all_trials())
+        return Forecast(len(driver.share(driver.space.count)), sum(stored), len(graphs))
+
+
+def read_shard(shard: str | tuple[int, int] | None) -> tuple[int, int] | None:
+    if shard is None:
+        return None
+    text = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    if not (match := re.fullmatch(r" *(-?[0-9]{1,9}) */ *([0-9]{1,9}) *", text)):
+        raise ConfigError(
+            f"the shard {text!r} is not two whole numbers.", "Write I/N, such as 0/4."
+        )
+    index, count = map(int, match.groups())
+    if not 0 <= index < count:
+        fix = f"Count from 0: the last is {count - 1}/{count}." if count else "N must be 1 or more."
+        raise ConfigError(f"the shard {index}/{count} is out of range.", fix)
+    return index, count
 
 
 def _cluster(address: str | None) -> AbstractContextManager[Runner | None]:
@@ -123,148 +174,208 @@ def _cluster(address: str | None) -> AbstractContextManager[Runner | None]:
 class _Driver:
     """Runs rounds of trials. Nothing is written until the first has passed its checks."""
 
-    store: Store
-
     def __init__(
         self,
         config: Config,
-        space: TrialSpace,
-        folder: Path,
-        progress: SweepListener,
-        ray: str | None,
-        only: tuple[int, str] | None,
-        rerun: bool,
+        out: Folder | None,
+        listener: SweepListener,
+        options: RunOptions,
         resources: ExitStack,
     ) -> None:
-        self._config, self._folder, self._progress = config, folder, progress
-        self._ray, self._rerun, self._resources = ray, rerun, resources
+        self._config, self._listener, self._options = config, listener, options
+        self._resources, self._shard = resources, read_shard(options.shard)
+        for key in ("search", "prune"):
+            if self._shard and getattr(config.settings.sweep, key):
+                raise config.place("sweep", key).error(
+                    f"sweep.{key} compares all the trials, so it cannot run in shards.",
+                    f"Run without --shard, perhaps with --ray; or remove it with '~sweep.{key}'.",
+                )
+        if not (options.on_record is None or callable(options.on_record)):
+            raise ConfigError(f"on_record is {describe(options.on_record)}.", "Pass a function.")
+        self.path = Path("runs", config.path.stem) if out is None else Path(out)
+        self.folder: SweepFolder | None = None
+        self._on_records: list[OnRecord] = [options.on_record] if options.on_record else []
+        self.space = TrialSpace(config)
+        self._board = TensorBoard(self.path, self.space.varying) if options.tensorboard else None
         self._met: set[str] = set()
-        self._number, self._only = only or (0, "")
-        self._space, self._total, self._done = space, space.count, 0
+        self._recorded = 0
+        self._number, self._only = options.only or (0, "")
+        self._total, self._done = len(self.share(self.space.count)), 0
+        listener.compiling(True)
+        resources.enter_context(jax_settings(config.settings).entered())
         self._source = locate(config)
-        build = resources.enter_context(imported(self._source))
-        self._experiment = Hasher(SETTINGS.portable)(build)
-        self.grouper = Grouper(config, space, build)
-        self._adoption = Adoption(folder, config.settings)
+        target = resources.enter_context(imported(self._source))
+        self._experiment = Hasher(SETTINGS.portable)(target)
+        self.grouper = Grouper(config, self.space, self._source, target)
+        self._adoption = Adoption(self.path, config.settings)
         if jax.enable_x64.get_global() and "precision" not in config.settings.model_fields_set:
             logging.getLogger("jaxplan").warning(
                 "JAX is set to 64 bits, but trials take their precision from the config, where "
                 "the default is float32. Add precision: float64."
             )
-        self._dispatcher: Dispatcher | None = None
         self._pruner = Pruner(config) if config.settings.sweep.prune else None
+        self._opened: tuple[Dispatcher, Layouts] | None = None
 
-    def run(self, trials: list[Trial]) -> None:
+    def share(self, count: int) -> np.ndarray:
+        """The rows that are this process's to run."""
+        index, shards = self._shard or (0, 1)
+        return np.arange(index, count, shards)
+
+    def identify(self, trials: Trials) -> tuple[list[Group], list[str]]:
+        """The trials' groups, and their ids in order."""
         self._adoption.keep_seeds(trials)
         groups = self.grouper.groups(trials)
         if self._pruner:
             self._pruner.admit(groups)
-        dispatcher = self._dispatcher = self._dispatcher or self._open(groups)
-        if self._adoption.rename(self.store, groups) and self._pruner:
-            self._pruner.admit(groups)
-        work, stale = self._missing(groups)
-        self._check_outputs([item.group for item in work])
-        if stale and not self._rerun:  # What they read may be gone, and they could not be remade.
-            set_aside(self.store, list(stale))
-        if stale:
-            erase_runs(self.store, stale)
+        return groups, _in_order(groups)
+
+    def run(self, trials: Trials) -> list[str]:
+        """Run those that are not stored, and give the ids of all."""
+        groups, ids = self.identify(trials)
+        dispatcher, layouts = self._opened = self._opened or self._open(groups)
+        folder, rows = self.folder, self.share(len(trials))
+        assert folder is not None
+        if self._adoption.rename(folder, groups):
+            ids = _in_order(groups)
+            if self._pruner:
+                self._pruner.admit(groups)
+        work, afresh = self.missing(groups, ids, rows)
+        self.check_outputs([item.group for item in work])
+        if afresh:  # What they read may be gone, so their old results are kept.
+            layouts.drop_those_with(afresh)
+            folder.erase(list(afresh), set_aside=not self._options.rerun)
         if not self._only:
-            self._record(groups, trials)
-        self._total -= len(trials) - sum(len(item.members) for item in work)
-        self._progress.trials(self._done, self._total)
-        run = dispatcher.run
-        batches = self._pruner.run(self.store, work, run) if self._pruner else run(work)
-        witness = Witness(self.store, self._space, work)
-        with witness.watching(is_here=self._ray is None), closing(batches):
-            for lanes in filter(None, batches):
-                self._save(witness.vouched(lanes))
+            self._record(trials, groups, ids, rows)
+        self._total -= len(rows) - sum(len(item.members) for item in work)
+        self._listener.compiling(False)
+        self._count(0)
+        if not work:
+            return ids
+        if folder.others:
+            wanted = set(ids) if self._pruner else {id for item in work for id in item.ids}
+            gather_state(folder, wanted.__contains__)
+        if self._shard:
+            is_done = folder.completed(ids)
+            is_done[rows] = True
+            layouts.elsewhere = {ids[row] for row in np.flatnonzero(~is_done).tolist()}
+        for item in work:
+            go_on_from_shorter(folder, item, afresh)
+        witness = Witness(folder.store, self.space, work, self.path)
+        listeners = self._listener, self._on_records, self._count
+        recorder = Recorder(self._config, folder, self._number, work, witness, *listeners)
+        with witness.watching(is_here=self._options.ray is None):
+            if self._pruner:
+                self._pruner.run(folder, work, dispatcher.run, recorder)
+            else:
+                dispatcher.run(work, recorder)
+        recorder.close()
+        layouts.finish()
+        return ids
 
-    def scores(self, trials: list[Trial]) -> list[float] | None:
-        self.run(trials)
-        objective, ids = self._config.settings.sweep.objective, [trial.id for trial in trials]
+    def _count(self, ended: int) -> None:
+        self._done += ended
+        self._listener.trials(self._done, self._total)
+
+    def run_and_score(self, asked: list[Asked]) -> list[float] | None:
+        return self.scores(self.run(self.space.table(asked)))
+
+    def scores(self, ids: list[str]) -> list[float] | None:
+        """Each trial's objective, or None if a search cannot go on from these."""
+        objective = self._config.settings.sweep.objective
         assert objective is not None
-        found = {outcome.trial: outcome for outcome in find_outcomes(self.store, ids)}
-        is_open = any(id not in found or found[id].status == "suspended" for id in ids)
-        if is_open or self._only in found:
+        if not ids or self.folder is None:
             return None
-        return [score(self.store.codec, found[id], objective.output) for id in ids]
+        outcomes = {outcome.trial: outcome for outcome in self.folder.find_outcomes(ids)}
+        is_open = any(id not in outcomes or outcomes[id].status == "suspended" for id in ids)
+        if is_open or self._only in outcomes:
+            return None
+        return [score(outcomes[id].codec, outcomes[id], objective.output) for id in ids]
 
-    def _open(self, groups: list[Group]) -> Dispatcher:
-        if not self._folder.exists():
-            self._check_outputs(groups)
-        cluster = self._resources.enter_context(_cluster(self._ray))
-        self.store = self._resources.enter_context(Store(self._folder, write=True))
-        passes = self._progress.passes
-        return Dispatcher(self._config, self._source, self.store, cluster, passes, self._rerun)
+    def _open(self, groups: list[Group]) -> tuple[Dispatcher, Layouts]:
+        if not self.path.exists():
+            self.check_outputs(groups)
+        enter, config = self._resources.enter_context, self._config
+        cluster = enter(_cluster(self._options.ray))
+        folder = self.folder = enter(SweepFolder(self.path, write=True, shard=self._shard))
+        if self._board:
+            self._on_records.append(enter(self._board))
+        layouts = Layouts(folder)
+        batcher = Batcher(
+            config, self._source, layouts, cluster is not None, bool(self._on_records)
+        )
+        rerun = self._options.rerun
+        return Dispatcher(config.settings, folder.store, batcher, cluster, rerun), layouts
 
-    def _check_outputs(self, groups: list[Group]) -> None:
+    def check_outputs(self, groups: list[Group]) -> None:
         """Trace one group now. The others are checked in turn, while earlier ones compile."""
-        for built, members in groups:
-            if built.compiled and built.compiled.is_pure:
-                check_objective(self._config, output_types(built.compiled, members[0].bindings))
+        for group in groups:
+            if (compiled := group.built.compiled) and compiled.is_pure:
+                check_objective(self._config, output_types(compiled, group.bindings()))
                 return
 
-    def _record(self, groups: list[Group], trials: list[Trial]) -> None:
-        rows = ((t.id, {n: param.written for n, param in t.params.items()}, t.seed) for t in trials)
+    def _record(
+        self, trials: Trials, groups: list[Group], ids: list[str], rows: np.ndarray
+    ) -> None:
+        assert self.folder is not None
+        own = [ids[row] for row in rows.tolist()] if self._shard else ids
+        asked = asked_trials(trials, groups, own, rows)
         if self._number:
-            add_trials(self.store, self._number, rows)
+            self.folder.add_trials(self._number, asked._replace(positions=rows + self._recorded))
         else:
-            count = self._space.count
+            count = self.space.count
             record = describe_run(self._config, self._source, self._experiment, groups, count)
-            self._number = start_sweep(self.store, record | {"ray": self._ray}, rows)
+            signature = hash_text(f"{record['objective']} {''.join(ids)}")
+            self._number = self.folder.start_run(
+                record | {"ray": self._options.ray}, asked, signature
+            )
+        self._recorded += len(trials)
 
-    def _missing(self, groups: list[Group]) -> tuple[list[Work], set[str]]:
-        """Each trial once, without those whose results are stored, intact and still right.
+    def missing(
+        self, groups: list[Group], ids: list[str], rows: np.ndarray
+    ) -> tuple[list[Work], set[str]]:
+        """Each trial of `rows` once, without those whose results are stored, intact and right.
 
         Also the trials that have to start afresh, and not from what they have stored.
         """
-        ids = [member.trial.id for group in groups for member in group.members]
-        stale: set[str] = set()
+        folder, afresh, is_due = self.folder, set[str](), np.zeros(len(ids), bool)
+        own = [ids[row] for row in rows.tolist()] if self._shard else ids
         if self._only:
-            seen = set(ids) - {self._only}
+            is_due[[row for row, id in enumerate(ids) if id == self._only]] = True
+        elif folder is None:
+            is_due[rows] = True
         else:
-            outcomes = list(find_outcomes(self.store, ids))
-            stale = set(ids) if self._rerun else stale_trials(self.store, outcomes)
-            stale -= self._met  # A search may ask for a trial twice.
-            self._met.update(ids)
-            outcomes = [x for x in outcomes if x.trial not in stale and self._is_intact(x)]
-            seen = {x.trial for x in outcomes if x.status == "completed"}
-            objective = self._config.settings.sweep.objective
-            if objective and (stored := next((x for x in outcomes if x.trial in seen), None)):
-                value = self.store.codec.decode_item(stored.outputs, objective.output)
-                check_objective(self._config, {objective.output: value})
+            afresh = (set(own) if self._options.rerun else folder.stale(own)) - self._met
+            if self._config.settings.sweep.search:  # It may ask for a trial twice.
+                self._met.update(own)
+            is_done = folder.completed(own)
+            if afresh:
+                is_done &= [id not in afresh for id in own]
+            self._check_stored([own[row] for row in np.flatnonzero(is_done)[:1]])
             if self._pruner:
-                seen |= self._pruner.upheld(self.store, outcomes)
-        work = []
-        for group in groups:
-            if members := {m.trial.id: m for m in group.members if m.trial.id not in seen}:
-                seen.update(members)
-                work.append(Work(group, list(members.values())))
-        return work, stale
+                upheld = self._pruner.upheld(folder, [id for id in own if id not in afresh])
+                is_done |= [id in upheld for id in own]
+            is_due[rows] = ~is_done
+        if is_due.any() and len(set(ids)) < len(ids):  # A trial is its first row's to run.
+            firsts: dict[str, int] = {}
+            is_due &= [firsts.setdefault(id, row) == row for row, id in enumerate(ids)]
+        work = [Work(group, np.flatnonzero(is_due[group.rows])) for group in groups]
+        return [item for item in work if len(item.members)], afresh
 
-    def _is_intact(self, outcome: Outcome) -> bool:
-        return all(map(self.store.codec.is_intact, (outcome.outputs, outcome.notes)))
-
-    def _save(self, lanes: list[Lane]) -> None:
-        store, run = self.store, {"run": self._number}
-        no_notes = store.codec.encode(run)
-
-        def outcome(lane: Lane) -> Outcome:
-            try:
-                notes = (
-                    store.codec.encode(plain(run | lane.notes), True) if lane.notes else no_notes
+    def _check_stored(self, ids: list[str]) -> None:
+        """The objective may have been added since these trials ran."""
+        if self.folder and self._config.settings.sweep.objective:
+            for outcome in self.folder.find_outcomes(ids):
+                name = self._config.settings.sweep.objective.output
+                check_objective_name(self._config, outcome.codec.outline(outcome.outputs))
+                check_objective(
+                    self._config, {name: outcome.codec.decode_item(outcome.outputs, name)}
                 )
-                return Outcome(
-                    lane.trial, lane.status, store.codec.encode(lane.outputs, True), notes
-                )
-            except Unstorable as error:
-                return outcome(Lane.failed(lane.trial, explain(error)))
 
-        save_outcomes(store, list(map(outcome, lanes)))
-        completed = [lane for lane in lanes if lane.status == "completed"]
-        if completed and store.has_table("checkpoints"):
-            checkpoints.forget(store, [lane.trial for lane in completed])
-        self._done += len(lanes)
-        self._progress.trials(self._done, self._total)
-        if completed:  # With effects, an output's shape is not known any sooner.
-            check_objective(self._config, completed[0].outputs)
+
+def _in_order(groups: list[Group]) -> list[str]:
+    if len(groups) == 1:
+        return groups[0].ids
+    ids = np.empty(sum(len(group.ids) for group in groups), object)
+    for group in groups:
+        ids[group.rows] = group.ids
+    return ids.tolist()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxplan.control.explain import explain
 from jaxplan.core.values import split
@@ -36,16 +37,14 @@ def examples(config: Config, first_graph_only: bool = False) -> Iterator[list[Ex
     """The first trial of each group. The config's precision holds inside the block."""
     space = TrialSpace(config)
     trials = space.all_trials()
-    with jax_settings(config.settings).entered(), imported(locate(config)) as build:
+    with jax_settings(config.settings).entered(), imported(source := locate(config)) as target:
         found = []
-        for group in Grouper(config, space, build).groups(trials, first_graph_only):
-            built, (trial, inputs) = group.built, group.members[0]
-            if built.compiled is None or built.graph is None:
+        for group in Grouper(config, space, source, target).groups(trials, first_graph_only):
+            built, trial = group.built, group.trial(0)
+            if built.compiled is None:
                 raise built.refusal(config)
             params = {name: param.written for name, param in trial.params.items()}
-            found.append(
-                Example(Program(built.graph), inputs | {"seed": trial.seed}, params, group)
-            )
+            found.append(Example(Program(built.compiled.graph), group.bindings(), params, group))
         yield found
 
 
@@ -59,7 +58,7 @@ def describe_loops(config: Config, group: Group) -> str:
     try:
         if compiled.is_pure:
             return str(_in_a_batch(config, compiled, group) or "")
-        return "\n".join(_beside_effects(compiled, group.members[0].bindings))
+        return "\n".join(_beside_effects(compiled, group.bindings()))
     except Exception as error:  # The plan is still worth seeing, and may show the cause.
         return f"The loops cannot be explained: {experiment.explain(error)}"
 
@@ -67,9 +66,9 @@ def describe_loops(config: Config, group: Group) -> str:
 def _in_a_batch(config: Config, compiled: CompiledGraph, group: Group) -> Any:
     """The first job has the sweep's own width, and tells which inputs the lanes share."""
     batcher = Batcher(config, experiment.locate(config))
-    job = next(batcher.jobs([Work(group, group.members)], Threads(batcher.graphs)))
-    shared, width = job.spec.shared, job.spec.width
-    columns, skeleton = split(take(job, [0], width))
+    job = next(batcher.jobs([Work(group, np.arange(len(group.ids)))], Threads(batcher.graphs)))
+    shared, width = job.spec.shared, job.width
+    columns, skeleton = split(take(job, range(1), width))
 
     def one_lane(row: list[Any]) -> Any:
         prepared, arguments = compiled.prepare(compiled.bind(shared | skeleton.fill(row)), True)

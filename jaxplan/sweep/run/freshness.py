@@ -1,35 +1,24 @@
-"""Which stored trials no longer hold, and which new results cannot be trusted."""
+"""What running trials read from outside, and which of their results cannot be trusted."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from jaxplan.core.errors import StoreError
+import jax
+import numpy as np
+
 from jaxplan.core.identity.files import stamp
-from jaxplan.core.identity.reads import Reads, changed, watching_all_threads
+from jaxplan.core.identity.reads import Reads, watching_all_threads
 from jaxplan.core.identity.survey import Survey
+from jaxplan.core.values import is_array
 from jaxplan.store import Store
 from jaxplan.store.dependencies import texts_in
-from jaxplan.store.origins import erase_runs, load_reads, owners_of_reads, replace_reads
-from jaxplan.store.results import Outcome
-from jaxplan.sweep.run.jobs import Lane
+from jaxplan.store.origins import erase_runs, replace_reads
+from jaxplan.sweep.run.jobs import Ended
 from jaxplan.sweep.trials.groups import Work
 from jaxplan.sweep.trials.identity import calls_back
-from jaxplan.sweep.trials.space import Trial, TrialSpace
-
-
-def stale_trials(store: Store, outcomes: Iterable[Outcome]) -> set[str]:
-    """The completed trials that read a file or an environment variable which has changed since."""
-    owners = owners_of_reads(store)
-    completed = (x.trial for x in outcomes if x.status == "completed" and x.trial in owners)
-    return {trial for trial in completed if _is_stale(store, trial)}
-
-
-def _is_stale(store: Store, trial: str) -> bool:
-    try:
-        return bool(changed(load_reads(store, trial)))
-    except StoreError:
-        return True
+from jaxplan.sweep.trials.space import TrialSpace
+from jaxplan.sweep.trials.table import Trial
 
 
 class Witness:
@@ -38,40 +27,56 @@ class Witness:
     A trial with effects keeps its own account. A pure one can read only through a callback.
     """
 
-    def __init__(self, store: Store, space: TrialSpace, work: list[Work]) -> None:
-        self._store, self._mapped = store, space.mapped
-        self._trials = {m.trial.id: m.trial for item in work for m in item.members}
-        self._reads = Reads([store.folder])
+    def __init__(self, store: Store, space: TrialSpace, work: list[Work], folder: Path) -> None:
+        self._store, self._mapped, self._work = store, space.mapped, work
+        self._reads = Reads([folder.absolute()])
         self._surveys: list[tuple[Survey, list[str]]] = []
         self._calling: set[str] = set()
-        for group, members in work:
-            compiled, bindings = group.built.compiled, group.members[0].bindings
+        for item in work:
+            compiled, bindings = item.group.built.compiled, item.group.bindings()
             if compiled and compiled.is_pure and calls_back(compiled, bindings):
-                self._surveys.append((Survey(*compiled.code.everything()), texts_in(bindings)))
-                self._calling.update(member.trial.id for member in members)
+                texts = texts_in([bindings, item.group.built.arguments])
+                self._surveys.append((Survey(*compiled.code.everything()), texts))
+                self._calling.update(item.ids)
 
     @contextmanager
     def watching(self, is_here: bool) -> Iterator[None]:
         """`is_here`: the trials run in this process."""
         with ExitStack() as stack:
-            for survey, given in self._surveys:
-                survey.name_files(self._reads, given)
+            for survey, texts in self._surveys:
+                survey.name_files(self._reads, texts)
             if self._surveys and is_here:
                 stack.enter_context(watching_all_threads(self._reads))
             yield
 
-    def vouched(self, lanes: list[Lane]) -> list[Lane]:
-        """The lanes as they should be stored. What they read is stored now."""
-        if calling := [lane.trial for lane in lanes if lane.trial in self._calling]:
-            for survey, given in self._surveys:
-                survey.name_others(self._reads, given)
-            if found := self._reads.found():
-                replace_reads(self._store, calling, found)
+    def vouched(self, ended: list[Ended]) -> list[Ended]:
+        """The trials as they should be stored. What they read is stored now."""
+        if calling := self._calling and [t for x in ended for t in x.trials if t in self._calling]:
+            for survey, texts in self._surveys:
+                survey.name_others(self._reads, texts)
+            if states := self._reads.found():
+                replace_reads(self._store, calling, states)
         if not (saved := {path for path, was in self._mapped.items() if stamp(path) != was}):
-            return lanes
-        problems = {lane.trial: _problem(self._trials[lane.trial], saved) for lane in lanes}
-        erase_runs(self._store, [trial for trial, problem in problems.items() if problem])
-        return [Lane.failed(x.trial, why) if (why := problems[x.trial]) else x for x in lanes]
+            return ended
+        problems = {
+            item.group.ids[member]: _problem(item.group.trial(member), saved)
+            for item in self._work
+            for member in item.members
+        }
+        spoilt = [trial for item in ended for trial in item.trials if problems[trial]]
+        erase_runs(self._store, spoilt)
+        failures = [Ended.failed([trial], problems[trial] or "") for trial in spoilt]
+        return failures + [part for item in ended if (part := _without(item, set(spoilt))).trials]
+
+
+def _without(ended: Ended, trials: set[str]) -> Ended:
+    rows = np.array([row for row, trial in enumerate(ended.trials) if trial not in trials], int)
+    outputs = ended.outputs
+    if ended.is_stacked:
+        outputs = {
+            n: jax.tree.map(lambda x: x[rows] if is_array(x) else x, v) for n, v in outputs.items()
+        }
+    return ended._replace(trials=[ended.trials[row] for row in rows], outputs=outputs)
 
 
 def _problem(trial: Trial, saved: set[Path]) -> str | None:

@@ -10,27 +10,27 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import closing
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxplan.core.errors import StoreError, suggest
 from jaxplan.graph.nodes import Loop
 from jaxplan.graph.walk import all_nodes
 from jaxplan.lowering.region import saved_loops
-from jaxplan.store import Store, checkpoints
-from jaxplan.store.results import Outcome, find_outcomes
-from jaxplan.store.values.arrays import INLINE_BYTES
+from jaxplan.store import checkpoints
+from jaxplan.store.sweeps import Outcome, SweepFolder
 from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.results.ranking import badness, notes_of, over_seeds, score
-from jaxplan.sweep.run.durable import Pause
-from jaxplan.sweep.run.jobs import Finished, Lane
+from jaxplan.sweep.run.jobs import Ended, Pause
+from jaxplan.sweep.run.recorder import Recorder
 from jaxplan.sweep.trials.groups import Built, Group, Work
+from jaxplan.sweep.trials.table import digests
 
 _DEFAULT_SAVE_EVERY = 10
+Execute = Callable[[list[Work], Recorder, Pause], None]
 
 
 class Pruner:
@@ -46,11 +46,11 @@ class Pruner:
 
     def admit(self, groups: Iterable[Group]) -> None:
         """Check the rule against each graph, and count the trials among the peers."""
-        for built, members in groups:
-            if built.compiled is not None:
-                self._make_prunable(built)
-            for trial, _ in members:
-                self._points[trial.id] = tuple(param.digest for param in trial.params.values())
+        for group in groups:
+            if group.built.compiled is not None:
+                self._make_prunable(group.built)
+            params = [digests(column, group.rows) for column in group.trials.columns.values()]
+            self._points |= {id: tuple(own) for id, *own in zip(group.ids, *params, strict=True)}
 
     def _make_prunable(self, built: Built) -> None:
         assert built.compiled is not None
@@ -104,53 +104,53 @@ class Pruner:
             )
 
     def run(
-        self, store: Store, work: list[Work], execute: Callable[[list[Work], Pause], Finished]
-    ) -> Finished:
+        self, folder: SweepFolder, work: list[Work], execute: Execute, recorder: Recorder
+    ) -> None:
         rung = self._first_rung
         while work:
-            paused: dict[str, Lane] = {}
-            with closing(execute(work, Pause(self._rule.loop, rung))) as batches:
-                for lanes in batches:
-                    paused |= {x.trial: self._paused(x) for x in lanes if x.status == "pruned"}
-                    yield [lane for lane in lanes if lane.status != "pruned"]
-            worse = self._worse(store, rung, paused).intersection(paused) if paused else set()
+            recorder.paused = {}
+            execute(work, recorder, Pause(self._rule.loop, rung))
+            paused = {trial: self._paused(ended) for trial, ended in recorder.paused.items()}
+            worse = self._worse(folder, rung, paused).intersection(paused) if paused else set()
             note = {"pruned": {"passes": rung, "by": self._rule.model_dump()}}
-            yield [lane._replace(notes=lane.notes | note) for lane in map(paused.pop, worse)]
-            left = [(g, [m for m in members if m.trial.id in paused]) for g, members in work]
-            work, rung = [Work(group, members) for group, members in left if members], 2 * rung
+            recorder.deliver([x._replace(notes=x.notes | note) for x in map(paused.pop, worse)])
+            left = [Work(x.group, x.members[[id in paused for id in x.ids]]) for x in work]
+            work, rung = [item for item in left if len(item.members)], 2 * rung
 
-    def _paused(self, lane: Lane) -> Lane:
+    def _paused(self, ended: Ended) -> Ended:
         """The loop that it was stopped in has not ended, and so is not unfinished."""
-        others = [loop for loop in lane.notes.get("capped", ()) if loop != self._rule.loop]
-        return _lightened(lane)._replace(notes=lane.notes | {"capped": others} if others else {})
+        others = [loop for loop in ended.notes.get("capped", ()) if loop != self._rule.loop]
+        return ended._replace(notes=ended.notes | {"capped": others} if others else {})
 
-    def upheld(self, store: Store, outcomes: Iterable[Outcome]) -> set[str]:
-        """The trials pruned earlier that this rule, objective and set of peers prune too."""
+    def upheld(self, folder: SweepFolder, trials: list[str]) -> set[str]:
+        """Those of `trials` pruned earlier that this rule, objective and set of peers prune too."""
         by_rung: dict[int, set[str]] = defaultdict(set)
-        for outcome in outcomes:
-            if outcome.status == "pruned":
-                verdict = store.codec.decode(outcome.notes)["pruned"]
-                if verdict["by"] == self._rule.model_dump():
-                    by_rung[verdict["passes"]].add(outcome.trial)
-        return {t for rung, own in by_rung.items() for t in own & self._worse(store, rung, {})}
+        for outcome in folder.find_outcomes(trials):
+            if outcome.status == "pruned" and outcome.codec.is_intact(outcome.outputs):
+                with suppress(StoreError):  # If it is damaged, it runs again.
+                    verdict = outcome.codec.decode(outcome.notes)["pruned"]
+                    if verdict["by"] == self._rule.model_dump():
+                        by_rung[verdict["passes"]].add(outcome.trial)
+        return {t for rung, own in by_rung.items() for t in own & self._worse(folder, rung, {})}
 
-    def _unsound(self, store: Store, paused: Mapping[str, Lane]) -> set[str]:
+    def _unsound(self, folder: SweepFolder, paused: Mapping[str, Ended]) -> set[str]:
         """The trials that have failed, or left a loop unfinished or an objective not finite."""
-        codec, objective = store.codec, self._config.settings.sweep.objective
+        objective = self._config.settings.sweep.objective
 
         def is_unsound(outcome: Outcome) -> bool:
             try:
                 if outcome.status == "completed" and objective:
-                    return math.isnan(score(codec, outcome, objective.output))
-                return outcome.status == "failed" or "capped" in notes_of(codec, outcome.notes)
+                    return math.isnan(score(outcome.codec, outcome, objective.output))
+                notes = notes_of(outcome.codec, outcome.notes)
+                return outcome.status == "failed" or "capped" in notes
             except StoreError:  # It is damaged, and about to run again.
                 return False
 
-        stored = find_outcomes(store, [trial for trial in self._points if trial not in paused])
-        running = {trial for trial, lane in paused.items() if "capped" in lane.notes}
+        stored = folder.find_outcomes([trial for trial in self._points if trial not in paused])
+        running = {trial for trial, ended in paused.items() if "capped" in ended.notes}
         return running | {outcome.trial for outcome in stored if is_unsound(outcome)}
 
-    def _worse(self, store: Store, rung: int, paused: Mapping[str, Lane]) -> set[str]:
+    def _worse(self, folder: SweepFolder, rung: int, paused: Mapping[str, Ended]) -> set[str]:
         """A trial that ended earlier counts with its last value, or the bar would only rise.
 
         Curves may turn upwards, so the best of those that came furthest is never worse. A trial
@@ -160,9 +160,9 @@ class Pruner:
         joins = self._joins_seeds and len(set(self._points.values())) > 1
         values: dict[Hashable, dict[str, float]] = defaultdict(dict)
         reached: dict[Hashable, int] = defaultdict(int)
-        unsound = self._unsound(store, paused)
+        unsound = self._unsound(folder, paused)
         for trial, point in self._points.items():
-            if found := self._metric(checkpoints.curves(store, trial), rung):
+            if found := self._metric(checkpoints.curves(folder.store, trial), rung):
                 passes, value, went_on = found
                 is_worst = trial in unsound and (trial in paused or not went_on)
                 unit = point if joins else trial
@@ -186,13 +186,3 @@ class Pruner:
         self._check_metric(list(records), name)
         value = records[name or next(iter(records))][last]
         return int(passes[last]), float(np.mean(value, dtype=float)), bool(passes[-1] >= rung)
-
-
-def _lightened(lane: Lane) -> Lane:
-    """With only its small outputs, as copies that do not keep the whole batch in memory."""
-    small = {
-        name: jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, value)
-        for name, value in lane.outputs.items()
-        if sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(value)) <= INLINE_BYTES
-    }
-    return lane._replace(outputs=small)

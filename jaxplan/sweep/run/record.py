@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxplan.compiler.statuses import status_outputs
 from jaxplan.core.identity.hashes import short_name
 from jaxplan.core.threads.cores import BUDGET
 from jaxplan.core.values import describe, is_array
@@ -15,9 +17,12 @@ from jaxplan.graph.nodes import Loop
 from jaxplan.graph.template import Access
 from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.plan import Empty
+from jaxplan.store.sweeps import AskedTrials, ParamColumn
+from jaxplan.sweep.config.layers import param_key
 from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.trials.experiment import Source
 from jaxplan.sweep.trials.groups import Group
+from jaxplan.sweep.trials.table import Trials
 
 _LIBRARIES = ("jaxplan", "jax", "jaxlib", "numpy", "equinox", "optax", "optuna", "ray")
 MAX_DRAWN = 300
@@ -29,6 +34,7 @@ def describe_run(
 ) -> dict[str, Any]:
     """`experiment` is a hash of the function that built `groups`."""
     compiled = next((group.built.compiled for group in groups if group.built.compiled), None)
+    drawn = config.settings.sweep.random.space if config.settings.sweep.random else ()
     settings, objective = config.settings, config.settings.sweep.objective
     plan, name = (compiled.plan, compiled.definition.name) if compiled else (Empty(), "graph")
     return {
@@ -36,9 +42,11 @@ def describe_run(
         "config": str(config.path.absolute()),
         "overrides": list(config.overrides),
         "working_folder": str(Path.cwd()),
-        "experiment": str(settings.experiment),
+        "experiment": str(settings.target),
         "objective": objective and {k: str(v) for k, v in objective if v is not None},
         "trials": trials,
+        "drawn": [".".join(param_key(name)) for name in drawn],
+        "statuses": status_outputs(compiled.definition) if compiled else [],
         "code": {
             "experiment": experiment,
             "graphs": _graphs(config, groups),
@@ -51,30 +59,45 @@ def describe_run(
     }
 
 
+def asked_trials(
+    trials: Trials, groups: list[Group], ids: list[str], rows: np.ndarray
+) -> AskedTrials:
+    """These rows of `trials`, whose ids are `ids`, as the store records them."""
+    which = np.empty(len(trials), np.intp)
+    for number, group in enumerate(groups):
+        which[group.rows] = number
+    params = {}
+    for name, whole in trials.columns.items():
+        column = whole.take(rows)
+        params[name] = ParamColumn([p.written for p in column.values], column.index, column.leaves)
+    codes = ParamColumn([group.code for group in groups], which[rows], {})
+    return AskedTrials(rows, ids, trials.seeds[rows], params, codes)
+
+
 def _graphs(config: Config, groups: list[Group]) -> dict[str, str]:
     """The code of each graph, by a hash of how it was asked for."""
-    found = {}
-    for built, (first, *_) in groups:
-        params = first.trial.params
-        asked = {n: params[n].written if n in params else v for n, v in built.arguments.items()}
-        types = [describe(x) if is_array(x) else repr(x) for x in jax.tree.leaves(first.inputs)]
-        if built.compiled:
-            found[short_name(repr(asked), str(config.settings.precision), *types)] = (
-                first.trial.code
-            )
-    return found
+    codes = {}
+    for group in (group for group in groups if group.built.compiled):
+        params, inputs = group.trial(0).params, group.bindings()
+        del inputs["seed"]
+        asked = group.built.arguments  # Those of a plain function leave out what is traced.
+        if not config.settings.function:
+            asked = {
+                name: params[name].written if name in params else x for name, x in asked.items()
+            }
+        types = [describe(x) if is_array(x) else repr(x) for x in jax.tree.leaves(inputs)]
+        codes[short_name(repr(asked), str(config.settings.precision), *types)] = group.code
+    return codes
 
 
 def _files(groups: list[Group]) -> dict[str, str]:
     """The contents of each parameter that names a file, by a hash of how it was written."""
-    params = {
-        (name, id(param)): param
-        for group in groups
-        for member in group.members
-        for name, param in member.trial.params.items()
+    return {
+        short_name(name, repr(param.written)): param.digest
+        for name, column in groups[0].trials.columns.items()
+        for param in column.values
         if param.paths or param.tables
     }
-    return {short_name(name, repr(p.written)): p.digest for (name, _), p in params.items()}
 
 
 def _histories(compiled: CompiledGraph) -> dict[str, int]:

@@ -12,10 +12,12 @@ from jaxplan.store.database import FILE
 from jaxplan.store.journal import open_journal
 from jaxplan.store.origins import journaled_trials, load_adopted, save_adopted
 from jaxplan.store.results import find_outcomes, find_sweep
+from jaxplan.store.resuming import gather_state
 from jaxplan.store.runs import inputs_digest
+from jaxplan.store.sweeps import SweepFolder
 from jaxplan.sweep.config.schema import Settings
 from jaxplan.sweep.trials.groups import Group
-from jaxplan.sweep.trials.space import Trial
+from jaxplan.sweep.trials.table import Trial, Trials
 
 
 class Adoption:
@@ -37,31 +39,34 @@ class Adoption:
         done.difference_update(load_adopted(store).values())
         self._old = {key: id for key, id in self._old.items() if id not in done}
 
-    def keep_seeds(self, trials: list[Trial]) -> None:
+    def keep_seeds(self, trials: Trials) -> None:
         """In that release, random draws shared one seed."""
-        for trial in trials if self._old else ():
-            if self._old_id(trial):
-                trial.own_seed = None
+        if self._old and trials.own_seeds is not None:
+            for row, trial in enumerate(trials):
+                if self._old_id(trial):
+                    trials.own_seeds[row] = trial.seed
 
-    def rename(self, store: Store, groups: list[Group]) -> bool:
+    def rename(self, folder: SweepFolder, groups: list[Group]) -> bool:
         """Give the adopted trials their old ids. False if there can be none."""
         if not self._old:
             return False
-        adopted = load_adopted(store)
+        gather_state(folder, set(self._old.values()).__contains__)
+        store, parts = folder.store, (folder.store, *folder.others)
+        adopted = {new: old for part in parts for new, old in load_adopted(part).items()}
         taken = set(adopted.values())
-        for built, members in groups:
-            for member in members:
-                trial, compiled = member.trial, built.compiled
-                old = self._old_id(trial)
+        for group in groups:
+            compiled = group.built.compiled
+            for member, id in enumerate(group.ids):
+                old = self._old_id(group.trial(member))
                 if old and old not in taken and compiled and not compiled.is_pure:
-                    inputs = inputs_digest(compiled, compiled.bind(member.bindings))
+                    inputs = inputs_digest(compiled, compiled.bind(group.bindings(member)))
                     with open_journal(store, old) as journal:
                         is_same = journal.identity and journal.identity["inputs"] == inputs
                     if is_same:
-                        save_adopted(store, {trial.id: old})
-                        adopted[trial.id] = old
+                        save_adopted(store, {id: old})
+                        adopted[id] = old
                         taken.add(old)
-                trial.id = adopted.get(trial.id, trial.id)
+                group.ids[member] = adopted.get(id, id)
         return True
 
     def _old_id(self, trial: Trial) -> str | None:

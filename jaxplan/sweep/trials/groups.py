@@ -1,164 +1,249 @@
 """Sorting trials into groups that one executable can run, with every check made before any work."""
 
 import copy
+import difflib
 import inspect
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxplan.core.errors import ExecutionError, suggest
-from jaxplan.core.identity.hashes import hash_text
-from jaxplan.core.values import describe
+from jaxplan.core.identity.hashes import hash_texts
+from jaxplan.core.values import PyTree, describe
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Marker
 from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.sweep.config.flags import guarded_arguments
 from jaxplan.sweep.config.read import Config
-from jaxplan.sweep.trials.experiment import explain
+from jaxplan.sweep.trials import function
+from jaxplan.sweep.trials.experiment import Source, explain
 from jaxplan.sweep.trials.identity import code_digest, draws_from_seed, integer_types, trace_digest
-from jaxplan.sweep.trials.inputs import Keys, conformed, located
-from jaxplan.sweep.trials.space import Trial, TrialSpace
+from jaxplan.sweep.trials.inputs import conformed, located
+from jaxplan.sweep.trials.params import Param
+from jaxplan.sweep.trials.space import TrialSpace
+from jaxplan.sweep.trials.table import (
+    Column,
+    Trial,
+    Trials,
+    digests,
+    grouped,
+    numbered,
+    param_at,
+    without_leaves,
+)
 from jaxplan.tables.precision import check_precision
 
-
-class BoundTrial(NamedTuple):
-    trial: Trial
-    inputs: dict[str, Any]
-    """Trials with the same value of an input hold the same object."""
-
-    @property
-    def bindings(self) -> dict[str, Any]:
-        return self.inputs | {"seed": self.trial.seed}
+ID_BYTES = 10
+_HASHED_AT_ONCE = 50_000
 
 
 @dataclass
 class Built:
-    """What the experiment's function gave for some arguments: a program, or an error."""
+    """What the experiment's function gave for some arguments: a compiled graph, or an error."""
 
     arguments: dict[str, Any]
-    graph: Graph | None = None
     compiled: CompiledGraph | None = None
     code: str = "unbuilt"
     error: str | None = None
 
     def refusal(self, config: Config) -> Exception:
-        problem = f"cannot build {config.settings.experiment}: {self.error}"
-        return config.place("experiment").error(problem)
+        problem = f"cannot build {config.settings.target}: {self.error}"
+        return config.place("experiment").error(config.redact(problem))
 
 
-class Group(NamedTuple):
-    """Trials whose inputs agree in structure, shape and dtype."""
+@dataclass(eq=False)
+class Group:
+    """Trials of one graph whose inputs agree in structure, shape and dtype: its members."""
 
     built: Built
-    members: list[BoundTrial]
+    trials: Trials
+    rows: np.ndarray
+    """Each member's row in `trials`."""
+    inputs: dict[str, Column[PyTree]]
+    ids: list[str] = field(default_factory=list)
+    code: str = ""
+    """The part of the ids that stands for the graph, and for what it traces to."""
+
+    @property
+    def seeds(self) -> np.ndarray:
+        return self.trials.seeds[self.rows]
+
+    def trial(self, member: int) -> Trial:
+        return self.trials[self.rows[member]]
+
+    def bindings(self, member: int = 0) -> dict[str, PyTree]:
+        inputs = {name: column.at(member) for name, column in self.inputs.items()}
+        return inputs | {"seed": int(self.trials.seeds[self.rows[member]])}
+
+    def hashes(self, stem: str, names: Collection[str], members: np.ndarray) -> list[str]:
+        """For each of `members`, a hash of `stem`, its seed, and its parameters `names`."""
+        hashes: list[str] = []
+        for start in range(0, len(members), _HASHED_AT_ONCE):
+            rows = self.rows[members[start : start + _HASHED_AT_ONCE]]
+            seeds = [f"{stem} {seed}" for seed in self.trials.seeds[rows].tolist()]
+            params = [digests(self.trials.columns[name], rows) for name in sorted(names)]
+            hashes += hash_texts(map(" ".join, zip(seeds, *params, strict=True)), ID_BYTES)
+        return hashes
 
 
 class Work(NamedTuple):
     """Those members of a group that have to run."""
 
     group: Group
-    members: list[BoundTrial]
+    members: np.ndarray
+
+    @property
+    def ids(self) -> list[str]:
+        return list(map(self.group.ids.__getitem__, self.members.tolist()))
 
 
-def build_graph(build: Callable[..., Any], arguments: dict[str, Any]) -> Graph:
-    graph = build(**_own_copy(arguments))
+def build_graph(source: Source, target: Callable[..., Any], arguments: dict[str, Any]) -> Graph:
+    """The graph that `target`, which `source` names, builds or is."""
+    if source.is_function:
+        return function.graph_of(target, arguments)
+    graph = target(**_own_copy(arguments))
     if not isinstance(graph, Graph):
-        raise TypeError(f"it must return a Graph, but returned {type(graph).__name__}")
+        hint = ". For a plain JAX function, write function: in place of experiment:"
+        kind = type(graph).__name__
+        raise TypeError(f"it must return a Graph, but returned {kind}{hint * (kind == 'dict')}")
     return graph
 
 
 class Grouper:
     """Builds each distinct graph once, however many rounds of trials need it."""
 
-    def __init__(self, config: Config, space: TrialSpace, build: Callable[..., Any]) -> None:
-        self._config, self._space, self._build = config, space, build
+    def __init__(
+        self, config: Config, space: TrialSpace, source: Source, target: Callable[..., Any]
+    ) -> None:
+        self._config, self._space, self._source, self._target = config, space, source, target
         self._built: dict[Hashable, Built] = {}
 
-    def groups(self, trials: list[Trial], first_graph_only: bool = False) -> list[Group]:
+    def groups(self, trials: Trials, first_graph_only: bool = False) -> list[Group]:
         """Check the trials' parameters and bindings, and give every trial its id.
 
         With `first_graph_only`, trials that need another graph than the first's are left out.
         """
-        config, names = self._config, list(trials[0].params)
-        named, arguments = _arguments(config, self._build, names)
-        takes_seed = "seed" in named and "seed" not in names
-        alike: dict[Hashable, list[Trial]] = defaultdict(list)
-        if takes_seed:
-            _give_own_seeds(trials)
-        for trial in trials:
-            given = ((p.digest, p.paths) for p in map(trial.params.__getitem__, arguments))
-            alike[takes_seed and trial.seed, *given].append(trial)
+        config, names, is_function = self._config, list(trials.columns), self._source.is_function
+        supplied = ("seed", function.KEY) if is_function else ("seed",)
+        named, taken = _arguments(config, self._target, names, supplied)
+        extras = [name for name in supplied if name in named and name not in names]
+        if extras:
+            trials.use_own_seeds(slice(None))
+        if is_function:
+            parts = {
+                n: function.split_column(n, trials.columns[n], self._space.floats) for n in taken
+            }
+            arguments = {name: static for name, (static, _) in parts.items()}
+            inputs = {name: traced for name, (_, traced) in parts.items()}
+        else:
+            arguments = {name: without_leaves(trials.columns[name]) for name in taken}
+            inputs = trials.columns
+        labels = [
+            numbered([(p.digest, p.paths) for p in c.values])[c.index] for c in arguments.values()
+        ]
+        labels += [numbered(trials.seeds.tolist())] if "seed" in extras else []
         groups: list[Group] = []
-        for key, same in list(alike.items())[: 1 if first_graph_only else None]:
-            if key not in self._built:
-                if config.settings.precision == "float32":
-                    check_precision(t for name in arguments for t in same[0].params[name].tables)
-                values = {name: same[0].params[name].value for name in arguments}
-                values = guarded_arguments(self._build, values, config.place_of_param)
-                self._built[key] = self._make(
-                    values | {"seed": same[0].seed} if takes_seed else values
-                )
-            built = self._built[key]
+        for rows in grouped(labels, len(trials))[: 1 if first_graph_only else None]:
+            marks = {"seed": int(trials.seeds[rows[0]]), function.KEY: function.KEY_MARK}
+            params = {name: param_at(column, rows[0]) for name, column in arguments.items()}
+            built = self._build(params, {name: marks[name] for name in extras})
             if built.compiled and draws_from_seed(built.compiled):
-                _give_own_seeds(same)
-            groups += _by_shape(config, built, same, named, self._space.floats)
-        for group in groups:
-            if group.built.compiled is None:
-                _identify(config, group)
-
+                trials.use_own_seeds(rows)
+            groups += self._by_shape(built, trials, rows, inputs, [] if is_function else named)
         graphs = [built.compiled for built in self._built.values() if built.compiled]
-        if not graphs and any(axis.key[0] in arguments for axis, _ in self._space.searched):
-            return groups  # The arguments of a later round may build.
-        self.check_built()
-        declared = {item.name for compiled in graphs for item in compiled.definition.inputs}
-        for name in names:
-            if (
-                name not in declared
-                and name not in arguments
-                and name not in self._space.referenced
-            ):
-                fix = suggest(name, [*named, *sorted(declared)], "parameters")
-                raise config.place_of_param(name).error(
-                    f"unknown parameter {name!r}: it is neither an argument of the experiment's "
-                    "function nor an input of its graph.",
-                    "Write seed at the top level." if name == "seed" else fix,
-                )
+        # In a search, the arguments of a later round may build.
+        if graphs or not any(axis.key[0] in taken for axis, _ in self._space.searched):
+            self.check_built()
+            declared = {item.name for graph in graphs for item in graph.definition.inputs}
+            self._check_names(names, [*named, *sorted(declared)], {*declared, *taken})
         for group in groups:
             if group.built.compiled is not None:
                 _check_bindings(config, group)
                 _retype_integers(group)
-                _identify(config, group)
+            _identify(config, group)
         return groups
 
     def check_built(self) -> None:
         if not any(built.compiled for built in self._built.values()):
             raise next(iter(self._built.values())).refusal(self._config)
 
-    def _make(self, arguments: dict[str, Any]) -> Built:
+    def _check_names(self, names: list[str], known: list[str], used: set[str]) -> None:
+        for name in names:
+            if name not in used and name not in self._space.referenced:
+                what = "neither an argument of the experiment's function nor an input of its graph"
+                if self._source.is_function:
+                    what = f"no argument of {self._config.settings.target}"
+                fix = suggest(name, dict.fromkeys(known), "parameters")
+                raise self._config.place_of_param(name).error(
+                    f"unknown parameter {name!r}: it is {what}.",
+                    "Write seed at the top level." if name == "seed" else fix,
+                )
+
+    def _build(self, params: dict[str, Param], extras: dict[str, Any]) -> Built:
+        config = self._config
+        key = (*extras.values(), *((param.digest, param.paths) for param in params.values()))
+        if key in self._built:
+            return self._built[key]
+        if config.settings.precision == "float32":
+            check_precision(table for param in params.values() for table in param.tables)
+        values = {name: param.value for name, param in params.items()}
+        arguments = guarded_arguments(self._target, values, config.place_of_param) | extras
         try:
-            graph = build_graph(self._build, arguments)
-            compiled = CompiledGraph(graph)
+            compiled = CompiledGraph(build_graph(self._source, self._target, arguments))
         except (Exception, SystemExit) as error:
-            return Built(arguments, error=explain(error))
-        _check_objective(self._config, compiled)
-        return Built(arguments, graph, compiled, code_digest(compiled))
+            return self._built.setdefault(key, Built(arguments, error=explain(error)))
+        if not self._source.is_function:
+            check_objective_name(config, compiled.definition.outputs)
+        return self._built.setdefault(key, Built(arguments, compiled, code_digest(compiled)))
+
+    def _by_shape(
+        self,
+        built: Built,
+        trials: Trials,
+        rows: np.ndarray,
+        columns: dict[str, Column[Param]],
+        named: list[str],
+    ) -> Iterator[Group]:
+        inputs: dict[str, Column[PyTree]] = {}
+        seeds, labels = trials.seeds[rows], []
+        for declared in built.compiled.definition.inputs if built.compiled else ():
+            name = "seed" if declared.name == "seed_" and "seed" in columns else declared.name
+            if self._source.is_function and name not in columns:
+                inputs[name] = function.key_column(seeds)
+            # An argument of build() is an input as well only if the input has no other value.
+            elif name in columns and (name not in named or declared.default is Marker.REQUIRED):
+                floats = () if self._source.is_function else self._space.floats
+                column = columns[name].take(rows)
+                inputs[declared.name], kinds = conformed(
+                    self._config, declared, column, floats, name
+                )
+                labels.append(kinds)
+        if (is_wide := (seeds >= 2**31) | (seeds <= -(2**31))).any():  # Lanes hold int32 seeds.
+            labels.append(numbered(np.where(is_wide, seeds, 0).tolist()))
+        for members in grouped(labels, len(rows)):
+            own = {name: column.take(members) for name, column in inputs.items()}
+            yield Group(built, trials, rows[members], own)
 
 
-def _arguments(config: Config, build: Any, names: list[str]) -> tuple[list[str], list[str]]:
+def _arguments(
+    config: Config, build: Any, names: list[str], supplied: tuple[str, ...]
+) -> tuple[list[str], list[str]]:
     """The arguments that `build` names, and the parameters that go to it."""
     parameters = inspect.signature(build).parameters.values()
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     known = [p.name for p in named]
     for parameter in named:
-        if parameter.default is parameter.empty and parameter.name not in (*names, "seed"):
-            given = suggest(parameter.name, set(names).difference(known), "other parameters given")
+        if parameter.default is parameter.empty and parameter.name not in (*names, *supplied):
+            others = set(names).difference(known)
+            nearest = difflib.get_close_matches(parameter.name, others, n=1)
+            listed = suggest(parameter.name, others, "other parameters given")
             raise config.place("params").error(
-                f"{config.settings.experiment} needs the argument {parameter.name!r}.",
-                f"Add it under params. {given.replace('Did you mean', 'Is it misspelt as')}",
+                f"{config.settings.target} needs the argument {parameter.name!r}.",
+                "Add it under params. "
+                + (f"Is it misspelt as {nearest[0]!r}?" if nearest else listed),
             )
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
     return known, [name for name in names if takes_all or name in known]
@@ -173,71 +258,40 @@ def _own_copy(value: Any) -> Any:
     return value if isinstance(value, np.memmap) else copy.copy(value)
 
 
-def _give_own_seeds(trials: list[Trial]) -> None:
-    for trial in trials:
-        trial.seed = trial.seed if trial.own_seed is None else trial.own_seed
-
-
 def _identify(config: Config, group: Group) -> None:
     """An integer counts with its dtype, which the other values of its axis may have changed."""
-    first, compiled = group.members[0], group.built.compiled
-    code = group.built.code + (trace_digest(compiled, first.bindings) if compiled else "")
-    names = sorted(first.trial.params)
-    types = [describe(x) for x in jax.tree.leaves(first.inputs) if isinstance(x, np.ndarray)]
-    stem = ascii((code, str(config.settings.precision), names, types))
-    for trial, _ in group.members:
-        content = " ".join([stem, str(trial.seed), *(trial.params[name].digest for name in names)])
-        trial.code = code
-        trial.id = hash_text(content, 10)
+    compiled, bindings, names = group.built.compiled, group.bindings(), group.trials.columns
+    group.code = group.built.code + (trace_digest(compiled, bindings) if compiled else "")
+    types = [describe(x) for x in jax.tree.leaves(bindings) if isinstance(x, np.ndarray)]
+    stem = ascii((group.code, str(config.settings.precision), sorted(names), types))
+    group.ids = group.hashes(stem, names, np.arange(len(group.rows)))
 
 
-def _check_objective(config: Config, compiled: CompiledGraph) -> None:
-    objective, outputs = config.settings.sweep.objective, compiled.definition.outputs
+def check_objective_name(config: Config, outputs: Iterable[str]) -> None:
+    objective = config.settings.sweep.objective
     if objective and objective.output not in outputs:
         raise config.place("sweep", "objective", objective.direction).error(
-            f"the objective {objective.output!r} is not an output of the graph.",
+            f"the objective {objective.output!r} is not an output of {config.settings.target}.",
             suggest(objective.output, outputs, "outputs"),
         )
 
 
-def _by_shape(
-    config: Config, built: Built, trials: list[Trial], named: list[str], floats: Keys
-) -> Iterable[Group]:
-    columns = {
-        declared.name: conformed(
-            config, declared, [t.params[declared.name] for t in trials], floats
-        )
-        for declared in (built.compiled.definition.inputs if built.compiled else ())
-        # An argument of build() is an input as well only if the input has no other value.
-        if declared.name in trials[0].params
-        and (declared.name not in named or declared.default is Marker.REQUIRED)
-    }
-    groups: dict[Hashable, Group] = defaultdict(lambda: Group(built, []))
-    for trial in trials:
-        found = {name: column[trial.params[name].digest] for name, column in columns.items()}
-        wide_seed = None if abs(trial.seed) < 2**31 else trial.seed  # Lanes hold int32 seeds.
-        group = groups[wide_seed, *(kind for _, kind in found.values())]
-        group.members.append(BoundTrial(trial, {name: value for name, (value, _) in found.items()}))
-    return groups.values()
-
-
 def _check_bindings(config: Config, group: Group) -> None:
-    if (compiled := group.built.compiled) is None:
-        return
+    compiled = group.built.compiled
+    assert compiled is not None
     try:
-        compiled.bind(group.members[0].inputs)
+        compiled.bind(group.bindings())
     except ExecutionError as error:
         names = {item.id: item.name for item in compiled.definition.inputs}
         raise located(config, error, names.get(error.node or "", error.node or "")) from error
 
 
 def _retype_integers(group: Group) -> None:
-    (built, members), first = group, group.members[0]
-    plain = [name for name in first.inputs if type(first.trial.params[name].value) is int]
-    names = [name for name in plain if np.result_type(first.inputs[name]).kind == "i"]
-    if built.compiled is None or not names:
+    params, bindings = group.trial(0).params, group.bindings()
+    plain = [name for name in group.inputs if name in params and type(params[name].value) is int]
+    names = [name for name in plain if np.result_type(bindings[name]).kind == "i"]
+    if group.built.compiled is None or not names:
         return
-    for name, kind in integer_types(built.compiled, first.bindings, names).items():
-        retyped: dict[int, Any] = {}
-        for _, inputs in members:
-            inputs[name] = retyped.setdefault(int(inputs[name]), kind(inputs[name]))
+    for name, kind in integer_types(group.built.compiled, bindings, names).items():
+        column = group.inputs[name]
+        group.inputs[name] = Column(list(map(kind, column.values)), column.index, {})

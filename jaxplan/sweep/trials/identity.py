@@ -15,6 +15,7 @@ from jaxplan.graph import nodes
 from jaxplan.graph.walk import all_nodes
 from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.lowering.function import Arguments, Prepared
+from jaxplan.sweep.trials.function import named_outputs
 
 _CALLBACKS = ("pure_callback", "io_callback")
 _MOST_TRACES = 8
@@ -92,7 +93,7 @@ def output_types(compiled: CompiledGraph, inputs: dict[str, Any]) -> dict[str, A
     prepared, arguments = traced
     outs, _ = jax.eval_shape(prepared.run, arguments)
     results = prepared.executable.results.fill(outs)
-    return dict(zip(compiled.definition.outputs, results, strict=True))
+    return named_outputs(dict(zip(compiled.definition.outputs, results, strict=True)))
 
 
 def integer_types(

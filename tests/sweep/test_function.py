@@ -1,0 +1,98 @@
+"""`function:` sweeps a plain JAX function, with no graph."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxplan as jp
+from jaxplan.cli import main
+
+SOURCE = """
+import jax, jax.numpy as jnp
+
+def halvings(x, base=2, style="plain"):
+    print("traced", base, style)
+    assert isinstance(x, jax.Array) and type(base) is int
+    end, count = jax.lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / base, s[1] + 1), (x, 0))
+    return {"count": count, "end": end if style == "plain" else -end}
+
+def noisy(key, scale, seed=None):
+    return {"noise": scale * jax.random.normal(key), "seed": seed}
+
+def keyed(key, scale):
+    return {"noise": scale * jax.random.normal(key)}
+
+def nested(model, weights, widths):
+    assert list(model) == ["rate", "depth"] and widths == [3, 4]
+    return {"y": model["rate"] * jnp.ones(model["depth"]).sum() + weights.sum() * sum(widths)}
+
+def bare(x):
+    return x
+"""
+
+
+@pytest.fixture
+def run(project):
+    project("")
+    Path("f.py").write_text(SOURCE)
+
+    def run(name, *overrides):
+        Path("c.yaml").write_text(f"function: f.py:{name}")
+        return jp.run_config("c.yaml", overrides, out="out")
+
+    return run
+
+
+def test_floats_are_lanes_of_one_trace_and_all_else_makes_groups(run, capsys):
+    table = run("halvings", "x=3,20.0,100", "base=2,10", "style=plain,signed").table()
+    assert len(capsys.readouterr().out.splitlines()) == 4
+    assert list(table.columns[-4:-2]) == ["count", "end"]
+    count = np.ceil(np.log(table["x"] * 0.999) / np.log(table["base"]))
+    assert table["count"].tolist() == count.tolist()
+    sign = np.where(table["style"] == "plain", 1, -1)
+    np.testing.assert_allclose(table["end"], sign * table["x"] / table["base"] ** count, rtol=1e-6)
+
+
+def test_the_function_is_accelerated_and_an_edit_to_it_runs_it_again(run, capsys):
+    [before] = run("halvings", "x=3.0")
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", "c.yaml", "x=3.0,4.0"])
+    assert "while in halvings  native" in capsys.readouterr().out
+    Path("f.py").write_text(SOURCE.replace("s[0] > 1", "s[0] > 2"))
+    [after] = run("halvings", "x=3.0")
+    assert (before.output("count"), after.output("count")) == (2, 1)
+
+
+@pytest.mark.parametrize("name", ["keyed", "noisy"])
+def test_key_is_that_of_the_trials_seed_and_each_draw_has_its_own(run, name):
+    results = run(name, "sweep.random={samples: 3, space: {scale: {uniform: [1, 2]}}}")
+    assert [trial.seed for trial in results] == [0, 1, 2]
+    for trial in results:
+        expected = trial.params["scale"] * jax.random.normal(jax.random.key(trial.seed))
+        np.testing.assert_allclose(trial.output("noise"), expected, rtol=1e-5)
+        assert trial.outputs.get("seed", trial.seed) == trial.seed
+
+
+def test_floats_in_a_mapping_and_lists_of_floats_are_traced(run):
+    given = "model={rate: 1.0, depth: 2}", "model.rate=0.5,1.5", "weights=[1,0.5]", "widths=[3,4]"
+    assert [trial.error or trial.output("y") for trial in run("nested", *given)] == [11.5, 13.5]
+
+
+def test_a_function_that_gives_no_dict_fails_with_the_cause(run):
+    assert "must return a dict of named outputs" in run("bare", "x=1.0")[0].error
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([], "f.py:halvings needs the argument 'x'"),
+        (["x=1.0", "bas=2"], "unknown parameter 'bas'.*\n  Did you mean 'base'"),
+        (["x=1.0", "sweep.objective.minimize=cont"], "Did you mean 'count'"),
+    ],
+)
+def test_a_mistake_is_reported_before_any_work(run, overrides, message):
+    with pytest.raises(jp.ConfigError, match=message):
+        run("halvings", *overrides)
+    assert not Path("out").exists()
