@@ -6,8 +6,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import jaxplan as jp
 from jaxplan.store import Store
-from jaxplan.store.sweeps import AskedTrials, Outcome, ParamColumn, SweepFolder
+from jaxplan.store.sweeps import AskedTrials, Outcome, ParamColumn, SweepFolder, outcomes
 from jaxplan.store.sweeps import folder as folders
 from jaxplan.store.sweeps import ids as matching
 
@@ -143,6 +144,18 @@ def test_a_commit_that_no_lock_shows_is_read_as_before_it_and_left_alone(tmp_pat
     assert len(files[part / "store.sqlite"]) > (tmp_path / "live/store.sqlite").stat().st_size
     assert values(tmp_path / "seen") == [1] * 6
     assert {file: file.read_bytes() for file in part.iterdir()} == files
+
+
+def test_rows_that_look_lost_in_one_reading_are_read_again(tmp_path, monkeypatch):
+    write(tmp_path, (0, 1))
+    load_rows, torn = outcomes.load_rows, [([], IDS[:2])]
+
+    def load_torn(part, ids):
+        return torn.pop() if torn and part.has_table("outcomes") else load_rows(part, ids)
+
+    monkeypatch.setattr(outcomes, "load_rows", load_torn)
+    assert [trial.output("y") for trial in jp.load(tmp_path)] == [1] * 6
+    assert not torn
 
 
 def test_two_sweeps_that_take_one_number_stay_two_runs(tmp_path):

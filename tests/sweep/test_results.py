@@ -14,7 +14,7 @@ import jaxplan as jp
 import jaxplan_kernels as kernels
 from jaxplan.compiler.statuses import status_outputs
 from jaxplan.graph.builder import definition
-from jaxplan.store.checkpoints import State, StoreKeeper
+from jaxplan.store.checkpoints import ROWS_BY_LANE, State, StoreKeeper
 from jaxplan.store.sweeps import AskedTrials, Outcome, ParamColumn, SweepFolder
 from jaxplan.store.sweeps import folder as folders
 from jaxplan.sweep.results import export
@@ -214,6 +214,9 @@ def test_running_trials_have_their_curves_so_far_and_no_rank(tmp_path, form):
         assert results[1].curves()["fit"]["pass"].tolist() == [0, 1]
         record(folder, ids[1], 3)
         assert results[1].curves()["fit"]["pass"].tolist() == [0, 1, 2]
+        lanes = {"pass": ROWS[:2], "record": ROWS.reshape(2, 4), ROWS_BY_LANE: np.full(4, 2)}
+        StoreKeeper(folder.store).save([State("batch", "fit", 2, 0, lanes)])
+        assert results[2].curves()["fit"]["record"].tolist() == [2, 6]
     assert results.table()["loss"].isna().tolist() == [False, True, True, True]
     assert counts(results) == {"completed": 1, "running": 2, "failed": 1}
     assert (with_problems(results), unranked_count(results)) == ([results[3]], 0)

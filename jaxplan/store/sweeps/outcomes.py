@@ -100,19 +100,14 @@ def merge_outcomes(
     blocks: list[Block] = []
     damage: list[Damage] = []
     for part in parts:
-        sound, lost, generation, blobs = part.read(partial(_read, ids=wanted))
-        if lost:
+        stored = _read_steadily(part, wanted, known)
+        rows += stored.rows
+        generations += [stored.generation] * len(stored.rows)
+        blocks += stored.blocks
+        damage += stored.lost_blocks.values()
+        if lost := sorted(stored.lost_rows):
             why = f"the outcome of trial {lost[0]} does not match its checksum"
             damage.append(Damage(damaged(part.folder, why), as_array(lost)))
-        rows += sound
-        generations += [generation] * len(sound)
-        for number, blob in blobs:
-            try:
-                if (key := (part.folder, number, blob)) not in known:
-                    known[key] = Block(part.codec, number, blob)
-                blocks.append(known[key])
-            except StoreError as error:
-                damage.append(Damage(error, None, (part.folder, number)))
     rows = _best_rows(rows, erasures, np.array(generations, np.int64))
     while True:
         outcomes = _matched(blocks, rows, ids, erasures)
@@ -128,17 +123,43 @@ def is_intact(outcome: Outcome) -> bool:
     return outcome.codec.is_intact(outcome.outputs)
 
 
-def _read(part: Store, ids: np.ndarray | None) -> tuple[list[Outcome], list[str], int, list[Any]]:
-    """A part's sound rows, the ids of its damaged ones, its generation, and its blocks."""
+class _Stored(NamedTuple):
+    """What one part holds."""
+
+    generation: int
+    rows: list[Outcome]
+    blocks: list[Block]
+    lost_rows: set[str]
+    lost_blocks: dict[int, Damage]
+
+
+def _read_steadily(part: Store, ids: np.ndarray | None, known: KnownBlocks) -> _Stored:
+    """A commit on a machine with its own locks can look like damage, but not twice in one place."""
+    first = part.read(partial(_read, ids=ids, known=known))
+    if not (first.lost_rows or first.lost_blocks):
+        return first
+    second = part.read(partial(_read, ids=ids, known=known))
+    lost_blocks = {n: each for n, each in second.lost_blocks.items() if n in first.lost_blocks}
+    return second._replace(lost_rows=first.lost_rows & second.lost_rows, lost_blocks=lost_blocks)
+
+
+def _read(part: Store, ids: np.ndarray | None, known: KnownBlocks) -> _Stored:
     rows, lost = load_rows(part, ids)
-    sound = []
+    stored = _Stored(generation_of(part), [], [], set(lost), {})
     for row in rows:
         try:
             notes_of(part.codec, row.notes)
-            sound.append(row)
+            stored.rows.append(row)
         except StoreError:
-            lost.append(row.trial)
-    return sound, lost, generation_of(part), part.rows("blocks")
+            stored.lost_rows.add(row.trial)
+    for number, blob in part.rows("blocks"):
+        try:
+            if (key := (part.folder, number, blob)) not in known:
+                known[key] = Block(part.codec, number, blob)
+            stored.blocks.append(known[key])
+        except StoreError as error:
+            stored.lost_blocks[number] = Damage(error, None, (part.folder, number))
+    return stored
 
 
 def _run(outcome: Outcome) -> int:

@@ -1,6 +1,5 @@
 """Reading a store that another process may be writing, even from a machine with its own locks."""
 
-import itertools
 import os
 import shutil
 import sqlite3
@@ -21,7 +20,7 @@ from jaxplan.store.values.codec import Codec
 
 T = TypeVar("T")
 SHARDS = "shards"
-PAUSES = 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0
+_PAUSES = 0, 0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0
 """Seconds between attempts to read a store whose writer may be in the middle of a commit."""
 _JOURNAL = f"{FILE}-journal"
 
@@ -86,16 +85,19 @@ class ReadOnlyStore(Store):
 
     def read(self, reader: Callable[[Store], T]) -> T:
         """Where locks are local, a commit can tear what is read. Then `reader` is called again."""
-        for attempt in itertools.count():
+        for pause in _PAUSES:
             before = _state(self.folder / FILE)
             try:
-                return super().read(reader)
+                result = super().read(reader)
             except StoreError:
-                may_be_torn = is_leased(self.folder) or _state(self.folder / FILE) != before
-                if not may_be_torn or attempt == len(PAUSES):
+                if _state(self.folder / FILE) == before and not is_leased(self.folder):
                     raise
-            time.sleep(PAUSES[attempt])
-        raise AssertionError("unreachable")
+            else:
+                # A busy writer may commit during every attempt. Checksums then have to do.
+                if _state(self.folder / FILE) == before or pause:
+                    return result
+            time.sleep(pause)
+        return super().read(reader)
 
     def _connect(self) -> sqlite3.Connection:
         if not (file := self.folder / FILE).is_file():
