@@ -24,3 +24,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
     head = tag("thead", tag("tr", *(tag("th", name) for name in header))) if header else ""
     body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
     return tag("div.panel", tag("table", head, tag("tbody", *body)))
+
+
+def section(title: str, note: str, *content: str) -> Html:
+    return tag("section", tag("h2", title), note and tag("p", note), *content)

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
+import pandas as pd
+
 from jaxplan.sweep.results.load import Results, settings
-from jaxplan.sweep.results.summary import distinct_points, varying
+from jaxplan.sweep.results.report.columns import distinct, split_names
 
 _SECRET_NAME = re.compile(r"(token|secret|password|passwd|credentials?|auth|[_.]key|apikey)$", re.I)
 _ORDINARY_WORD = 7
@@ -18,16 +20,14 @@ _ABSOLUTE_PATH = re.compile(r"(?<![\w:/.…<)\]}*])(?:[A-Za-z]:\\|/)(?:[\w.@+=~-
 class Censor:
     """Writes `${name}` for a parameter's text, and makes paths relative."""
 
-    def __init__(self, results: Results) -> None:
-        run, self.varying = settings(results), varying(results)
+    def __init__(self, results: Results, table: pd.DataFrame) -> None:
         self._names = {
             spelling: name
-            for point in distinct_points(results)
-            for name, value in point.items()
-            for text in _texts(value)
-            if self._is_private(name, text)
+            for name in split_names(table)[0]
+            for text in _private_texts(name, table[name], table["run"])
             for spelling in (text, repr(text)[1:-1])
         }
+        run = settings(results)
         longest_first = map(re.escape, sorted(self._names, key=len, reverse=True))
         self._texts = re.compile(f"(?<![A-Za-z0-9])(?:{'|'.join(longest_first)})(?![A-Za-z0-9])")
         folders = Path(run["working_folder"]), Path(run["config"]).parent, results.folder.parent
@@ -36,11 +36,6 @@ class Censor:
             for folder in folders
             if folder.name
         ]
-
-    def _is_private(self, name: str, text: str) -> bool:
-        if _SECRET_NAME.search(name):
-            return bool(text)
-        return name not in self.varying and len(text) > _ORDINARY_WORD
 
     def __call__(self, text: str) -> str:
         if self._names:
@@ -52,6 +47,21 @@ class Censor:
     def markup(self, svg: str) -> str:
         """The same for the text between tags."""
         return re.sub("(?<=>)[^<]+", lambda text: html.escape(self(html.unescape(text[0]))), svg)
+
+
+def _private_texts(name: str, column: pd.Series, runs: pd.Series) -> list[str]:
+    if column.dtype.kind != "O":
+        return []
+    _, values = distinct(column)
+    texts = [text for value in values for text in _texts(value) if text]
+    if _SECRET_NAME.search(name):
+        return texts
+    if (
+        runs != runs.max()
+    ).any():  # A parameter does not vary just because an earlier run lacks it.
+        values = [value for value in values if value is not None]
+    is_shared = len(set(map(repr, values))) == 1
+    return [text for text in texts if is_shared and len(text) > _ORDINARY_WORD]
 
 
 def _texts(value: Any) -> Iterator[str]:
