@@ -1,7 +1,7 @@
 # jaxplan run config.yaml
 # jaxplan run config.yaml steps=500 step_size=0.2,0.4
-experiment: experiment.py:build
-params: # Each goes to build()'s argument, or the graph's input, of that name.
+function: experiment.py:fit
+params: # Each goes to fit()'s argument of that name.
   steps: 200
   data: {file: observations.csv, columns: [time, signal]}
 sweep:

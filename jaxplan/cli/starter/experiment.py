@@ -1,28 +1,24 @@
-"""Fit signal = amplitude · exp(−rate · time) to a table, by gradient descent."""
+"""Fit signal = amplitude · exp(−rate · time) to a table, by gradient descent. It is plain JAX."""
 
 import jax
 import jax.numpy as jnp
 
-import jaxplan as jp
-
 
 def misfit(theta: jax.Array, data: jax.Array) -> jax.Array:
-    """A kernel: any JAX function."""
     (amplitude, rate), (time, signal) = theta, data.T
     return jnp.mean((amplitude * jnp.exp(-rate * time) - signal) ** 2)
 
 
-def build(steps: int = 200) -> jp.Graph:
-    """Each value of an argument makes its own graph. Trials that differ in inputs share one."""
-    g = jp.Graph("decay")
-    data = g.input("data", shape=("rows", 2))
-    step_size = g.input("step_size", shape=())
-    start = g.call(jax.random.uniform, g.key(), (2,), id="start")  # It follows the trial's seed.
+def fit(key: jax.Array, data: jax.Array, step_size: float, steps: int) -> dict[str, jax.Array]:
+    """`key` follows the trial's seed, and the other arguments come from the config.
 
-    def descend(theta: jp.Ref) -> jp.Next:
-        loss, slope = g.value_and_grad(lambda theta: g.call(misfit, theta, data), theta)
-        return jp.Next(theta - step_size * slope, record=loss)
+    Trials that differ in floats or arrays share one compile. Each value of an integer has its own.
+    """
 
-    fit = g.loop(descend, start, max_iterations=steps, id="descent")
-    g.output(loss=g.call(misfit, fit.carry, data), theta=fit.carry, history=fit.history)
-    return g
+    def descend(theta: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        loss, slope = jax.value_and_grad(misfit)(theta, data)
+        return theta - step_size * slope, loss
+
+    start = jax.random.uniform(key, (2,))
+    theta, history = jax.lax.scan(descend, start, length=steps)
+    return {"loss": misfit(theta, data), "theta": theta, "history": history}
