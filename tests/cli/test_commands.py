@@ -136,6 +136,8 @@ def test_a_run_shows_the_best_trials_and_results_are_valid_json(jaxplan):
         "outputs": {"root": None, "pair": [-1.0, jp.Status.CAPPED]},
         "error": None,
         "unranked": "loop 'wait' is unfinished (capped or failed); objective 'root' is nan",
+        "run": 3,
+        "code": jp.load("runs/c")[0].code,
     }
 
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 import numpy as np
 
 from jaxplan.core.errors import ConfigError, StoreError
-from jaxplan.store import Store
 from jaxplan.store.sweeps import SweepFolder
 from jaxplan.store.sweeps.listing import STATUS_NAMES, Listing, list_trials
 from jaxplan.sweep.results.cells import Columns, param_codes
@@ -58,11 +57,7 @@ class Results(Sequence[TrialResult]):
     `jp.run_config` and `jp.load` give one. `folder` is the store that it was read from.
     """
 
-    def __init__(
-        self, folder: SweepFolder | Store, all_runs: bool = False, running: bool = False
-    ) -> None:
-        if isinstance(folder, Store):
-            folder = SweepFolder(folder.folder)
+    def __init__(self, folder: SweepFolder, all_runs: bool = False, running: bool = False) -> None:
         self.folder: Path = folder.folder
         self._listing: Listing = list_trials(folder, all_runs, running)
         self._is_outdated = outdated(self._listing)

@@ -11,7 +11,7 @@ from jaxplan.core.errors import ConfigError
 from jaxplan.core.values import describe
 from jaxplan.graph.semantics.bindings import kind_of
 from jaxplan.store import Codec
-from jaxplan.store.sweeps import Sweep
+from jaxplan.store.sweeps import Outcome, Sweep
 from jaxplan.store.sweeps.blocks import Block, row_of
 from jaxplan.store.sweeps.listing import Listing
 from jaxplan.store.sweeps.outcomes import notes_of as notes_of
@@ -38,14 +38,14 @@ def unfinished_notes(loops: Iterable[str]) -> dict[str, Any]:
     return notes | {"rows": mapped} if mapped else notes
 
 
-def score(codec: Codec, outcome: Any, name: str) -> float:
+def score(codec: Codec, outcome: Outcome, name: str) -> float:
     """What the trial is ranked by: its output `name`, or NaN if that cannot be trusted."""
     value = objective_value(codec, outcome, name)
     is_sound = math.isfinite(value) and not notes_of(codec, outcome.notes).get("capped")
     return value if is_sound else math.nan
 
 
-def objective_value(codec: Codec, outcome: Any, name: str) -> float:
+def objective_value(codec: Codec, outcome: Outcome, name: str) -> float:
     """The output `name`, or NaN if the trial did not complete with it."""
     if outcome.status != "completed":
         return math.nan

@@ -7,11 +7,9 @@ experiment, parameters, seed and inputs, and keeps its old id for as long as its
 from itertools import count, takewhile
 from pathlib import Path
 
-from jaxplan.store import Store
 from jaxplan.store.database import FILE
 from jaxplan.store.journal import open_journal
 from jaxplan.store.origins import journaled_trials, load_adopted, save_adopted
-from jaxplan.store.results import find_outcomes, find_sweep
 from jaxplan.store.resuming import gather_state
 from jaxplan.store.runs import inputs_digest
 from jaxplan.store.sweeps import SweepFolder
@@ -25,16 +23,18 @@ class Adoption:
         self._old: dict[str, str] = {}
         """The ids of the trials that are waiting or adopted, by their parameters and seed."""
         if (folder / FILE).is_file():
-            with Store(folder) as store:
-                self._find(store, settings)
+            with SweepFolder(folder) as parts:
+                self._find(parts, settings)
 
-    def _find(self, store: Store, settings: Settings) -> None:
-        sweeps = (find_sweep(store, number) for number in count(1))
+    def _find(self, parts: SweepFolder, settings: Settings) -> None:
+        store, sweeps = parts.store, map(parts.find_run, count(1))
         for sweep in takewhile(lambda found: found and "code" not in found.settings, sweeps):
             if sweep and sweep.settings.get("experiment") == settings.experiment:
                 for id, params, seed in journaled_trials(store, sweep.number):
                     self._old[_key(params, seed)] = id
-        outcomes = find_outcomes(store, list(self._old.values()))
+        if not self._old:
+            return
+        outcomes = parts.find_outcomes(list(self._old.values()))
         done = {outcome.trial for outcome in outcomes if outcome.status == "completed"}
         done.difference_update(load_adopted(store).values())
         self._old = {key: id for key, id in self._old.items() if id not in done}

@@ -51,7 +51,7 @@ class Built:
 
     def refusal(self, config: Config) -> Exception:
         problem = f"cannot build {config.settings.target}: {self.error}"
-        return config.place("experiment").error(config.redact(problem))
+        return config.place(config.settings.target_key).error(problem)
 
 
 @dataclass(eq=False)
