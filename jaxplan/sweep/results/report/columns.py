@@ -137,10 +137,10 @@ def _parameter(name: str, column: pd.Series, censor: Callable[[str], str]) -> Pa
         places, _ = pd.factorize(np.array([repr(value) for value in values], object))
         firsts = np.unique(places, return_index=True)[1]
         return Parameter(name, places[index], None, [censor(brief(values[i])) for i in firsts])
-    values, index = np.unique(column.to_numpy(), return_inverse=True)
-    if column.dtype.kind in "iuf" and is_drawn(values.astype(float)).all():
-        return Parameter(name, index, values, [])
-    return Parameter(name, index, None, [brief(value) for value in values.tolist()])
+    numbers, index = np.unique(column.to_numpy(), return_inverse=True)
+    if column.dtype.kind in "iuf" and is_drawn(numbers.astype(float)).all():
+        return Parameter(name, index, numbers, [])
+    return Parameter(name, index, None, [brief(number) for number in numbers.tolist()])
 
 
 def distinct(column: pd.Series) -> tuple[np.ndarray, list[Any]]:

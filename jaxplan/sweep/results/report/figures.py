@@ -14,7 +14,7 @@ _PLOTS = 12
 _HISTOGRAMS = 24
 _DOTS = 4000
 _CURVES = 150
-_COLOURINGS = 3
+_COLOURINGS = 2
 """The most plots of one record, each coloured by another parameter."""
 _GROUPS = 8
 """A parameter's range is cut into so many parts, to measure its influence."""
@@ -31,7 +31,7 @@ def against_parameters(columns: Columns) -> str:
     swept = [x for x in columns.parameters if x.differs(rows)]
     points = len(np.unique(columns.points[rows]))
     has_bars = bool(swept) and columns.most_seeds() > 1 and points <= plots.MOST_BARS
-    choices = [by for by in _colourings(columns, rows) if by is not columns.age]
+    choices = _colourings(columns, rows)
     images = []
     for x in swept[:_HISTOGRAMS] or [columns.seeds]:
         colours = Colours(next((by for by in choices if by is not x), None))
@@ -56,9 +56,9 @@ def distributions(columns: Columns) -> str:
     """A histogram of each scalar output of an ensemble."""
     if not columns.is_ensemble():
         return ""
-    few = [
-        by for by in _colourings(columns, np.flatnonzero(columns.is_sound)) if by.count <= _GROUPS
-    ]
+    sound = np.flatnonzero(columns.is_sound)
+    few = [columns.age] * columns.age.differs(sound)
+    few += [by for by in _colourings(columns, sound) if by.count <= _GROUPS]
     colours, images = Colours(few[0] if few else None), []
     completed = columns.has_status("completed")
     for name, values in list(columns.outputs.items())[:_HISTOGRAMS]:
@@ -79,11 +79,11 @@ def curves(columns: Columns) -> str:
         return ""
     names = list(found)[:_PLOTS]
     shown = np.unique([curve.row for name in names for curve in found[name]])
-    choices = _colourings(columns, shown)[: min(_COLOURINGS, _PLOTS // len(names))]
+    choices: list[Parameter | None] = [*_colourings(columns, shown)] or [None]
     images = [
         (f"{name}, by {by.name}" if by else name, plots.lines(columns, found[name], Colours(by)))
         for name in names
-        for by in choices or [None]
+        for by in choices[: min(_COLOURINGS, _PLOTS // len(names))]
     ]
 
     sound = columns.points[shown[columns.is_sound[shown]]]
@@ -119,14 +119,13 @@ def _with_curves(columns: Columns) -> list[int]:
         spaced(sound[columns.points[sound] == point], seeds)
         for point in pd.unique(columns.points[sound])
     ]
-    best = [] if columns.best is None else [columns.best]
+    best = np.array([] if columns.best is None else [columns.best])
     return sorted({int(row) for rows in (*chosen, running, others, best) for row in rows})
 
 
 def _colourings(columns: Columns, shown: np.ndarray) -> list[Parameter]:
     """The parameters that can tell these rows apart, by how much they explain the first output."""
-    candidates = [columns.age, *columns.parameters]
-    usable = [by for by in candidates if Colours.can_show(by) and by.differs(shown)]
+    usable = [by for by in columns.parameters if Colours.can_show(by) and by.differs(shown)]
     name = next(iter(columns.outputs), None)
     if name is None or len(rows := _sample(columns.drawn(name))) < 2:
         return usable
@@ -136,7 +135,7 @@ def _colourings(columns: Columns, shown: np.ndarray) -> list[Parameter]:
         groups = parameter.index[rows] * _GROUPS // max(parameter.count, _GROUPS)
         return ranks.groupby(groups).transform("mean").var()
 
-    return sorted(usable, key=lambda by: (by is not columns.age, -influence(by)))
+    return sorted(usable, key=influence, reverse=True)
 
 
 def _sample(rows: np.ndarray) -> np.ndarray:

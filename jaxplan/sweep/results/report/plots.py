@@ -51,7 +51,7 @@ def scatter(
         return image(axes)
 
 
-def _bar(axes: Axes, columns: Columns, y: str, point: int, x: float, colours: Colours) -> None:
+def _bar(axes: Any, columns: Columns, y: str, point: int, x: float, colours: Colours) -> None:
     """Of all the point's seeds, even if the dots are a sample."""
     rows = columns.drawn(y, np.flatnonzero(columns.points == point))
     seeds, [colour] = columns.outputs[y][rows], colours(rows[:1])
