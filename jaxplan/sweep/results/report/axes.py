@@ -130,7 +130,7 @@ def scale(axes: Axes, name: str, values: np.ndarray, is_log: bool) -> None:
 
 
 def ticks(whole: bool) -> MaxNLocator:
-    return MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole)
+    return MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=2 if whole else 3)
 
 
 def _log_ticks(values: np.ndarray) -> LogLocator:

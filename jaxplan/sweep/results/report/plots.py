@@ -20,6 +20,7 @@ MOST_BARS = 100
 _MOST_VECTORS = 400
 _MOST_LABELS = 8
 _BINS = 60
+_SMALL = 1000
 _BESIDE = 7
 """How far a bar is to the right of its dots, in points."""
 _STAR: Any = {"marker": "*", "markersize": 13, "color": style.ORANGE, "markeredgecolor": "white"}
@@ -155,7 +156,9 @@ def _stroke(columns: Columns, row: int, colours: Colours) -> tuple[Any, str]:
 
 def histogram(values: np.ndarray, rows: np.ndarray, name: str, colours: Colours) -> str:
     """Of all the `rows`: an outline for each colour. Far outliers are counted, and not drawn."""
-    values, is_log = values[rows], huddles(values[rows])
+    values = values[rows]
+    # Small whole numbers would fall unevenly into logarithmic bins.
+    is_log = huddles(values) and not ((values % 1 == 0).all() and np.median(values) < _SMALL)
     positions = np.log10(values) if is_log else values
     low, high = np.quantile(positions, [0.005, 0.995])
     margin = high - low or np.inf
