@@ -27,7 +27,7 @@ class Message(NamedTuple):
 
 class Reply(NamedTuple):
     value: Any
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 class Proxy:

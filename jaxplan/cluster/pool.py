@@ -22,6 +22,7 @@ from jaxplan.cluster.setup import Setup
 from jaxplan.core.errors import ExecutionError, JaxplanError
 from jaxplan.core.lru import LRU
 from jaxplan.core.settings import JaxSettings
+from jaxplan.core.threads.cancelling import Cancelled
 from jaxplan.core.threads.waiting import start
 
 ATTEMPTS = 3
@@ -161,9 +162,10 @@ class Call:
         self._running: Any = None
         self._server: Server | None = None
 
-    def assign(self, worker: WorkerHandle) -> None:
+    def assign(self, worker: WorkerHandle, cpus: int = 0) -> None:
+        """With `cpus`, the worker's kernels use only so many of its machine's."""
         with _lock:
-            self.worker = worker
+            self.worker, self._cpus = worker, cpus or worker.machine.cpus
             worker.calls |= {self}
 
     def assign_least_busy(self, among: Sequence[Machine], most_gpus: int) -> None:
@@ -177,17 +179,16 @@ class Call:
             machine = min(among, key=load)
             self.assign(worker_on(machine, min(machine.gpus, most_gpus)))
 
-    def send(self, cpus: int = 0) -> None:
-        """With `cpus`, the worker's kernels use only so many of its machine's."""
+    def send(self) -> None:
         worker, data = self.worker, None
         with worker.sending:
             if (sent := worker.sent.get(self._key)) is None:
                 data, code = self._pack(self._function)
                 sent = worker.keep(self._key, data, code, self._upload)
         mailbox = None if self._served is None else next(_numbers)
-        terms = Terms(self._settings, cpus or worker.machine.cpus, mailbox)
+        terms = Terms(self._settings, self._cpus, mailbox)
         self._running = worker.actor.call.remote(sent.number, self._argument, terms, sent.arrival)
-        self._sent, self._cpus, self.future = sent, cpus, self._running.future()
+        self._sent, self.future = sent, self._running.future()
         if mailbox is not None:
             self._server = Server(partial(worker.actor.exchange.remote, mailbox))
             self.future = start(partial(self._server.serve, self._answer, self.future))
@@ -202,7 +203,7 @@ class Call:
                 method, args, kwargs = unpack(message, code)[0]
                 value = getattr(self._served, method)(*args, **kwargs)
                 return pack(Reply(value), code, by_value)[0]
-            except Exception as error:
+            except (Exception, Cancelled) as error:
                 with suppress(Exception):
                     return pack(Reply(None, error), code, by_value)[0]
                 return pack(Reply(None, RuntimeError(f"{type(error).__name__}: {error}")))[0]
@@ -228,7 +229,7 @@ class Call:
             with worker.sending:
                 if worker.sent.get(self._key) is self._sent:
                     worker.sent.discard(self._key)
-            self.send(self._cpus)
+            self.send()
             return None
         self._unassign()
         answer = unpack(data, self._sent.code)[0]

@@ -2,11 +2,13 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +17,7 @@ import pytest
 import jaxplan as jp
 from jaxplan.core.settings import BACKENDS
 from jaxplan.core.threads.cores import cores
-from jaxplan.sweep.config.read import read_config
-from jaxplan.sweep.run.recorder import SweepListener
-from jaxplan.sweep.run.driver import run_sweep
+from jaxplan.core.threads.waiting import start
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -44,6 +44,20 @@ def build(table, log):
     return g
 """
 
+TRAINING = """
+import jax.numpy as jnp
+import jaxplan as jp
+
+def build():
+    g = jp.Graph()
+    x = g.input("x", shape=())
+    def epoch(w):
+        w = g.call(lambda w, x: jnp.sin(w * x) + x, w, x)
+        return jp.Next(w, record={"loss": w})
+    g.output(loss=g.loop(epoch, 1.0, max_iterations=8, save_every=2, id="epochs").carry)
+    return g
+"""
+
 STALLING = """
 import sys, time
 from pathlib import Path
@@ -51,16 +65,20 @@ import jax
 import jaxplan as jp
 
 def build(doomed, folder):
-    def square(x):
+    def count(n, x):
         machine = sys.modules["ray"].get_runtime_context().get_node_id()
         with open(Path(folder, machine), "a") as file:
-            print(x, file=file)
-        time.sleep(600 if machine == doomed else 0)
-        return x * x
+            print(int(x), int(n), file=file)
+        if machine == doomed and n == 5:
+            Path(folder, "stalled").touch()
+            time.sleep(600)
+        return n + 1
 
     g = jp.Graph()
-    call = lambda x: jax.pure_callback(square, x, x, vmap_method="sequential")
-    g.output(y=g.call(call, g.input("x", shape=())))
+    x = g.input("x", shape=())
+    call = lambda n, x: jax.pure_callback(count, x, n, x, vmap_method="sequential")
+    body = lambda n: jp.Next(g.call(call, n, x), record={"n": n})
+    g.output(y=g.loop(body, x * 0, max_iterations=8, save_every=2).carry * x)
     return g
 """
 
@@ -190,30 +208,130 @@ def test_a_bad_address_is_refused_and_starts_no_cluster(cluster, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_node_killed_mid_sweep_loses_and_doubles_no_trial(cluster, tmp_path):
+def recorded(config, out, ray=None):
+    """The results, and the passes that `on_record` was given for each `x`."""
+    passes = {}
+
+    def on_record(trial, params, loop, records):
+        passes.setdefault(params["x"], []).extend(records["pass"].tolist())
+
+    return jp.run_config(config, out=out, ray=ray, on_record=on_record), passes
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def free_cpus():
+    return sys.modules["ray"].available_resources().get("CPU", 0)
+
+
+def test_saved_loops_and_pruning_equal_a_local_sweeps(cluster, tmp_path):
+    sweep = {
+        "grid": {"x": [0.3, 0.5, 0.7, 0.9, 1.1, 1.3]},
+        "objective": {"minimize": "loss"},
+        "prune": {"loop": "epochs", "after": 4},
+    }
+    config = write(tmp_path, TRAINING, sweep=sweep)
+    far, far_passes = recorded(config, tmp_path / "far", cluster.address)
+    near, near_passes = recorded(config, tmp_path / "near")
+    assert far_passes == near_passes
+    assert set(map(len, far_passes.values())) == {4, 8}
+    for one, other in zip(far, near, strict=True):
+        assert (one.id, one.status) == (other.id, other.status)
+        curve, expected = (trial.curves()["epochs"]["loss"] for trial in (one, other))
+        np.testing.assert_allclose(curve, expected, rtol=1e-6)
+        np.testing.assert_allclose(one.output("loss"), other.output("loss"), rtol=1e-6)
+
+
+def test_what_on_record_raises_stops_the_sweep_and_fails_no_trial(cluster, tmp_path):
+    config = write(tmp_path, TRAINING, params={"x": 0.3})
+    with pytest.raises(ZeroDivisionError):
+        jp.run_config(config, out=tmp_path / "out", ray=cluster.address, on_record=lambda *_: 1 / 0)
+    assert not any(trial.status == "failed" for trial in jp.load(tmp_path / "out"))
+    assert recorded(config, tmp_path / "out", cluster.address)[1] == {0.3: list(range(2, 8))}
+
+
+def test_a_sweep_reserves_the_cpus_that_are_free_and_gives_them_back(cluster, tmp_path):
+    from jaxplan.cluster import fleet, pool
+    from jaxplan.cluster.reservation import Reservation
+
+    def run(out, **options):
+        return jp.run_config(config, out=tmp_path / out, ray=cluster.address, **options)
+
+    def hold(id):
+        [reservation] = [Reservation(each) for each in pool.alive() if each.id == id]
+        wait_for(lambda: reservation.refresh() or reservation.is_whole)
+        held.callback(reservation.release)
+        return reservation.cpus
+
+    params = {"doomed": "", "folder": str(tmp_path)}
+    config = write(tmp_path, STALLING, params=params, sweep={"grid": {"x": [1.0, 2.0]}, "lanes": 1})
+    total = sys.modules["ray"].cluster_resources()["CPU"]
+    with ExitStack() as held, pytest.MonkeyPatch.context() as patch:
+        taken = hold(cluster.w2)
+        results = run("some", on_record=lambda *_: wait_for(lambda: free_cpus() == 0))
+        assert [trial.output("y") for trial in results] == [8, 16]
+        assert not (tmp_path / cluster.w2).exists()
+        wait_for(lambda: free_cpus() == total - taken)
+
+        hold(cluster.w1)
+        warnings = []
+        patch.setattr(fleet._log, "warning", lambda text, *args: warnings.append(text % args))
+        patch.setattr(fleet, "_QUIET_SECONDS", 0)
+        patch.setattr(fleet, "BLOCKED_SECONDS", 0.1)
+        with pytest.raises(jp.ExecutionError, match="no CPU is free"):
+            run("none")
+        assert ["no CPU is free" in warning for warning in warnings] == [True]
+        assert remote_worker("w1")  # It needs no CPU.
+    wait_for(lambda: free_cpus() == total)
+
+
+def test_a_driver_stopped_by_sigterm_ends_and_resumes(cluster, tmp_path):
+    """Its worker stalls for longer than the test waits."""
+    params = {"doomed": cluster.w1, "folder": str(tmp_path), "x": 3.0}
+    experiment = STALLING.replace("machine == doomed", 'not Path(folder, "stalled").exists()')
+    config, out = write(tmp_path, experiment, params=params), tmp_path / "out"
+    words = [sys.executable, "-m", "jaxplan", "run", config, "--out", out, "--ray", cluster.address]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as driver:
+        try:
+            wait_for(lambda: (tmp_path / "stalled").exists() or driver.poll() is not None)
+            [running] = jp.load(out, running=True)
+            driver.terminate()
+            errors = driver.communicate(timeout=60)[1]
+        finally:
+            driver.kill()
+    assert (driver.returncode, "Traceback" in errors) == (128 + signal.SIGTERM, False), errors
+    [curves] = running.curves().values()
+    assert (running.status, curves["n"].tolist()) == ("running", [0, 1, 2, 3])
+    [trial], passes = recorded(config, out, cluster.address)
+    assert (trial.output("y"), passes) == (24, {3: [4, 5, 6, 7]})
+
+
+def test_a_node_killed_in_mid_job_loses_only_its_last_segment(cluster, tmp_path):
     config = write(
         tmp_path,
         STALLING,
         params={"doomed": cluster.w2, "folder": str(tmp_path)},
         sweep={"grid": {"x": [float(x) for x in range(16)]}, "lanes": 2},
     )
-    stalled, saved = tmp_path / cluster.w2, []
 
-    class Killer(SweepListener):
-        def trials(self, done, total):
-            saved.append(done)
-            if done == 2:
-                deadline = time.monotonic() + 120
-                while not stalled.exists() and time.monotonic() < deadline:
-                    time.sleep(0.02)
-                cluster.kill_w2()
+    def passes_on(machine):
+        lines = (tmp_path / machine).read_text().splitlines()
+        return [tuple(map(int, line.split())) for line in lines]
 
-    table = run_sweep(read_config(config, ()), tmp_path / "out", Killer(), cluster.address).table()
+    killing = start(lambda: (wait_for((tmp_path / "stalled").exists), cluster.kill_w2()))
+    results, heard = recorded(config, tmp_path / "out", cluster.address)
+    killing.result()
+    saved = [(x, n) for x, n in passes_on(cluster.w2) if n < 4]
     cluster.add_w2()
-    assert stalled.exists()
-    assert saved == list(range(0, 17, 2))
-    assert sorted(map(float, (tmp_path / cluster.w1).read_text().split())) == list(range(16))
-    assert sorted(zip(table.x, table.y, strict=True)) == [(x, x * x) for x in range(16)]
+    assert saved
+    assert sorted(saved + passes_on(cluster.w1)) == [(x, n) for x in range(16) for n in range(8)]
+    assert heard == {x: list(range(8)) for x in range(16)}
+    assert [trial.output("y") for trial in results] == [8 * x for x in range(16)]
     assert sys.modules["ray"].is_initialized()
 
 

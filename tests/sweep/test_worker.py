@@ -5,9 +5,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 
 from jaxplan.cluster.actor import Actor, Terms
+from jaxplan.cluster.messages import Reply
 from jaxplan.cluster.pickling import pack, unpack
 from jaxplan.cluster.setup import Setup
 from jaxplan.core.threads.cores import BUDGET
@@ -41,41 +43,48 @@ def job(project, monkeypatch):
     config = read_config("c.yaml")
     with jax.default_matmul_precision("highest"), examples(config) as [example]:
         batcher = Batcher(config, locate(config), is_remote=True)
-        work = Work(example.group, example.group.members)
+        work = Work(example.group, np.arange(1))
         return next(batcher.jobs([work], SimpleNamespace(slots=1, accelerators=0)))
 
 
 def answer_of_worker(job, source=EXPERIMENT, setup=None):
+    """What the call returns, and what it delivers."""
+    delivered = []
+
+    async def listen(actor):
+        reply = None
+        while message := await actor.exchange(0, reply):
+            method, args, _ = unpack(message, code)[0]
+            delivered.extend(args[0] if method == "deliver" else [])
+            reply = pack(Reply(None))[0]
+
     async def serve(actor):
         await actor.write("files", Path("e.py").resolve(), 0, source.encode())
         await actor.keep(0, group, setup or Setup.here(), "files")
         try:
-            return await actor.call(0, batch, terms, None)
+            return (await asyncio.gather(actor.call(0, batch, terms, None), listen(actor)))[0]
         finally:
             await actor.remove("files")
             assert await actor.call(0, batch, terms, None) is None
 
-    batch, terms = pack((job.trials, job.lanes))[0], Terms(job.spec.mode, BUDGET.cores)
+    batch, terms = pack(job[1:])[0], Terms(job.spec.mode, BUDGET.cores, mailbox=0)
     group, code = pack(RemoteGroup(job.spec), by_value=False)
-    return unpack(asyncio.run(serve(Actor(1, 1))), code)[0]
-
-
-def on_worker(job, source=EXPERIMENT):
-    [lane] = answer_of_worker(job, source)
-    return lane
+    return unpack(asyncio.run(serve(Actor(1, 1))), code)[0], delivered
 
 
 def test_a_worker_runs_under_the_drivers_settings_from_other_paths(job):
-    assert on_worker(job).outputs == {"y": 3 * 2 + 1 + 1}
+    answer, [ended] = answer_of_worker(job)
+    assert (answer, ended.trials) == (True, job.trials)
+    assert ended.outputs["y"].tolist() == [3 * 2 + 1 + 1]
 
 
 @pytest.mark.parametrize(("variable", "part"), [("GAIN", "traces"), ("SHIFT", "constants")])
 def test_a_worker_that_builds_another_graph_fails_its_trials(job, monkeypatch, variable, part):
     monkeypatch.setenv(variable, "5")
-    assert f"other {part} than the driver's" in on_worker(job).notes["error"]
+    assert f"other {part} than the driver's" in answer_of_worker(job)[0]
 
 
 def test_a_worker_with_other_code_or_libraries_runs_no_trial(job):
     other = EXPERIMENT.replace("here.exists()", "here.is_file()")
-    assert "other code or libraries" in on_worker(job, other).notes["error"]
-    assert "jax 0.1" in answer_of_worker(job, setup=Setup({"jax": "jax 0.1"})).problem
+    assert "other code or libraries" in answer_of_worker(job, other)[0]
+    assert "jax 0.1" in answer_of_worker(job, setup=Setup({"jax": "jax 0.1"}))[0].problem

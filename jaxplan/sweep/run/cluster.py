@@ -1,166 +1,155 @@
 """Spreading a sweep's jobs over the workers of a Ray cluster, which build each graph again."""
 
 import importlib
-import logging
 import threading
-import time
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, cast
 
 import jax
 
 from jaxplan.cluster import pool
 from jaxplan.cluster.actor import Host
-from jaxplan.cluster.files import FileCopy, Files, Upload
-from jaxplan.cluster.machines import Machine, gist, joined
-from jaxplan.cluster.pool import ATTEMPTS, Call, Lost, WorkerHandle
-from jaxplan.core.errors import ConfigError, ExecutionError
+from jaxplan.cluster.files import FileCopy, Upload
+from jaxplan.cluster.fleet import CENSUS_SECONDS, Fleet
+from jaxplan.cluster.machines import joined
+from jaxplan.cluster.pool import ATTEMPTS, Call, Lost
+from jaxplan.core.errors import StoreError
+from jaxplan.core.threads.cancelling import Cancelled
 from jaxplan.lowering.compiled import CompiledGraph
-from jaxplan.sweep.run.jobs import BatchSpec, Finished, Job, Lane, Runner
+from jaxplan.store.checkpoints import State
+from jaxplan.sweep.run.jobs import BatchSpec, Ended, Job, Link, Runner
 from jaxplan.sweep.run.lanes import Worker
 from jaxplan.sweep.trials.experiment import explain, imported
 from jaxplan.sweep.trials.groups import build_graph
 from jaxplan.sweep.trials.identity import Likeness
 
-_START_SECONDS = 30.0
-"""How long the first job waits for every worker, so that the work is spread from the start."""
-_POLL_SECONDS = 1.0
-_log = logging.getLogger("jaxplan")
 _building = threading.Lock()
 """A worker imports and builds for one job at a time."""
 
 
 @contextmanager
 def connect(address: str) -> Iterator[Runner]:
-    with joined(address), closing(Cluster()) as cluster:
-        yield cluster
+    with joined(address), closing(Fleet()) as fleet:
+        yield Cluster(fleet)
+
+
+class _Relay:
+    """The driver's link as one job is served it. It notes what another worker would go on from."""
+
+    def __init__(self, job: Job, link: Link) -> None:
+        self.job, self._link = job, link
+        self.load, self.started = link.load, link.started
+        self.has_advanced = False
+        """Whether its present worker has taken the job further than any before."""
+        self._passes: dict[tuple[str, str], int] = {}
+        self._is_compiling = False
+
+    def save(self, states: Sequence[State]) -> None:
+        self._link.save(states)
+        for state in states:
+            if state.done > self._passes.get((state.run, state.key), 0):
+                self._passes[state.run, state.key], self.has_advanced = state.done, True
+
+    def deliver(self, ended: list[Ended]) -> None:
+        self._link.deliver(ended)
+        stored = self.job.stored.union(*(item.trials for item in ended))
+        self.has_advanced |= stored != self.job.stored
+        self.job = self.job._replace(stored=stored)
+
+    def compiling(self, is_compiling: bool) -> None:
+        if is_compiling != self._is_compiling:
+            self._is_compiling = is_compiling
+            self._link.compiling(is_compiling)
+
+    def fail(self, error: str) -> None:
+        if trials := [trial for trial in self.job.trials if trial not in self.job.stored]:
+            self.deliver([Ended.failed(trials, error)])
 
 
 class Cluster:
-    """Machines may come and go. A job's lanes count only if its call returns, and then once."""
+    """The runner for a Ray cluster. A job whose worker is lost goes on from its checkpoints."""
 
-    def __init__(self) -> None:
-        self._workers: dict[str, WorkerHandle] = {}
-        self._false_starts: Counter[str] = Counter()
-        self._last_loss = "none of its nodes has a CPU or a GPU"
-        self._next_census = 0.0
-        self._files = Files()
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, machines = fleet, fleet.usable()
+        # Whether they are free or not: jobs are cut to suit these, and rounding follows the cut.
+        self.slots = sum(machine.slots for machine in machines)
+        self.accelerators = min(machine.gpus for machine in machines)
         self._groups: dict[str, tuple[RemoteGroup, Upload]] = {}
-        self._waiting: deque[tuple[Call, list[str]]] = deque()
-        self._running: dict[Call, list[str]] = {}
-        """Like `_waiting`, it has each call with its trials."""
-        if not (usable := self._usable()):
-            raise ConfigError(f"the Ray cluster cannot run trials: {self._last_loss}.", "Add one.")
-        self.slots = sum(machine.slots for machine in usable)
-        self.accelerators = min(machine.gpus for machine in usable)
+        self._waiting: deque[tuple[Call, _Relay]] = deque()
+        self._running: dict[Call, _Relay] = {}
 
-    def run(self, jobs: Iterator[Job]) -> Finished:
+    def run(self, jobs: Iterator[Job], link: Link) -> Generator[None, None, None]:
         try:
             while True:
-                self._assign(jobs)
+                self._assign(jobs, link)
                 if not self._waiting and not self._running:
                     return
-                yield from self._collect()
+                self._collect()
+                yield
         finally:
             self._waiting.clear()
             running, self._running = self._running, {}
             pool.cancel(list(running))
 
-    def close(self) -> None:
-        pool.leave(list(self._workers.values()), self._files)
-
-    def _usable(self) -> list[Machine]:
-        """Those with GPUs, if there are any: a job's width suits one kind of machine."""
-        alive = [machine for machine in pool.alive() if self._false_starts[machine.id] < ATTEMPTS]
-        return [m for m in alive if m.gpus] or [m for m in alive if m.cpus]
-
-    def _recruit(self) -> None:
-        """Take the worker of each machine, with all of its GPUs."""
-        self._workers |= {m.id: pool.worker_on(m, m.gpus) for m in self._usable()}
-        if not self._running and all(worker.is_retired for worker in self._workers.values()):
-            raise ExecutionError(
-                f"no node of the Ray cluster is left to run trials: {self._last_loss}.",
-                "Each needs jaxplan. Finished trials are stored; run the command again to resume.",
-            )
-
-    def _call(self, job: Job) -> Call:
-        if (spec := job.spec).key not in self._groups:
-            upload, given = self._files.upload(spec.source.folders, [spec.arguments, spec.shared])
+    def _enqueue(self, relay: _Relay, losses: int = 0) -> None:
+        spec, files = relay.job.spec, self._fleet.files
+        if spec.key not in self._groups:
+            upload, given = files.upload(spec.source.folders, [spec.arguments, spec.shared])
             source = spec.source._replace(folders=upload.folders)
             sent = replace(spec, source=source, arguments=given[0], shared=given[1])
             self._groups[spec.key] = RemoteGroup(sent), upload
-        (group, upload), key = self._groups[spec.key], (self._files.name, spec.key)
-        return Call("a batch", group, (job.trials, job.lanes), key, upload, spec.mode)
+        (group, upload), key = self._groups[spec.key], (files.name, spec.key)
+        call = Call("a batch", group, relay.job[1:], key, upload, spec.mode, served=relay)
+        call.losses, relay.has_advanced = losses, False
+        self._waiting.append((call, relay))
 
-    def _assign(self, jobs: Iterator[Job]) -> None:
-        """Until there is no room, or no job, or a result to hand over: making a job may be slow."""
+    def _assign(self, jobs: Iterator[Job], link: Link) -> None:
+        """Until there is no room, or no job, or one has ended: making a job may be slow."""
         while True:
             if not self._waiting:
                 if (job := next(jobs, None)) is None:
                     return
-                self._waiting.append((self._call(job), job.trials))
-            if not self._workers:
-                self._recruit()
-                starting = [worker.started for worker in self._workers.values()]
-                if starting and not futures.wait(starting, _START_SECONDS).done:
-                    _log.warning("No worker has started yet. Each waits for any GPUs it needs.")
-            call, trials = self._waiting[0]
-            if not (free := [w for w in self._workers.values() if _has_room(w, call)]):
+                self._enqueue(_Relay(job, link))
+            call, relay = self._waiting[0]
+            if not self._fleet.assign(call):
                 return
-            call.assign(min(free, key=lambda worker: len(worker.calls) / worker.machine.slots))
-            self._running[self._waiting.popleft()[0]] = trials
+            self._running[self._waiting.popleft()[0]] = relay
             call.send()
             if any(other.future.done() for other in call.worker.calls):
                 return
 
-    def _collect(self) -> Iterator[list[Lane]]:
-        if self._waiting and time.monotonic() > self._next_census:
-            self._next_census = time.monotonic() + _POLL_SECONDS
-            self._recruit()
-        starting = [w for w in self._workers.values() if not (w.is_ready or w.is_retired)]
+    def _collect(self) -> None:
         pending: list[futures.Future[Any]] = [call.future for call in self._running]
-        pending += [worker.started for worker in starting]
+        pending += self._fleet.starting()
         # With no futures at all, `wait` would return at once.
-        futures.wait(pending or [futures.Future()], _POLL_SECONDS, futures.FIRST_COMPLETED)
-        for worker in starting:
-            if worker.started.done() and (error := worker.started.exception()):
-                worker.retire()
-                self._false_starts[worker.machine.id] += 1
-                is_final = self._false_starts[worker.machine.id] == ATTEMPTS
-                self._lose(worker, f"cannot start: {gist(error)}", warns=is_final)
+        futures.wait(pending or [futures.Future()], CENSUS_SECONDS, futures.FIRST_COMPLETED)
         for call in [call for call in self._running if call.future.done()]:
             try:
-                if (answer := call.collect()) is None:
-                    continue
+                answer = call.collect()
             except Lost as loss:
-                self._lose(call.worker, f"died: {loss}", warns=True)
-                if call.losses < ATTEMPTS:
-                    self._waiting.append((call, self._running.pop(call)))
-                    continue
-                fix = "To find the trial that kills it, run again with sweep.lanes=1."
-                answer = f"{ATTEMPTS} workers died under this trial's batch. {fix}\n  {loss}"
-            trials = self._running.pop(call)
-            if isinstance(answer, Exception):
-                answer = explain(answer)
-            yield [Lane.failed(t, answer) for t in trials] if isinstance(answer, str) else answer
+                self._retry(call, loss)
+                continue
+            if isinstance(answer, StoreError | Cancelled):
+                raise answer
+            if answer is not None:
+                relay = self._running.pop(call)
+                if answer is not True:
+                    relay.fail(answer if isinstance(answer, str) else explain(answer))
 
-    def _lose(self, worker: WorkerHandle, how: str, warns: bool) -> None:
-        if self._workers.get(worker.machine.id) is worker:
-            del self._workers[worker.machine.id]
-            self._last_loss = f"the worker on Ray node {worker.machine} {how}"
-            if warns:
-                _log.warning("%s. The sweep goes on without it.", self._last_loss)
-
-
-def _has_room(worker: WorkerHandle, call: Call) -> bool:
-    """A call's last try runs alone, so that it is known to be the one that kills its worker."""
-    if any(each.losses == ATTEMPTS - 1 for each in (call, *worker.calls)):
-        return worker.is_ready and not worker.calls
-    return worker.is_ready and len(worker.calls) < 2 * worker.machine.slots
+    def _retry(self, call: Call, loss: Lost) -> None:
+        """A long job may outlive any number of workers, as long as it gets further."""
+        self._fleet.lose(call.worker, f"died: {loss}")
+        relay = self._running.pop(call)
+        relay.compiling(False)
+        if (losses := 1 if relay.has_advanced else call.losses) < ATTEMPTS:
+            self._enqueue(relay, losses)
+        else:
+            fix = "To find the trial that kills it, run again with sweep.lanes=1."
+            relay.fail(f"{ATTEMPTS} workers died under this trial's batch. {fix}\n  {loss}")
 
 
 class RemoteGroup:
@@ -171,28 +160,49 @@ class RemoteGroup:
         self._worker: Worker | str | None = None
         """Once it is built: what runs the jobs, or the error that their trials fail with."""
 
-    def __call__(self, batch: tuple[list[str], dict[str, Any]], host: Host) -> list[Lane]:
-        job, files = Job(self._spec, *batch), host.files
-        assert files is not None
-        lanes = host.cores.submit(lambda: self._run(job, files)).result()
-        for lane in lanes:
-            if "error" in lane.notes:  # It should name the driver's files.
-                lane.notes["error"] = lane.notes["error"].replace(str(files.root), "")
-        return lanes
+    def __call__(self, fields: Sequence[Any], host: Host) -> Literal[True] | str | Cancelled:
+        """Run the job that has these `fields` after its spec.
 
-    def _run(self, job: Job, files: FileCopy) -> list[Lane]:
+        The result is True, or why its trials fail, or the `Cancelled` with which it stopped.
+        """
+        try:
+            return host.cores.submit(lambda: self._run(Job(self._spec, *fields), host)).result()
+        except Cancelled as stop:
+            return stop
+
+    def _run(self, job: Job, host: Host) -> Literal[True] | str:
+        assert host.files is not None
+        if host.cancel.is_set():  # It was waiting for a core.
+            raise Cancelled
+        link = _Driver(host.caller, host.files)
         with _building, job.spec.mode.entered():
             try:
-                self._worker = self._worker or _rebuilt(job, files)
+                self._worker = self._worker or _rebuilt(job, host.files)
             except (Exception, SystemExit) as error:
                 self._worker = explain(error)
-        try:
-            if isinstance(self._worker, Worker):
-                return self._worker.run(job)
-            failure = self._worker
-        except Exception as error:
-            failure = explain(error)
-        return [Lane.failed(trial, failure) for trial in job.trials]
+        if isinstance(self._worker, str):
+            return link.with_own_paths(self._worker)
+        self._worker.run(job, cast(Link, link), host.cancel)
+        return True
+
+
+class _Driver:
+    """The driver's link, on a worker. Errors that it is given name the driver's files."""
+
+    def __init__(self, link: Link, files: FileCopy) -> None:
+        self._link, self._root = link, str(files.root)
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(self._link, method)
+
+    def deliver(self, ended: list[Ended]) -> None:
+        for item in ended:
+            if "error" in item.notes:
+                item.notes["error"] = self.with_own_paths(item.notes["error"])
+        self._link.deliver(ended)
+
+    def with_own_paths(self, error: str) -> str:
+        return error.replace(self._root, "")
 
 
 def _rebuilt(job: Job, files: FileCopy) -> Worker:
@@ -204,9 +214,9 @@ def _rebuilt(job: Job, files: FileCopy) -> Worker:
     importlib.invalidate_caches()
     # Arrays that the experiment computes as it builds would be rounded otherwise on a GPU.
     with jax.default_device("cpu") if expected.platform == "cpu" else nullcontext():
-        build = files.load_once(imported(source))
+        target = files.load_once(imported(source))
         with spec.mode.entered():  # The import may have changed a setting.
-            graph = build_graph(build, files.moved(spec.arguments))
+            graph = build_graph(source, target, files.moved(spec.arguments))
     with spec.mode.entered():
         compiled, shared = CompiledGraph(graph), files.moved(spec.shared)
         expected.check(Likeness.of(compiled, shared, job.lanes))
