@@ -18,7 +18,7 @@ from jaxplan.core.threads.signals import handlers_restored
 
 NODE_LABEL = "ray.io/node-id"
 _MOST_REQUESTS = 100_000
-"""That an actor has open at once. Past Ray's 1,000, a reply could queue behind those it frees."""
+"""How many an actor takes at once. At Ray's 1,000, replies could queue behind waiting calls."""
 _PROBE_SECONDS = 5.0
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _SETTINGS_FRAME = b"\x04"
@@ -127,9 +127,10 @@ def spawn(cls: type, machine: Machine, gpus: int, *args: Any) -> Any:
     will keep CPUs busy makes a `Reservation`.
     """
     pin = NodeAffinitySchedulingStrategy(machine.id, soft=False)
-    actor: Any = ray.remote(max_concurrency=_MOST_REQUESTS)(cls)
+    actor: Any = ray.remote(cls)
     options = {"scheduling_strategy": pin, "runtime_env": {"env_vars": _ENVIRONMENT}}
-    return actor.options(num_cpus=0, num_gpus=gpus, **options).remote(*args)
+    actor = actor.options(num_cpus=0, num_gpus=gpus, max_concurrency=_MOST_REQUESTS, **options)
+    return actor.remote(*args)
 
 
 def is_lost(error: BaseException) -> bool:
