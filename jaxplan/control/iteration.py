@@ -113,6 +113,11 @@ class Iteration:
     """The same for all the iterations that are derived from one loop."""
     record_paths: tuple[str, ...] = ()
     """Where each record was in the pytree that the user gave, if that is known."""
+    bound: int | None = None
+    """The place of a const that lowers `limit` as it runs. It is at least 1, and lanes share it.
+
+    That costs a pass nothing, as a test in `step` would. Such a loop has no derivative.
+    """
 
     def __repr__(self) -> str:
         return f"<iteration {self.name}>"
@@ -124,6 +129,10 @@ class Iteration:
     @property
     def most_passes(self) -> np.int32:
         return np.int32(np.iinfo(np.int32).max if self.limit is None else self.limit)
+
+    def end(self, consts: Arrays) -> Any:
+        """`most_passes`, or the const that bounds them."""
+        return self.most_passes if self.bound is None else consts[self.bound]
 
     @property
     def carry_types(self) -> Arrays:

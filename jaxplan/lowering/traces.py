@@ -23,6 +23,8 @@ from jaxplan.core.settings import current_numerics
 from jaxplan.core.values import is_inexact
 
 _NOTES = frozenset({"name", "np_printoptions", "logging_record"})
+_UNHASHED_FIELDS = ("record_paths", "bound")
+"""Those of an `Iteration` that say nothing of what a traced function computes."""
 _STORED_AS = {"iteration": "it", "is_batched": "laned"}
 """How some parameters of our primitives are spelt in digests, which stored trials' ids include."""
 
@@ -64,7 +66,7 @@ class _Reader:
         kind = type(value)
         if dataclasses.is_dataclass(kind) and kind.__module__.startswith(("jax.", "jaxplan.")):
             names = (field.name for field in dataclasses.fields(kind))
-            fields = (getattr(value, name, None) for name in names if name != "record_paths")
+            fields = (getattr(value, name, None) for name in names if name not in _UNHASHED_FIELDS)
             # Their text is names, and the backend.
             return self.value([field for field in fields if not isinstance(field, str)])
         return kind.__name__

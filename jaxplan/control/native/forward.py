@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxplan.control.iteration import COUNT, Iteration, Operands
 from jaxplan.control.native import arrays, cells
@@ -39,6 +39,12 @@ class RunningLoop(NamedTuple):
     ) -> "RunningLoop":
         rows = [arrays.addressable(arrays.settled(x)) for x in operands.rows]
         return cls(iteration, list(map(arrays.settled, operands.consts)), carry, rows, history)
+
+    @property
+    def end(self) -> Any:
+        """The most passes that it may take."""
+        end = self.iteration.end(self.consts)
+        return end if self.iteration.bound is None else end.at(())
 
     def arguments(self, carry: Sequence[Array], index: Value) -> list[Array]:
         rows = [arrays.row(x, ir.minimum(index, x.shape[0] - 1)) for x in self.rows]
@@ -120,7 +126,7 @@ def run(
     starts = loop.consts[0].at(()) if iteration.has_gate else always()
     is_running, done = Variable(starts), Variable(~starts)
     passes = Variable(ir.constant(0, I32))
-    with flow.counting(0, ir.as_index(iteration.most_passes)) as index:
+    with flow.counting(0, ir.as_index(loop.end)) as index:
         if iteration.has_gate:
             flow.leave_if(~ir.in_any_slot(is_running.get() & evaluator.live))
         flag = mask_of(is_running.get())

@@ -99,6 +99,8 @@ def advance(
         block_end = s.passes + jnp.minimum(end - s.passes, block)
         s = repeat(one_pass, s._replace(marks=(), has_nan=None), block_end)
         has_nan = is_alarming(iteration.watch, (*operands.consts, *s.carry))
+        if iteration.bound is not None:  # The passes may go on after `end`.
+            has_nan &= is_check_due(s.passes)
         return s._replace(has_nan=has_nan, marks=marks)
 
     if iteration.watch or state.marks:
@@ -114,6 +116,6 @@ def run(iteration: Iteration, operands: Operands, layout: TapeLayout | None = No
     if layout is not None:
         blank = layout.blank()
         state = state._replace(ring=blank.ring, marks=blank.marks)
-    state = advance(iteration, operands, state, iteration.most_passes, layout)
+    state = advance(iteration, operands, state, iteration.end(operands.consts), layout)
     tape = [] if layout is None else Tape(np.True_, state.ring, list(state.marks))
     return [*state.carry, *state.history, state.passes, state.done, *jax.tree.leaves(tape)]

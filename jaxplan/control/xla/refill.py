@@ -112,8 +112,12 @@ class _Runner(NamedTuple):
     is_batched: Operands
     size: int
 
+    @property
+    def end(self) -> Any:
+        return self.iteration.end(self.operands.consts)
+
     def is_live(self, progress: LaneProgress) -> jax.Array:
-        return progress.clock < np.uint32(self.iteration.most_passes)
+        return progress.clock < self.end.astype(np.uint32)
 
     def run(self, stage: Stage, batch: LaneStates, all_wait: bool) -> LaneStates:
         lanes = jnp.arange(self.size, dtype=np.int32)
@@ -146,9 +150,7 @@ class _Runner(NamedTuple):
             mine = scatter([get_row(x, lane) for x in select(flat, is_batched)], is_batched, flat)
             at, history = jax.tree.map(lambda x: get_row(x, lane), batch)
             start = LoopState(at.passes, at.carry, history, at.done)
-            end = forward.advance(
-                self.iteration, self.iteration.split(mine), start, self.iteration.most_passes, None
-            )
+            end = forward.advance(self.iteration, self.iteration.split(mine), start, self.end, None)
             after = LaneStates(LaneProgress.of(end.passes, end.carry, end.is_over), end.history)
             return jax.tree.map(lambda x, row: set_row(x, lane, row), batch, after)
 
@@ -197,7 +199,7 @@ class _Runner(NamedTuple):
         A slot reads the operands of lane `source` and records to `target`. None is its own number.
         """
         iteration, consts = self.iteration, self.operands.consts
-        limit = np.uint32(iteration.most_passes)
+        limit = self.end.astype(np.uint32)
         if source is None or target is None:
             source = target = jnp.arange(self.size, dtype=np.int32)
         else:
@@ -207,7 +209,7 @@ class _Runner(NamedTuple):
         def one_pass(
             slots: LaneProgress, history: Arrays, pause: ArrayLike
         ) -> tuple[LaneProgress, Arrays]:
-            live, index = slots.clock < pause, jnp.minimum(slots.passes, iteration.most_passes - 1)
+            live, index = slots.clock < pause, jnp.minimum(slots.passes, self.end - 1)
             pairs = zip(self.operands.rows, self.is_batched.rows, strict=True)
             row = [take_lanes(x, (source, index) if own else index) for x, own in pairs]
             run_pass = jax.vmap(forward.run_pass(iteration), axes)

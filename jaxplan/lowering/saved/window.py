@@ -141,41 +141,39 @@ class Window:
     def _has_gate(self) -> bool:
         return self.is_ragged or self.loop.iteration.has_gate
 
-    def _arranged(self, gate: Any, operands: Any, start: Any, count: Any, done: Any) -> list[Any]:
+    def _arranged(self, gate: Any, operands: Any, start: Any, count: Any) -> list[Any]:
         """The operands of the windowed loop, or their types or mask, from those of the loop."""
         consts, carry, rows = operands
         stacks, rows = ((), rows) if self._copies_rows else (rows, ())
-        return [*[gate] * self._has_gate, *consts, start, count, *stacks, *carry, done, *rows]
+        return [*[gate] * self._has_gate, *consts, start, count, *stacks, *carry, *rows]
 
     @property
     def _mask(self) -> Mask:
-        return tuple(self._arranged(self.is_ragged, self._masks, False, False, False))
+        return tuple(self._arranged(self.is_ragged, self._masks, False, False))
 
     def _windowed(self) -> Iteration:
-        """The loop from any pass on. It carries whether it is done; a gate shuts out idle lanes."""
+        """The loop from any pass on. If lanes stop apart, a gate shuts out the idle ones."""
         iteration, gated = self.loop.iteration, self._has_gate
         types = iteration.split(iteration.step.in_types)
         if not self._copies_rows:
             stacks = [type_of(t, (self.loop.limit, *t.shape)) for t in types.rows]
             types = types._replace(rows=stacks)
-        a, n = iteration.n_consts, iteration.n_carry
+        a = iteration.n_consts
         added = 2 + (0 if self._copies_rows else len(types.rows))
 
         def step(*args: Any) -> Arrays:
             *rest, index = args[gated:]
-            consts, (start, count, *stacks) = rest[:a], rest[a : a + added]
-            carry, row = rest[a + added : a + added + n], rest[a + added + n + 1 :]
-            row += [get_row(x, start + index) for x in stacks]
-            *outs, done = iteration.step(*consts, *carry, *row, start + index)
-            return (*outs[:n], done, *outs[n:], done | (index + 1 >= count))
+            start, _, *stacks = rest[a : a + added]
+            row = [get_row(x, start + index) for x in stacks]
+            return iteration.step(*rest[:a], *rest[a + added :], *row, start + index)
 
         return replace(
             iteration,
-            step=Staged(step, (*self._arranged(FLAG, types, COUNT, COUNT, FLAG), COUNT)),
+            step=Staged(step, (*self._arranged(FLAG, types, COUNT, COUNT), COUNT)),
             n_consts=gated + a + added,
             has_gate=gated,
-            n_carry=n + 1,
             limit=1 if self._is_stepwise else self.length,
+            bound=gated + a + 1,
             stops=True,
             watch=iteration.watch
             and iteration.watch.moved(lambda place: gated + place + added * (place >= a)),
@@ -224,7 +222,7 @@ class Window:
         carry = [x if own else x[first] for x, own in zip(before, self._masks.carry, strict=True)]
         gate = active if self.is_ragged else np.True_
         gate = gate & consts[0] if iteration.has_gate else gate
-        args = self._arranged(gate, (consts, carry, rows), start, count, np.False_)
+        args = self._arranged(gate, (consts, carry, rows), start, count)
 
         idles_in_step = bool(saved.save_every and saved.lanes and not self.is_ragged)
         if idles_in_step:  # It copies an active lane: a pass that it would never take could hang.
@@ -234,12 +232,10 @@ class Window:
             partial(loop, self._iteration), (list(lane_axes(mask)),), 0, None, saved.size
         )
         outs = self._iteration.outputs(run(args))
-        *after, fired = outs.carry
+        after = outs.carry
         if idles_in_step:
             after = [where_lanes(active, *pair) for pair in zip(after, before, strict=True)]
         is_due = (start + outs.passes) % NAN_CHECK_EVERY == 0
         has_nan = is_due & is_alarming(iteration.watch, (*consts, *after), lanes=1)
-        # The loop's own `done` adds nothing, but a kernel that gives it has been built already.
-        is_cut_short = (outs.passes < count) | (outs.done & (outs.passes == 0))
         carry, records = (list(map(key_words, arrays)) for arrays in (after, outs.history))
-        return Advanced(carry, records, outs.passes, fired | is_cut_short | has_nan)
+        return Advanced(carry, records, outs.passes, outs.done | (outs.passes < count) | has_nan)

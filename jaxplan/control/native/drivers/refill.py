@@ -57,7 +57,7 @@ class _Slots:
         carry = [Cell(home, spare=True) for home in self.carry]
         rows = [x.at(lane) for x in self.inputs.rows]
         loop = RunningLoop(iteration, consts, carry, rows, [x and x.at(lane) for x in history])
-        room = ir.as_index(iteration.most_passes - ir.over_slots(ir.maximum, before))
+        room = ir.as_index(loop.end - ir.over_slots(ir.maximum, before))
         taken = Variable(ir.as_index(0))
         done = Variable(~is_busy)
         with flow.forever():
@@ -86,9 +86,7 @@ class _Slots:
         passes = before + where(is_busy, taken.get().astype(I32), 0)
         self.passes.put((), passes)
         self.done.put((), done.get())
-        is_over = (
-            done.get() | passes.eq(iteration.most_passes) | (is_broken.get() & is_check_due(passes))
-        )
+        is_over = done.get() | passes.eq(loop.end) | (is_broken.get() & is_check_due(passes))
         return is_over & is_busy
 
 
