@@ -81,7 +81,7 @@ class BatchResult(NamedTuple):
     capped: dict[int, tuple[str, ...]]
     """For the lanes that have any, the loops that ended unfinished and did not raise."""
 
-    def outputs(self, lane: int | slice = slice(None)) -> dict[str, PyTree]:
+    def outputs(self, lane: int | slice | np.ndarray = slice(None)) -> dict[str, PyTree]:
         values = self.skeleton.fill([x[lane, ...] for x in self.leaves])
         return dict(zip(self.names, values, strict=True))
 

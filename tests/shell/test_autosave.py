@@ -184,6 +184,22 @@ def test_a_cut_batch_computes_what_its_function_does(backend, eager, store):
     assert_identical(cut.outputs(), whole.outputs())
 
 
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_a_nan_stops_a_lane_at_the_same_pass_wherever_segments_end(backend, eager, store):
+    def build(g, rate):
+        def body(x):
+            x = g.call(lambda x, rate: jnp.sqrt(x - rate + 3.6) ** 2, x, rate)
+            return jp.Next(x, until=x > 100)
+
+        return g.loop(body, rate * 1.5, None, on_cap="ignore").iterations
+
+    with jp.backend(backend):
+        batch = Batch(lanes_of(build), checkpointed=True)
+    result = batch(None, LaneCheckpoints(Keeper(store), RUNS, "b"))
+    first_nan = np.floor(RATES * 1.5 / (RATES - 3.6)) + 1
+    assert result.outputs()["y"].tolist() == (np.ceil(first_nan / 16) * 16).tolist()
+
+
 def test_only_top_level_loops_that_may_be_long_are_cut(monkeypatch):
     monkeypatch.setattr("jaxplan.lowering.saved.pieces.Pieces.compile", lambda *_: 0)
     monkeypatch.setattr(Batch, "_compile", lambda _: (None, 0))

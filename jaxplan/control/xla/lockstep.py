@@ -51,7 +51,9 @@ def run_until_first_finishes(
     lane_carry, history = iteration.groups(
         spread(results, flow.results, (True,) * iteration.n_results, size)
     )
-    is_broken = forward.is_check_due(outs.passes) & is_alarming(
+    # One lane's shut gate leaves all of them with no pass, after which no check is due.
+    is_due = forward.is_check_due(outs.passes) & (outs.passes > 0)
+    is_broken = is_due & is_alarming(
         iteration.watch, (*iteration.split(flat).consts, *lane_carry), lanes=1
     )
     passes = jnp.broadcast_to(outs.passes, size)
