@@ -33,7 +33,7 @@ def test_trials_have_the_same_ids_params_and_outputs_either_way(project, monkeyp
     monkeypatch.setattr(space, "_LONG_AXIS", 1)
     columns = space.TrialSpace(read_config("c.yaml", overrides)).all_trials().columns
     assert [set(columns[name].leaves) for name in ("x", "opt")] == [{()}, {("a", "rate")}]
-    assert len(set(digests(columns["opt"], np.arange(len(one_by_one))))) in (4, 10)
+    assert len(np.unique(digests(columns["opt"], np.arange(len(one_by_one))), axis=0)) in (4, 10)
     table = run(*overrides, out="long").table()
     assert table.equals(one_by_one)
     gain = table.get("gain", 1)

@@ -25,10 +25,10 @@ def short_name(*parts: str, size: int = SIZE) -> str:
     return hash_text(ascii(parts), size)
 
 
-def hash_texts(texts: Iterable[str], size: int = SIZE) -> list[str]:
-    """`hash_text` of each of many ASCII texts, in half the time."""
-    fresh, digests = hashlib.blake2b(digest_size=size).copy, []
-    for text in texts:
-        (hasher := fresh()).update(text.encode())
+def hash_each(items: Iterable[bytes], stem: bytes = b"", size: int = SIZE) -> list[str]:
+    """`hash_bytes(stem + item, size).hex()` for each of many items, in a third of the time."""
+    fresh, digests = hashlib.blake2b(stem, digest_size=size).copy, []
+    for item in items:
+        (hasher := fresh()).update(item)
         digests.append(hasher.hexdigest())
     return digests

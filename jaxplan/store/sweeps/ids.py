@@ -6,6 +6,7 @@ import numpy as np
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 """2**64 over the golden ratio: an odd number whose bits are well mixed."""
+_AT_ONCE = 65_536
 
 
 def as_array(ids: Sequence[str] | np.ndarray) -> np.ndarray:
@@ -27,37 +28,44 @@ def joined(arrays: Sequence[np.ndarray], dtype: type | str = np.int64) -> np.nda
 
 
 def first_equal(items: np.ndarray) -> np.ndarray:
-    """For each string of bytes, the index of the first that equals it.
-
-    Sorting their hashes takes a fraction of the time of sorting the strings.
-    """
-    if not (count := len(items)):
-        return np.empty(0, np.int64)
-    padded = np.ascontiguousarray(items, f"S{-(-items.itemsize // 8) * 8}")
-    words = padded.view(np.uint64).reshape(count, -1)
-    hashes = np.zeros(count, np.uint64)
-    for column in words.T:
-        hashes ^= hashes >> np.uint64(32)
-        hashes += column
-        hashes *= _MULTIPLIER
-    order = np.argsort(hashes)
-    hashes = hashes[order]
-    starts = np.flatnonzero(np.r_[True, hashes[1:] != hashes[:-1]])
-    if len(starts) == count:
-        return np.arange(count)
-    firsts = np.empty(count, np.int64)
-    firsts[order] = np.repeat(np.minimum.reduceat(order, starts), np.diff(starts, append=count))
-    if np.array_equal(words.take(firsts, axis=0), words):
-        return firsts
-    _, firsts, inverse = np.unique(items, return_index=True, return_inverse=True)
-    return firsts[inverse]
+    """For each string of bytes, the index of the first that equals it."""
+    return find(items, items)
 
 
 def find(ids: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """The first place of each of `ids` in `among`, or -1."""
-    if not len(among):
-        return np.full(len(ids), -1)
-    if np.array_equal(ids, among):
-        return first_equal(ids)
-    places = first_equal(np.concatenate([among, ids]))[len(among) :]
-    return np.where(places < len(among), places, -1)
+    """The first place of each of `ids` in `among`, or -1.
+
+    Sorting their hashes takes a fraction of the time and memory of sorting the strings.
+    """
+    places = np.full(len(ids), -1)
+    if not (len(ids) and len(among)):
+        return places
+    words = -(-max(ids.itemsize, among.itemsize) // 8)
+    low = np.uint64(2 ** max(len(ids), len(among)).bit_length() - 1)
+    theirs = _keys(among, words, low)
+    asked = theirs if ids is among else _keys(ids, words, low)
+    for start in range(0, len(asked), _AT_ONCE):
+        keys = asked[start : start + _AT_ONCE]
+        met = theirs.take(theirs.searchsorted(keys & ~low), mode="clip")
+        is_alike = (met ^ keys) <= low
+        own, other = (keys & low)[is_alike], (met & low)[is_alike]
+        places[own] = other
+        for row in own[ids[own] != among[other]]:  # Two strings with one hash.
+            places[row] = next(iter(np.flatnonzero(among == ids[row])), -1)
+    return places
+
+
+def _keys(items: np.ndarray, words: int, low: np.uint64) -> np.ndarray:
+    """For each item its hash, with its index in the bits `low`. They are sorted."""
+    keys = np.zeros(len(items), np.uint64)
+    for start in range(0, len(items), _AT_ONCE):
+        padded = np.ascontiguousarray(items[start : start + _AT_ONCE], f"S{8 * words}")
+        hashes = keys[start : start + _AT_ONCE]
+        for column in (*padded.view(np.uint64).reshape(-1, words).T, np.uint64(0)):
+            hashes ^= hashes >> np.uint64(32)
+            hashes += column
+            hashes *= _MULTIPLIER
+        hashes &= ~low
+        hashes |= np.arange(start, start + len(hashes), dtype=np.uint64)
+    keys.sort()
+    return keys

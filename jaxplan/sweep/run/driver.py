@@ -115,8 +115,10 @@ def run_sweep(
             driver.grouper.check_built()
         else:
             driver.run(driver.space.all_trials())
-        assert driver.folder is not None
-        return Results(driver.folder)
+        folder = driver.folder
+        assert folder is not None
+        del driver  # A million trials' columns make room for their results.
+        return Results(folder)
 
 
 def forecast(config: Config, out: Folder | None, options: RunOptions) -> Forecast:

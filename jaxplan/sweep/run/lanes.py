@@ -97,9 +97,9 @@ def _call(
     trials, width = job.trials[rows.start : rows.stop], batch.lanes.size
     name = f"{job.name} {job.spec.key} {rows.start}:{rows.stop}/{width}"
 
-    def deliver(result: BatchResult, lanes: Sequence[int]) -> None:
+    def deliver(result: BatchResult, lanes: Sequence[int], paused: Collection[int] = ()) -> None:
         new = [lane for lane in lanes if trials[lane] not in ended] if ended else lanes
-        link.deliver(_ended(result, new, trials, checkpoints.stopped))
+        link.deliver(_ended(result, new, trials, paused))
         ended.update(map(trials.__getitem__, new))
 
     runs = [None if trial in ended else trial for trial in trials]
@@ -107,7 +107,7 @@ def _call(
         link, runs, name, pause=job.pause, on_finished=deliver, cancel=cancel
     )
     link.started(name, trials)
-    deliver(batch(take(job, rows, width), checkpoints), range(len(trials)))
+    deliver(batch(take(job, rows, width), checkpoints), range(len(trials)), checkpoints.stopped)
 
 
 def take(job: Job, rows: range, width: int) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from jaxplan.sweep.results.ranking import badness, notes_of, over_seeds, score
 from jaxplan.sweep.run.jobs import Ended, Pause
 from jaxplan.sweep.run.recorder import Recorder
 from jaxplan.sweep.trials.groups import Built, Group, Work
-from jaxplan.sweep.trials.table import digests
+from jaxplan.sweep.trials.table import digests, joined_rows
 
 _DEFAULT_SAVE_EVERY = 10
 Execute = Callable[[list[Work], Recorder, Pause], None]
@@ -50,7 +50,8 @@ class Pruner:
             if group.built.compiled is not None:
                 self._make_prunable(group.built)
             params = [digests(column, group.rows) for column in group.trials.columns.values()]
-            self._points |= {id: tuple(own) for id, *own in zip(group.ids, *params, strict=True)}
+            points = joined_rows(params) if params else [b""] * len(group.ids)
+            self._points.update(zip(group.ids, points, strict=True))
 
     def _make_prunable(self, built: Built) -> None:
         assert built.compiled is not None

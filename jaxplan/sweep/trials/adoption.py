@@ -1,4 +1,4 @@
-"""Going on with the unfinished trials of the first release, whose ids were hashed in another way.
+"""Going on with the unfinished trials of an earlier release, whose ids were hashed in another way.
 
 Such a trial has effects in its journal that must not happen again. It is recognised by its
 experiment, parameters, seed and inputs, and keeps its old id for as long as its new one holds.
@@ -28,7 +28,7 @@ class Adoption:
 
     def _find(self, parts: SweepFolder, settings: Settings) -> None:
         store, sweeps = parts.store, map(parts.find_run, count(1))
-        for sweep in takewhile(lambda found: found and "code" not in found.settings, sweeps):
+        for sweep in takewhile(lambda found: found and "statuses" not in found.settings, sweeps):
             if sweep and sweep.settings.get("experiment") == settings.experiment:
                 for id, params, seed in journaled_trials(store, sweep.number):
                     self._old[_key(params, seed)] = id
@@ -40,7 +40,7 @@ class Adoption:
         self._old = {key: id for key, id in self._old.items() if id not in done}
 
     def keep_seeds(self, trials: Trials) -> None:
-        """In that release, random draws shared one seed."""
+        """In the first release, random draws shared one seed."""
         if self._old and trials.own_seeds is not None:
             for row, trial in enumerate(trials):
                 if self._old_id(trial):

@@ -17,7 +17,7 @@ from jaxplan.core.values import PyTree, describe, function_name
 from jaxplan.graph.builder import Graph
 from jaxplan.sweep.trials.inputs import Keys, as_arrays, floated
 from jaxplan.sweep.trials.params import Param
-from jaxplan.sweep.trials.table import Column, KeyPath
+from jaxplan.sweep.trials.table import Column, KeyPath, seed_bits
 
 _ALL_OUTPUTS = "outputs of the function"
 """The graph's one output. Only tracing the function shows the names in it."""
@@ -68,10 +68,10 @@ def _marked(value: Any, input: str, key: KeyPath, leaves: dict[str, Any]) -> Any
 
 
 def key_column(seeds: np.ndarray) -> Column[np.ndarray]:
-    bits = (seeds % 2**64 if seeds.dtype == object else seeds).astype(np.uint64)
+    bits = seed_bits(seeds)
     words = np.stack([bits >> 32, bits], axis=1).astype(np.uint32)
     own = {(): words} if (bits != bits[0]).any() else {}
-    return Column([words[0]], np.zeros(len(seeds), np.intp), own)  # type: ignore[arg-type]
+    return Column([words[0]], np.broadcast_to(np.intp(0), len(seeds)), own)  # type: ignore[arg-type]
 
 
 def graph_of(fn: Callable[..., Any], arguments: dict[str, Any]) -> Graph:

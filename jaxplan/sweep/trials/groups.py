@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxplan.core.errors import ExecutionError, suggest
-from jaxplan.core.identity.hashes import hash_texts
+from jaxplan.core.identity.hashes import hash_each
 from jaxplan.core.values import PyTree, describe
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Marker
@@ -30,8 +30,10 @@ from jaxplan.sweep.trials.table import (
     Trials,
     digests,
     grouped,
+    joined_rows,
     numbered,
     param_at,
+    seed_bits,
     without_leaves,
 )
 from jaxplan.tables.precision import check_precision
@@ -83,9 +85,11 @@ class Group:
         hashes: list[str] = []
         for start in range(0, len(members), _HASHED_AT_ONCE):
             rows = self.rows[members[start : start + _HASHED_AT_ONCE]]
-            seeds = [f"{stem} {seed}" for seed in self.trials.seeds[rows].tolist()]
-            params = [digests(self.trials.columns[name], rows) for name in sorted(names)]
-            hashes += hash_texts(map(" ".join, zip(seeds, *params, strict=True)), ID_BYTES)
+            seeds = self.trials.seeds[rows]
+            parts = [seed_bits(seeds).astype("<u8").reshape(-1, 1).view(np.uint8)]
+            parts.append((seeds < 0).reshape(-1, 1).view(np.uint8))
+            parts += [digests(self.trials.columns[name], rows) for name in sorted(names)]
+            hashes += hash_each(joined_rows(parts), stem.encode(), ID_BYTES)
         return hashes
 
 
@@ -142,7 +146,9 @@ class Grouper:
             arguments = {name: without_leaves(trials.columns[name]) for name in taken}
             inputs = trials.columns
         labels = [
-            numbered([(p.digest, p.paths) for p in c.values])[c.index] for c in arguments.values()
+            numbered([(p.digest, p.paths) for p in c.values])[c.index]
+            for c in arguments.values()
+            if len(c.values) > 1
         ]
         labels += [numbered(trials.seeds.tolist())] if "seed" in extras else []
         groups: list[Group] = []

@@ -45,6 +45,8 @@ def conformed(
             key: axis.astype(reduce(getitem, key, values[0]).dtype)
             for key, axis in column.leaves.items()
         }
+    if len(column.values) == 1:
+        return Column(values, column.index, leaves), column.index
     index = numbers[column.index]
     return Column(values, index, leaves), numbered(kinds)[index]
 

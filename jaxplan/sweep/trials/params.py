@@ -1,6 +1,7 @@
 """Parameters' values, with their files read and their content hashed."""
 
 import hashlib
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,16 @@ class Param:
     """Those in the value, with their columns' names."""
 
 
+FLOAT_TAG = b"float64:"
+
+
+def value_digest(value: Any) -> str:
+    """Of a plain Python value. A float stands for itself, so a million need no hashing."""
+    if type(value) is float:
+        return (FLOAT_TAG + struct.pack("<d", value)).hex()
+    return hash_text(ascii(value))
+
+
 class Loader:
     """Reads each file once, however many trials name it."""
 
@@ -41,7 +52,7 @@ class Loader:
         self._paths.clear()
         self._tables.clear()
         value, content = self._load(written, place)
-        digest = hash_text(ascii(content))
+        digest = value_digest(content)
         return Param(plain(written), value, digest, tuple(self._paths), tuple(self._tables))
 
     def _load(self, written: Any, place: Origin) -> tuple[Any, Any]:

@@ -6,8 +6,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxplan.core.identity.hashes import hash_text, hash_texts
-from jaxplan.sweep.trials.params import Param
+from jaxplan.core.identity.hashes import SIZE, hash_each
+from jaxplan.sweep.trials.params import FLOAT_TAG, Param, value_digest
 
 T = TypeVar("T")
 KeyPath = tuple[str, ...]
@@ -26,10 +26,11 @@ class Column(Generic[T]):
     def take(self, rows: np.ndarray) -> "Column[T]":
         """The column of these trials, with only the values that they have."""
         if len(self.values) == 1:
-            used, index = [0], np.zeros(len(rows), np.intp)
+            used, index = [0], np.broadcast_to(np.intp(0), len(rows))
         else:
             used, index = np.unique(self.index[rows], return_inverse=True)  # type: ignore[assignment]
-        leaves = {key: column[rows] for key, column in self.leaves.items()}
+        is_all = len(rows) == len(self.index) and (rows[1:] > rows[:-1]).all()
+        leaves = self.leaves if is_all else {key: x[rows] for key, x in self.leaves.items()}
         return Column([self.values[place] for place in used], index, leaves)
 
     def at(self, row: int) -> Any:
@@ -46,7 +47,7 @@ def with_leaves(tree: Any, leaves: dict[KeyPath, Any]) -> Any:
 
 def is_plain(param: Param) -> bool:
     """Whether a parameter's digest is that of its value's text, as it is unless it has a file."""
-    return not (param.paths or param.tables) and param.digest == hash_text(ascii(param.value))
+    return not (param.paths or param.tables) and param.digest == value_digest(param.value)
 
 
 def param_at(column: Column[Param], row: int) -> Param:
@@ -56,7 +57,7 @@ def param_at(column: Column[Param], row: int) -> Param:
         return param
     leaves = {key: float(x[row]) for key, x in column.leaves.items()}
     written, value = with_leaves(param.written, leaves), with_leaves(param.value, leaves)
-    return replace(param, written=written, value=value, digest=hash_text(ascii(value)))
+    return replace(param, written=written, value=value, digest=value_digest(value))
 
 
 def without_leaves(column: Column[Param]) -> Column[Param]:
@@ -74,14 +75,14 @@ class _Blank(NamedTuple):
         return f"\0{self.number}\0"  # The text of a string has no such character.
 
 
-def digests(column: Column[Param], rows: np.ndarray) -> list[str]:
-    """`param_at(column, row).digest` for each of `rows`."""
-    places = column.index[rows].tolist()
-    if not column.leaves:
-        return [column.values[place].digest for place in places]
-    floats = [x[rows].tolist() for x in column.leaves.values()]
+def digests(column: Column[Param], rows: np.ndarray) -> np.ndarray:
+    """A row for each of `rows`, with the bytes of `param_at(column, row).digest`."""
     if () in column.leaves:
-        return hash_texts(map(repr, floats[0]))
+        numbers = column.leaves[()][rows].astype("<f8").reshape(-1, 1).view(np.uint8)
+        return np.hstack([np.tile(np.frombuffer(FLOAT_TAG, np.uint8), (len(rows), 1)), numbers])
+    if not column.leaves:
+        used = column.take(rows)
+        return _as_bytes([param.digest for param in used.values])[used.index]
     blanks = {key: _Blank(number) for number, key in enumerate(column.leaves)}
     formats = []
     for param in column.values:
@@ -89,7 +90,19 @@ def digests(column: Column[Param], rows: np.ndarray) -> list[str]:
         parts[::2] = [text.replace("{", "{{").replace("}", "}}") for text in parts[::2]]
         parts[1::2] = [f"{{{number}!r}}" for number in parts[1::2]]
         formats.append("".join(parts))
-    return hash_texts(map(str.format, map(formats.__getitem__, places), *floats))
+    floats = [x[rows].tolist() for x in column.leaves.values()]
+    texts = map(str.format, map(formats.__getitem__, column.index[rows].tolist()), *floats)
+    return _as_bytes(hash_each(map(str.encode, texts)))
+
+
+def _as_bytes(hexes: list[str]) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex("".join(hexes)), np.uint8).reshape(-1, SIZE)
+
+
+def joined_rows(arrays: Sequence[np.ndarray]) -> list[bytes]:
+    """Each row of these arrays of bytes, side by side."""
+    table = np.hstack(arrays)
+    return table.view(f"V{table.shape[1]}").ravel().tolist()
 
 
 def grouped(labels: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
@@ -105,6 +118,11 @@ def numbered(keys: Sequence[Any]) -> np.ndarray:
     """A number for each key, the same for equal keys."""
     numbers: dict[Any, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
+
+
+def seed_bits(seeds: np.ndarray) -> np.ndarray:
+    """Seeds as uint64. They are objects if some seed is too wide for int64."""
+    return (seeds % 2**64 if seeds.dtype == object else seeds).astype(np.uint64)
 
 
 class Trial(NamedTuple):
