@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxplan.cluster.files import FileCopy
-from jaxplan.cluster.messages import GRACE_SECONDS, Mailbox, Message, Proxy, Reply
+from jaxplan.cluster.messages import Mailbox, Message, Proxy, Reply
 from jaxplan.cluster.pickling import pack, unpack
 from jaxplan.cluster.setup import Setup
 from jaxplan.core.errors import ExecutionError
 from jaxplan.core.lru import LRU
 from jaxplan.core.settings import JaxSettings
 from jaxplan.core.threads.cancelling import DRAIN_SECONDS
-from jaxplan.core.threads.cores import CorePool, limit_cores
+from jaxplan.core.threads.cores import GRACE_SECONDS, CorePool, limit_cores
 from jaxplan.core.threads.waiting import start
 
 

@@ -15,9 +15,6 @@ import ray
 
 from jaxplan.core.threads.cancelling import Cancelled
 
-GRACE_SECONDS = 2.0
-"""How long a call that has been cancelled is still served, so that it can save its state."""
-
 
 class Message(NamedTuple):
     method: str

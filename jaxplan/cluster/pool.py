@@ -16,13 +16,14 @@ import ray
 from jaxplan.cluster.actor import Actor, Function, Terms
 from jaxplan.cluster.files import Files, Upload
 from jaxplan.cluster.machines import Machine, gist, is_lost, machines, spawn
-from jaxplan.cluster.messages import GRACE_SECONDS, Reply, Server
+from jaxplan.cluster.messages import Reply, Server
 from jaxplan.cluster.pickling import pack, unpack
 from jaxplan.cluster.setup import Setup
 from jaxplan.core.errors import ExecutionError, JaxplanError
 from jaxplan.core.lru import LRU
 from jaxplan.core.settings import JaxSettings
 from jaxplan.core.threads.cancelling import Cancelled
+from jaxplan.core.threads.cores import GRACE_SECONDS
 from jaxplan.core.threads.waiting import start
 
 ATTEMPTS = 3

@@ -30,6 +30,9 @@ def nested(model, weights, widths):
 
 def bare(x):
     return x
+
+def branching(x):
+    return {"y": 1.0 if x > 0 else 0.0}
 """
 
 
@@ -80,8 +83,11 @@ def test_floats_in_a_mapping_and_lists_of_floats_are_traced(run):
     assert [trial.error or trial.output("y") for trial in run("nested", *given)] == [11.5, 13.5]
 
 
-def test_a_function_that_gives_no_dict_fails_with_the_cause(run):
-    assert "must return a dict of named outputs" in run("bare", "x=1.0")[0].error
+def test_a_functions_error_is_its_own_and_speaks_of_no_graph(run):
+    assert run("bare", "x=1.0")[0].error.startswith("TypeError: bare must return a dict of named")
+    kind, hint, place = run("branching", "x=1.0")[0].error.splitlines()
+    assert kind.startswith("TracerBoolConversionError")
+    assert ("jnp.where" in hint, place.endswith("in branching.")) == (True, True)
 
 
 @pytest.mark.parametrize(

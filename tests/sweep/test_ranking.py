@@ -82,7 +82,7 @@ def test_what_ranks_last_is_marked_everywhere_and_gives_a_search_no_score(tmp_pa
     assert [row["unranked"] for row in json.loads(export.to_json(results))] == marks
     rows = csv.DictReader(io.StringIO(export.to_csv(results).decode()))
     assert [row["unranked"] or None for row in rows] == marks
-    show_summary(results, 3)
+    show_summary(results, 3, False)
     out, err = capsys.readouterr()
     assert all(mark in out for mark in marks[:2])
     assert "in 1 of 3 trials, in 1 of 1000 rows" in err

@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
 import jaxplan as jp
-from jaxplan.sweep.run.tensorboard import TensorBoard
+from jaxplan.sweep.results.tensorboard import TensorBoard
 
 
 def read(folder):

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _TICK_SECONDS = 1.0
-_GRACE_SECONDS = 2.0
+GRACE_SECONDS = 2.0
 """How long running tasks get to save their state, once they have been told to stop."""
 
 
@@ -90,4 +90,4 @@ def overlap(
         pool.abandon()
         if running := {future for future in running if not future.done()}:
             stop()
-            wait(running, _GRACE_SECONDS)
+            wait(running, GRACE_SECONDS)

@@ -9,7 +9,7 @@ import jax
 from jaxplan.core.errors import ConfigError, StoreError, suggest
 from jaxplan.core.words import is_truth_word, spelt_out
 from jaxplan.store import questions
-from jaxplan.store.resuming import gather_state
+from jaxplan.store.resuming.states import gather_state
 from jaxplan.store.sweeps import Sweep, SweepFolder
 from jaxplan.sweep.config.document import plain, scalar
 from jaxplan.sweep.config.layers import read_values

@@ -13,7 +13,7 @@ import numpy as np
 from jaxplan.core.identity.hashes import hash_text
 from jaxplan.core.values import PyTree, describe, is_array, split
 from jaxplan.lowering.compiled import CompiledGraph
-from jaxplan.store.resuming import LaidOut, Layouts
+from jaxplan.store.resuming.layouts import LaidOut, Layouts
 from jaxplan.sweep.config.layers import param_key
 from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.results.ranking import is_scalar

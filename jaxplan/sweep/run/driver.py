@@ -16,11 +16,13 @@ from jaxplan.core.errors import ConfigError
 from jaxplan.core.identity import SETTINGS, Hasher
 from jaxplan.core.identity.hashes import hash_text
 from jaxplan.core.values import describe
-from jaxplan.store.resuming import Layouts, gather_state
+from jaxplan.store.resuming.layouts import Layouts
+from jaxplan.store.resuming.states import gather_state
 from jaxplan.store.sweeps import SweepFolder
 from jaxplan.sweep.config.read import Config, read_config
 from jaxplan.sweep.results.load import Results
 from jaxplan.sweep.results.ranking import score
+from jaxplan.sweep.results.tensorboard import TensorBoard
 from jaxplan.sweep.run.batches import Batcher, check_objective
 from jaxplan.sweep.run.dispatch import Dispatcher
 from jaxplan.sweep.run.freshness import Witness
@@ -30,7 +32,6 @@ from jaxplan.sweep.run.prune import Pruner
 from jaxplan.sweep.run.record import asked_trials, describe_run
 from jaxplan.sweep.run.recorder import OnRecord, Recorder, SweepListener
 from jaxplan.sweep.run.search import search
-from jaxplan.sweep.run.tensorboard import TensorBoard
 from jaxplan.sweep.trials.adoption import Adoption
 from jaxplan.sweep.trials.experiment import imported, locate
 from jaxplan.sweep.trials.groups import Group, Grouper, Work, check_objective_name

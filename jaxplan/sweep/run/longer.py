@@ -14,8 +14,9 @@ from jaxplan.graph import nodes
 from jaxplan.graph.template import Template, Use
 from jaxplan.graph.walk import all_nodes, ancestors, needs, rewrite
 from jaxplan.lowering.compiled import CompiledGraph
-from jaxplan.store import resuming
 from jaxplan.store.origins import load_reads
+from jaxplan.store.resuming.lineages import add_lineages, carry_on, has_state, relatives
+from jaxplan.store.resuming.states import gather_state
 from jaxplan.store.sweeps import SweepFolder
 from jaxplan.sweep.trials.groups import Group, Work
 from jaxplan.sweep.trials.identity import code_digest, trace_digest
@@ -49,20 +50,20 @@ def go_on_from_shorter(folder: SweepFolder, work: Work, afresh: set[str]) -> Non
     # The other parameters are arguments of the graph, and count through what it is.
     names = [n for n, c in columns.items() if n in group.inputs or any(p.paths for p in c.values)]
     lineages, store = group.hashes(stem, names, work.members), folder.store
-    known = resuming.relatives(folder, lineages)
-    resuming.add_lineages(store, zip(lineages, work.ids, strict=True), caps)
+    known = relatives(folder, lineages)
+    add_lineages(store, zip(lineages, work.ids, strict=True), caps)
     shorter = {
         trial: [(old, own) for old, own in known.get(lineage, {}).items() if _is_shorter(own, caps)]
         for trial, lineage in zip(work.ids, lineages, strict=True)
-        if trial not in afresh and not resuming.has_state(store, trial)
+        if trial not in afresh and not has_state(store, trial)
     }
     olds = {old for candidates in shorter.values() for old, _ in candidates}
-    resuming.gather_state(folder, olds.__contains__)
+    gather_state(folder, olds.__contains__)
     for trial, candidates in shorter.items():
         for old, own in sorted(candidates, key=lambda pair: -sum(pair[1].values())):
-            if resuming.has_state(store, old) and not changed(load_reads(store, old)):
+            if has_state(store, old) and not changed(load_reads(store, old)):
                 grown = {loop for loop in caps if caps[loop] > own[loop]}
-                resuming.carry_on(store, old, trial, _unaffected(compiled, caps, grown))
+                carry_on(store, old, trial, _unaffected(compiled, caps, grown))
                 break
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from jaxplan.store.database import FILE
 from jaxplan.store.journal import open_journal
 from jaxplan.store.origins import journaled_trials, load_adopted, save_adopted
-from jaxplan.store.resuming import gather_state
+from jaxplan.store.resuming.states import gather_state
 from jaxplan.store.runs import inputs_digest
 from jaxplan.store.sweeps import SweepFolder
 from jaxplan.sweep.config.schema import Settings

@@ -14,10 +14,17 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxplan.core.errors import JaxplanError, suggest
 from jaxplan.core.identity.libraries import is_users_source, reinstalled, release
 from jaxplan.sweep.config.origin import Origin
 from jaxplan.sweep.config.read import Config
+
+_TRACED = (
+    "\n  Floats and arrays are traced. Choose with jnp.where or lax.cond, and write a count or a "
+    "size as an integer."
+)
 
 
 class Source(NamedTuple):
@@ -183,9 +190,17 @@ def _run_file(file: Path, siblings: _Siblings) -> ModuleType:
     return module
 
 
+class FunctionFailed(Exception):
+    """Its cause is what a plain function raised. Its author has no graph to be told about."""
+
+
 def explain(error: BaseException) -> str:
     """An error's class and message, and the line of the user's code that it came from."""
+    if isinstance(wrapper := error.__cause__, FunctionFailed) and (own := wrapper.__cause__):
+        error = own
     text = f"{type(error).__name__}: {error}"
+    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        text = text.partition("\n")[0] + _TRACED  # JAX's messages run to many lines.
     if found := re.search(r"_(EquinoxRuntimeError: .*?)\n\n", text, re.DOTALL):
         return found[1]  # JAX has wrapped it in the stack of a callback.
     origin = error.__cause__ if isinstance(error, JaxplanError) and error.__cause__ else error

@@ -15,6 +15,7 @@ import numpy as np
 from jaxplan.core.identity.hashes import hash_text
 from jaxplan.core.values import PyTree, describe, function_name
 from jaxplan.graph.builder import Graph
+from jaxplan.sweep.trials.experiment import FunctionFailed
 from jaxplan.sweep.trials.inputs import Keys, as_arrays, floated
 from jaxplan.sweep.trials.params import Param
 from jaxplan.sweep.trials.table import Column, KeyPath, seed_bits
@@ -103,11 +104,14 @@ def _call(fn: Callable[..., Any], arguments: dict[str, Any], inputs: dict[str, P
             return jax.random.wrap_key_data(inputs[KEY], impl="threefry2x32")
         return inputs[mark.input][mark.leaf] if mark.leaf else inputs[mark.input]
 
-    outputs = fn(**_filled(arguments, leaf))
+    try:
+        outputs = fn(**_filled(arguments, leaf))
+    except Exception as error:
+        raise FunctionFailed from error
     if not isinstance(outputs, Mapping) or not all(isinstance(name, str) for name in outputs):
-        raise TypeError(
-            f"it must return a dict of named outputs, such as {{'loss': loss}}, but returned "
-            f"{describe(outputs)}"
+        raise FunctionFailed from TypeError(
+            f"{function_name(fn)} must return a dict of named outputs, such as {{'loss': loss}}, "
+            f"but returned {describe(outputs)}."
         )
     return OrderedDict(outputs)
 
