@@ -1,4 +1,4 @@
-"""Sweeps as whole commands: against Hydra, at scale, run again, and on more cores.
+"""Sweeps as whole commands: against Hydra, at scale, run again, checkpointed, and on two cores.
 
     python -m experiments.benchmarks.sweeps [--trials 1024]
 
@@ -97,7 +97,37 @@ mu = np.random.default_rng(0).uniform(0.1, 4, int(sys.argv[1])).astype(np.float3
 print(np.asarray(jax.jit(jax.vmap(solve))(mu)["x"]).min())
 """
 
+TRAINING = """
+import jax, jax.numpy as jnp
+
+def train(key, rate, steps):
+    keys = jax.random.split(key, 3)
+    x = jax.random.normal(keys[0], (128, 64))
+    weights = [0.1 * jax.random.normal(key, (64, 64)) for key in keys[1:]]
+
+    def step(weights, _):
+        loss, slopes = jax.value_and_grad(
+            lambda w: jnp.mean((jnp.tanh(x @ w[0]) @ w[1] - jnp.sin(x)) ** 2)
+        )(weights)
+        return [w - rate * slope for w, slope in zip(weights, slopes)], loss
+
+    return {"x": jax.lax.scan(step, weights, length=steps)[1][-1]}
+"""
+UNCUT = """
+import math
+from jaxplan.cli import main
+from jaxplan.cli.process import tune_process
+
+tune_process()
+from jaxplan.lowering.saved import marking
+
+marking.SHORT_SECONDS = math.inf  # No loop is then long enough to be cut.
+main()
+"""
+
 FILES = {
+    "training.py": TRAINING,
+    "uncut.py": UNCUT,
     "function.py": FUNCTION,
     "with_vmap.py": VMAP,
     "model.py": MODEL,
@@ -179,6 +209,32 @@ def at_scale(trials: int) -> tuple[Measured, Measured, Measured]:
     return first, again, script
 
 
+def checkpoint_costs(rounds: int = 3) -> Iterator[tuple[str, float, float]]:
+    """For sweeps of 16 long trials, the least seconds with automatic checkpoints and with none."""
+
+    def ragged(longest: int) -> list[str]:
+        steps = ",".join(map(str, np.linspace(longest / 2, longest, 16).astype(int)))
+        return ["experiment=experiment.py:ragged", "mu=1.0", f"steps={steps}"]
+
+    training = ["function=training.py:train", "rate=range(0.01,0.165,0.01)", "steps=20000"]
+    cases = {
+        "A ragged ODE, native": (ragged(200_000_000), "auto"),
+        "A ragged ODE, on XLA": (ragged(20_000_000), "xla"),
+        "Training a network": (training, "auto"),
+    }
+    for name, (overrides, backend) in cases.items():
+        seconds: dict[str, list[float]] = {"cut": [], "uncut": []}
+        with workspace() as folder:
+            for number in range(rounds):
+                for how, start in (("cut", JAXPLAN), ("uncut", [sys.executable, "uncut.py"])):
+                    command = *start, "run", "config.yaml", *overrides, "--out", f"{how}{number}"
+                    seconds[how].append(measure(folder, *command, JAXPLAN_BACKEND=backend).seconds)
+            np.testing.assert_allclose(
+                outputs(folder, "cut0"), outputs(folder, "uncut0"), atol=1e-2
+            )
+        yield name, min(seconds["cut"]), min(seconds["uncut"])
+
+
 def help_seconds() -> float:
     with workspace() as folder:
         return min(measure(folder, *JAXPLAN, "--help").seconds for _ in range(3))
@@ -220,6 +276,9 @@ def main() -> None:
             f" again {again.seconds:.2f} s, {again.seconds / first.seconds:.0%} of the first",
             flush=True,
         )
+    print("Automatic checkpoints")
+    for name, cut, uncut in checkpoint_costs():
+        print(f"  {name:26}{cut:6.2f} s, {uncut:.2f} s without: {cut / uncut - 1:+.1%}", flush=True)
     print(f"jaxplan --help: {help_seconds():.2f} s", flush=True)
     if cores := on_cores():
         one, two = cores.values()

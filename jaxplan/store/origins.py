@@ -14,9 +14,7 @@ from jaxplan.store.files.failures import damaged, reporting
 _READS = "reads (owner TEXT, number INTEGER, value BLOB NOT NULL, PRIMARY KEY (owner, number))"
 _UNNAMED = "unnamed (base TEXT, number INTEGER, value BLOB NOT NULL, PRIMARY KEY (base, number))"
 _ADOPTED = "adopted (trial TEXT PRIMARY KEY, old TEXT NOT NULL)"
-_OF_A_RUN = {
-    "outcomes": "trial",
-    "outcome_checksums": "trial",
+STATE_OF_A_RUN = {
     "runs": "run",
     "journal": "run",
     "questions": "run",
@@ -24,7 +22,8 @@ _OF_A_RUN = {
     "records": "run",
     "reads": "owner",
 }
-"""Each table that holds part of a run, and its column for the run's id."""
+"""Each table that holds part of an unfinished run, and its column for the run's id."""
+_OF_A_RUN = {"outcomes": "trial", "outcome_checksums": "trial"} | STATE_OF_A_RUN
 _FEW_RUNS = 1000
 """Of more runs than this, it is quicker to ask first which have stored anything."""
 

@@ -12,17 +12,9 @@ from jaxplan.core.identity.hashes import short_name
 from jaxplan.store.database import Store
 from jaxplan.store.files.disk import make_folder, sync_file, sync_folder
 from jaxplan.store.files.failures import reporting
+from jaxplan.store.origins import STATE_OF_A_RUN
 from jaxplan.store.sweeps import SweepFolder
 
-_STATE = {
-    "runs": "run",
-    "journal": "run",
-    "questions": "run",
-    "checkpoints": "run",
-    "records": "run",
-    "reads": "owner",
-}
-"""Each table that holds part of an unfinished run, and its column for the run's id."""
 _CHECKSUM = re.compile(rb"[0-9a-f]{32,64}")
 
 
@@ -82,7 +74,7 @@ def _copy(source: Store, target: Store, run: str) -> None:
             schemas = dict(source.query("SELECT name, sql FROM sqlite_master WHERE type = 'table'"))
             rows = {
                 table: source.query(f"SELECT * FROM {table} WHERE {column} = ?", (run,))
-                for table, column in _STATE.items()
+                for table, column in STATE_OF_A_RUN.items()
                 if table in schemas
             }
         cited += b" ".join(
@@ -95,8 +87,8 @@ def _copy(source: Store, target: Store, run: str) -> None:
                 _copy_file(source.folder / file, target.folder / file)
     target.create(*(schemas[table].removeprefix("CREATE TABLE ") for table in rows))
     with target.transaction() as connection:
-        for table in filter(target.has_table, _STATE):
-            connection.execute(f"DELETE FROM {table} WHERE {_STATE[table]} = ?", (run,))
+        for table in filter(target.has_table, STATE_OF_A_RUN):
+            connection.execute(f"DELETE FROM {table} WHERE {STATE_OF_A_RUN[table]} = ?", (run,))
             for row in rows.get(table, ()):
                 connection.execute(f"REPLACE INTO {table} VALUES ({','.join('?' * len(row))})", row)
 
