@@ -210,9 +210,15 @@ def plan(
             PlanFormat.HLO: lambda: program.lower(**inputs).as_text(),
         }
         text, diagnostics = writers[format](), program.diagnostics
+    # In the formats that programs read, a short number is as likely to be a size or a position.
+    secrets = read.secrets if format == "text" else read.secrets.without_short_numbers()
+    text = secrets.redact(text)
     _write(f"{text.rstrip()}\n".encode(errors="backslashreplace"))
     for diagnostic in diagnostics:
-        print(f"Warning: {diagnostic}", file=sys.stdout if format == "text" else sys.stderr)
+        print(
+            read.redact(f"Warning: {diagnostic}"),
+            file=sys.stdout if format == "text" else sys.stderr,
+        )
 
 
 @app.command()

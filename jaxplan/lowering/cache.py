@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxplan.core.identity import fingerprint
+from jaxplan.core.identity import EXACT, Hasher, fingerprint
 from jaxplan.core.lru import LRU
 from jaxplan.core.values import Skeleton, flatten
 from jaxplan.lowering.structure import Code
@@ -102,6 +102,11 @@ class Executable:
     variants: LRU[Hashable, Any] = field(default_factory=lambda: LRU(MAX_VARIANTS))
     """What has been compiled from it, such as batches. They leave the cache when it does."""
 
+    @cached_property
+    def form(self) -> str:
+        """A hash of the names and text in its results, which are no part of a jaxpr."""
+        return Hasher(EXACT.portable)(self.results.treedef, self.results.statics)
+
     def fits(self, ranges: Sequence[slice]) -> bool:
         return all(fit(ranges[i], size) == fixed for i, size, fixed in self.findings.slices)
 
@@ -156,6 +161,7 @@ class Cache:
             new = trace()
             for old, (old_key, known) in self._executables.items():
                 is_alike = (old_key, old.digest) == (key, new.digest)
+                is_alike = is_alike and (old.results == new.results or old.form == new.form)
                 if is_alike and not _differences(old, known, signature, ranges) and old.unchanged():
                     self.hits += 1
                     self._executables.get(old)  # This counts as a use.

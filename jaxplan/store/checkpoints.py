@@ -17,7 +17,7 @@ from jaxplan.core.host import is_key
 from jaxplan.core.identity.hashes import short_name
 from jaxplan.store.database import Store
 from jaxplan.store.files.failures import damaged, reporting
-from jaxplan.store.values.codec import Codec
+from jaxplan.store.values.masked import MaskedCodec
 
 _TABLES = (
     "checkpoints (run TEXT, key TEXT, count INTEGER, value BLOB NOT NULL,"
@@ -99,7 +99,7 @@ class Checkpoints:
     def __init__(self, store: Store, run: str, key: str) -> None:
         store.create(*_TABLES)
         self._store, self._owner = store, (run, key)
-        self._codec = Codec(_folder(store, run) / short_name(key))
+        self._codec = MaskedCodec(_folder(store, run) / short_name(key))
         self._latest: tuple[int, bytes] = -1, b""
         self._chunks = 0
         self.damage: StoreError | None = None

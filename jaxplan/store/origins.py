@@ -10,6 +10,7 @@ from jaxplan.core.identity.hashes import short_name
 from jaxplan.store import checkpoints
 from jaxplan.store.database import Store
 from jaxplan.store.files.failures import damaged, reporting
+from jaxplan.store.values.masked import MaskedCodec
 
 _READS = "reads (owner TEXT, number INTEGER, value BLOB NOT NULL, PRIMARY KEY (owner, number))"
 _UNNAMED = "unnamed (base TEXT, number INTEGER, value BLOB NOT NULL, PRIMARY KEY (base, number))"
@@ -47,7 +48,7 @@ def add_reads(store: Store, owner: str, states: Mapping[str, str]) -> None:
     store.create(_READS)
     number = "(SELECT count(*) FROM reads WHERE owner = ?1)"
     with store.transaction() as connection:
-        blob = store.codec.encode([owner, dict(states)])
+        blob = MaskedCodec(store.folder).encode([owner, dict(states)])
         connection.execute(f"REPLACE INTO reads VALUES (?1, {number}, ?2)", (owner, blob))
 
 
@@ -114,7 +115,7 @@ def erase_runs(store: Store, runs: Iterable[str]) -> None:
 
 
 def _decode(store: Store, owner: str, blob: bytes) -> Any:
-    found, value = store.codec.decode(blob)
+    found, value = MaskedCodec(store.folder, is_strict=False).decode(blob)
     if found != owner:
         raise damaged(store.folder, f"the record of what {owner!r} was made from is another's")
     return value

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from jaxplan.core.errors import StoreError, suggest
+from jaxplan.core.secrets import hidden, redacted
 from jaxplan.store.database import Store
 from jaxplan.store.files.failures import damaged
 from jaxplan.store.values.exact import ExactCodec
@@ -27,7 +28,11 @@ def ask(store: Store, run: str, question: Question) -> tuple[Any] | None:
             if owner != question.id:
                 raise damaged(store.folder, f"question {question.id} has another's answer")
             return (value,)
-    row = question.id, run, store.codec.encode(question.prompt, statics=True)
+    row = (
+        question.id,
+        run,
+        store.codec.encode(redacted(question.prompt, hidden().redact), statics=True),
+    )
     with store.transaction() as connection:
         connection.execute("INSERT OR REPLACE INTO questions VALUES (?, ?, ?, NULL)", row)
     return None

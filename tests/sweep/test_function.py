@@ -94,6 +94,7 @@ def test_a_functions_error_is_its_own_and_speaks_of_no_graph(run):
     ("overrides", "message"),
     [
         ([], "f.py:halvings needs the argument 'x'"),
+        (["x=???"], "so it must be given"),
         (["x=1.0", "bas=2"], "unknown parameter 'bas'.*\n  Did you mean 'base'"),
         (["x=1.0", "sweep.objective.minimize=cont"], "Did you mean 'count'"),
     ],
@@ -102,3 +103,68 @@ def test_a_mistake_is_reported_before_any_work(run, overrides, message):
     with pytest.raises(jp.ConfigError, match=message):
         run("halvings", *overrides)
     assert not Path("out").exists()
+
+
+MORE = """
+import dataclasses, functools, numpy as np
+from pathlib import Path
+
+def species(x):
+    return dict(zip(Path("species.txt").read_text().split(), [x, 100 * x]))
+
+def offset(x, n):
+    return {"y": x + n + np.load("offset.npy")}
+
+def doubled(x, z=0.0):
+    return {"y": x * 2, "a.b": z, "a": {"b": -z}}
+
+fixed = functools.partial(noisy, key=jax.random.key(7), seed=42)
+Record = dataclasses.make_dataclass("Record", ["x"])
+
+def record(x):
+    return {"r": Record(x)}
+"""
+
+
+@pytest.fixture
+def more(run):
+    Path("f.py").write_text(SOURCE + MORE)
+    return run
+
+
+def test_the_names_of_outputs_count_in_a_trials_id(more):
+    for names in (["prey", "predator"], ["predator", "prey"]):
+        Path("species.txt").write_text(" ".join(names))
+        assert more("species", "x=1.0")[0].outputs == dict(zip(names, [1, 100], strict=True))
+
+
+def test_a_run_that_read_other_data_is_not_ranked_though_it_shares_no_graph(more):
+    for n, offset in ((1, 0.0), (2, 10.0), (3, 10.0)):
+        np.save("offset.npy", offset)
+        more("offset", "x=0.0", f"n={n}", "sweep.objective.minimize=y")
+    assert jp.load("out", all_runs=True).best().output("y") == 12
+
+
+def test_a_key_or_seed_that_partial_has_bound_stays(more):
+    [trial] = more("fixed", "scale=1.0")
+    assert trial.output("seed") == 42
+    np.testing.assert_allclose(trial.output("noise"), jax.random.normal(jax.random.key(7)), 1e-5)
+
+
+def test_an_axis_of_lists_with_any_float_is_of_arrays_and_no_column_hides_another(more):
+    table = more("doubled", "x=[0,1],[0.5,1]", "z=3.0").table()
+    assert table["y"].tolist() == [[0, 2], [1, 2]]
+    assert table[["a.b", "outputs.a.b"]].to_numpy().tolist() == [[3, -3]] * 2
+
+
+def test_a_summary_pools_the_draws_of_one_distribution_and_nothing_else(more):
+    more("doubled", "x=1000.0,2000.0")
+    draws = "sweep.random={samples: 5, space: {x: {normal: [0, 1]}}}"
+    assert more("doubled", draws, "z=${x}").summary().loc["y", "count"] == 5
+    summary = jp.load("out", all_runs=True).summary().xs("y", level="output")
+    assert summary.index.get_level_values("x").tolist() == [1000, 2000, "drawn in run 2"]
+    assert summary["count"].tolist() == [1, 1, 5]
+
+
+def test_an_output_that_is_no_pytree_is_named(more):
+    assert "['r'] is a Record, which is no pytree" in more("record", "x=1.0")[0].error

@@ -10,6 +10,7 @@ import pytest
 import jaxplan as jp
 from jaxplan.store.checkpoints import State, StoreKeeper
 from jaxplan.store.sweeps import AskedTrials, ParamColumn, SweepFolder
+from jaxplan.sweep.results.trial import short_code
 from jaxplan.sweep.run.record import provenance
 
 EXPERIMENT = """
@@ -150,7 +151,7 @@ def test_seeds_show_as_bars_and_bands_and_weights_do_not_show(report, drawn):
     losses = np.array([1.0, 2, 3, 4, 6, 8])
     outputs = {"loss": losses, "end": np.ones(6, np.int32), "model": {"w": np.full((6, 20), 77.25)}}
     with SweepFolder("out", True) as folder:
-        number, ids = start_grid(folder, statuses=["end"])
+        number, ids = start_grid(folder, statuses={short_code("first"): ["end"]})
         folder.save_completed(ids, outputs, number)
         for id, loss in zip(ids, losses, strict=True):
             record(folder, id, [10, loss])

@@ -20,6 +20,7 @@ from jaxplan.store.sweeps import folder as folders
 from jaxplan.sweep.results import export
 from jaxplan.sweep.results.load import counts, leaders, unranked_count, with_problems
 from jaxplan.sweep.results.summary import best_table, varying
+from jaxplan.sweep.results.trial import short_code
 
 LOSSES = np.array([4, 2, math.nan, 6, 1, 2, 3, 4], np.float32)
 ROWS = np.arange(8)
@@ -49,8 +50,9 @@ def start(folder, rows=ROWS, code="first", drawn=False, arms=("a", "b")):
         "trials": len(ROWS),
         "objective": {"minimize": "loss", "over_seeds": "mean"},
         "code": {"experiment": code, "graphs": {"graph": code}, "files": {}},
-        "drawn": ["opt.rate"] * drawn,
-        "statuses": ["fit.status", "pair.1", "each"],
+        "drawn": {"opt.rate": "uniform"} if drawn else {},
+        "swept": ["arm"],
+        "statuses": {short_code(code): ["fit.status", "pair.1", "each"]},
     }
     trials = AskedTrials(rows, ids, rows % 4, params, ParamColumn([code], same, {}))
     return folder.start_run(settings, trials, code), ids
@@ -247,3 +249,16 @@ def test_the_outputs_that_are_statuses_are_found_through_maps_and_solvers():
     g.output(rows=g.map(halve, jnp.ones(2)).status, count=loop.iterations, sum=loop.status + 1)
     names = ["own", "whole.status", "pair.1", "solved", "mapped.how", "rows"]
     assert status_outputs(definition(g)) == names
+
+
+def test_only_the_graph_whose_output_is_a_status_has_it_named(project):
+    source = """
+import jaxplan as jp
+
+def build(loops):
+    g = jp.Graph()
+    loop = g.loop(lambda x: jp.Next(x, until=x > 0), g.input("x"), 2)
+    g.output(s=loop.status if loops else g.input("one", default=1))
+    return g
+"""
+    assert project(source)("x=1.0", "loops=false,true").table()["s"].tolist() == [1, "DONE"]

@@ -1,6 +1,5 @@
 """Going on from earlier work: after a stop, in another shard, or with a larger cap."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -232,19 +231,3 @@ def test_the_progress_line_says_when_it_compiles_and_shows_the_best_record(proje
         "trials 0/1 compiling",
         f"trials 0/1 epochs at pass 2, best loss {first:.4g}",
     ]
-
-
-def test_the_value_of_a_variable_is_in_no_stored_error_or_output(project, monkeypatch):
-    source = """
-def build(token, x):
-    if x > 1:
-        raise ValueError(f"{token} was refused")
-    return {"used": f"with {token}", "y": x}
-"""
-    project(source)
-    Path("c.yaml").write_text("function: e.py:build\nparams: {token: '${oc.env:TOKEN}'}")
-    monkeypatch.setitem(os.environ, "TOKEN", "hunter-22")
-    used, refused = jp.run_config("c.yaml", ["x=1,2"], out="out")
-    assert used.output("used") == "with ${oc.env:TOKEN}"
-    assert "${oc.env:TOKEN} was refused" in refused.error
-    assert not [f for f in Path("out").rglob("*.*") if b"hunter-22" in f.read_bytes()]

@@ -49,7 +49,7 @@ class Codec:
         A leaf that is not data, such as a function, is stored by name alone if it is inside an
         Equinox module or `statics` is set. Otherwise it is an error.
         """
-        return with_checksum(_dumps(self._form(value, statics, 0)).encode())
+        return with_checksum(self._dumps(self._form(value, statics, 0)).encode())
 
     def decode(self, blob: bytes, like: Any = None) -> Any:
         """The value again. A module is a dict of its fields, unless `like` gives its skeleton."""
@@ -80,7 +80,13 @@ class Codec:
     def _parse(self, blob: bytes) -> Any:
         if not isinstance(blob, bytes) or (text := without_checksum(blob)) is None:
             raise damaged(self.folder, "a value does not match its checksum")
-        return json.loads(text.decode())
+        return self._loads(text.decode())
+
+    def _dumps(self, form: Any) -> str:
+        return _dumps(form)
+
+    def _loads(self, text: str) -> Any:
+        return json.loads(text)
 
     def _form(self, value: Any, statics: bool, depth: int) -> Any:
         kind = type(value)

@@ -12,6 +12,7 @@ from jaxplan.core.errors import JaxplanError
 from jaxplan.core.identity.libraries import loaded
 from jaxplan.core.settings import UnknownBackend
 from jaxplan.store.values.codec import Codec, Unstorable, undefined, unstorable
+from jaxplan.store.values.masked import MaskedCodec
 
 _MOVED = {
     "jaxplan.store.codec:Unstorable": Unstorable,
@@ -20,7 +21,7 @@ _MOVED = {
 """Errors that journals may hold under the names that they had in earlier releases."""
 
 
-class ExactCodec(Codec):
+class ExactCodec(MaskedCodec):
     """Rebuilds dataclasses, modules and exceptions, and refuses what it could not rebuild.
 
     A class or function is stored as its place in `given`, which has to be alike when decoding, or

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxplan.core.errors import ConfigError, suggest
-from jaxplan.sweep.config.secrets import Secrets
+from jaxplan.core.secrets import Secrets
 
 
 class Origin(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxplan.core.secrets import Secrets
 from jaxplan.core.values import describe
 from jaxplan.sweep.config.compose import Composer
 from jaxplan.sweep.config.defaults import Choice, take_defaults
@@ -21,7 +22,6 @@ from jaxplan.sweep.config.layers import (
 )
 from jaxplan.sweep.config.origin import Origin
 from jaxplan.sweep.config.schema import Settings, validate
-from jaxplan.sweep.config.secrets import Secrets
 
 MAX_FILES = 100
 """How many files a config may extend, directly or not."""

@@ -44,6 +44,10 @@ class Resolver:
             return {key: self.resolve(item, chain) for key, item in value.items()}
         if isinstance(value, list):
             return [self.resolve(item, chain) for item in value]
+        if isinstance(value, Text) and not isinstance(value, Masked) and value == "???":
+            raise value.place.error(
+                "a parameter is ???, so it must be given.", "Set it, as in name=value."
+            )
         if not isinstance(value, Text) or isinstance(value, Masked) or "${" not in value:
             return value
         pieces, end = [], 0

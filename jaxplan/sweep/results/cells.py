@@ -3,7 +3,7 @@
 A column is an array of numbers of one kind, masked where a trial lacks one, or else of objects.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ _DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex
 _WIDEST = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64, "c": np.complex128}
 _NAN_BITS = 0x7FF8_0000_0000_0001
 """These bits of a float64, and those that follow, are NaNs that no config can hold."""
+LAST_CODE = 2**63 - 1
+"""No parameter has a code near this."""
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -138,7 +140,7 @@ def points(codes: Sequence[np.ndarray], count: int) -> np.ndarray:
 def output_columns(listing: Listing) -> Columns:
     """All but models' weights."""
     outcomes = listing.outcomes
-    rows = [dict(flatten(x.codec.outline(x.outputs, weights=False))) for x in outcomes.rows]
+    rows = [_apart(flatten(x.codec.outline(x.outputs, weights=False))) for x in outcomes.rows]
     tables = [*map(_block_columns, outcomes.blocks), _by_name(rows)]
     sizes = [*(len(block.ids) for block in outcomes.blocks), len(rows)]
     return _gathered(tables, sizes, outcomes.places)
@@ -147,8 +149,18 @@ def output_columns(listing: Listing) -> Columns:
 def _block_columns(block: Block) -> Columns:
     """The block's first trial, as a row, says which of its outputs belong in a table."""
     shown = dict(flatten(block.codec.outline(block.outcome(0, "").outputs, weights=False)))
-    stacked = (item for item in _stacked_leaves(block.outputs) if item[0] in shown)
-    return {name: _unstacked(tree, len(block.ids)) for name, tree in stacked}
+    stacked = _apart(item for item in _stacked_leaves(block.outputs) if item[0] in shown)
+    return {name: _unstacked(tree, len(block.ids)) for name, tree in stacked.items()}
+
+
+def _apart(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """`{"a.b": 1, "a": {"b": 2}}` has one dotted name twice. The later gets `outputs.` in front."""
+    named: dict[str, Any] = {}
+    for name, item in items:
+        while name in named:
+            name = f"outputs.{name}"
+        named[name] = item
+    return named
 
 
 def _stacked_leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

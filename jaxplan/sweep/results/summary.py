@@ -54,7 +54,7 @@ def best_table(results: Results, count: int) -> tuple[list[str], list[list[str]]
     for own, (trial, _, mean, _) in zip(points, best, strict=True):
         swept = [(k, v) for k, v in own.items() if _differ([other.get(k) for other in others])]
         shown = outline(trial, weights=False)
-        for name in settings(results).get("statuses", ()):
+        for name in settings(results).get("statuses", {}).get(trial.code, ()):
             shown = with_status_name(shown, name.split("."))
         outputs = sorted(shown.items(), key=lambda item: item[0] != goal)
         means = [] if mean is None else [(f"mean {goal}", mean)]

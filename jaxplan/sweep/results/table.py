@@ -1,12 +1,13 @@
 """The table of results, and its statistics over seeds or draws."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxplan.core.errors import ConfigError
 from jaxplan.core.status import Status
+from jaxplan.store.sweeps import Sweep
 from jaxplan.store.sweeps.ids import as_text, joined
 from jaxplan.store.sweeps.listing import STATUS_NAMES, Listing
 from jaxplan.sweep.results import cells
@@ -25,7 +26,6 @@ def table_columns(listing: Listing, goal: str | None, is_outdated: np.ndarray) -
     errors = np.full(len(listing), None)
     for row in np.flatnonzero(listing.has_status("failed")).tolist():
         errors[row] = TrialResult(listing, row, goal, False).error
-    codes = (objects([*map(short_code, x.codes.values)])[x.codes.index] for x in listing.asked)
     first = {"id": objects(as_text(listing.ids))}
     middle = {
         "seed": listing.seeds(),
@@ -35,11 +35,16 @@ def table_columns(listing: Listing, goal: str | None, is_outdated: np.ndarray) -
     }
     last = {
         "run": np.array([sweep.number for sweep in listing.sweeps])[listing.runs],
-        "code": joined(list(codes), object)[listing.last_asked],
+        "code": _codes(listing),
     }
     own = first | middle | last
     params = _prefixed(cells.param_columns(listing), own, "params.")
     return first | params | middle | _prefixed(_outputs(listing), own | params, "outputs.") | last
+
+
+def _codes(listing: Listing) -> np.ndarray:
+    codes = [objects([*map(short_code, x.codes.values)])[x.codes.index] for x in listing.asked]
+    return joined(codes, object)[listing.last_asked]
 
 
 def _prefixed(columns: Columns, taken: Columns, prefix: str) -> Columns:
@@ -72,15 +77,20 @@ def unranked_column(listing: Listing, goal: str | None, is_outdated: np.ndarray)
 def _outputs(listing: Listing) -> Columns:
     """The columns of the outputs, with each loop's status by its name."""
     columns = cells.output_columns(listing)
-    lists = [sweep.settings.get("statuses", ()) for sweep in listing.sweeps]
-    for status in dict.fromkeys(status for own in lists for status in own):
-        rows = np.array([status in own for own in lists])[listing.runs]
+    by_code = statuses_by_code(listing.sweeps)
+    for status in dict.fromkeys(status for own in by_code.values() for status in own):
+        rows = np.array([status in by_code.get(code, ()) for code in _codes(listing)], bool)
         for name in columns:
             if f"{status}.".startswith(f"{name}."):
                 path, column = status[len(name) :].split(".")[1:], as_objects(columns[name])
                 column[rows] = objects([with_status_name(cell, path) for cell in column[rows]])
                 columns[name] = column
     return columns
+
+
+def statuses_by_code(sweeps: Sequence[Sweep]) -> dict[str | None, list[str]]:
+    """For each trial's `code`, the dotted names of its outputs that are a loop's status."""
+    return {code: own for x in sweeps for code, own in x.settings.get("statuses", {}).items()}
 
 
 def with_status_name(value: Any, path: Sequence[str]) -> Any:
@@ -110,12 +120,12 @@ def statistics(listing: Listing, goal: str | None, is_outdated: np.ndarray) -> "
 
     is_completed = listing.has_status("completed")
     is_ranked = ~unranked_column(listing, goal, is_outdated).astype(bool)[is_completed]
-    drawn = tuple(f"{name}." for name in listing.sweeps[-1].settings.get("drawn", ()))
-    swept = {
-        name: codes[is_completed]
-        for name, codes in cells.param_codes(listing).items()
-        if not f"{name}.".startswith(drawn)
-    }
+    swept, draws = {}, {}
+    for name, codes in cells.param_codes(listing).items():
+        runs = _drawing_runs(listing, name, codes)
+        codes = np.where(runs > 0, cells.LAST_CODE - runs, codes)
+        if (codes != codes[0]).any():
+            swept[name], draws[name] = codes[is_completed], runs[is_completed]
     listing = listing.take(is_completed)
     firsts, groups = np.unique(
         cells.points(list(swept.values()), len(listing)), return_inverse=True
@@ -141,9 +151,8 @@ def statistics(listing: Listing, goal: str | None, is_outdated: np.ndarray) -> "
     if not swept:
         return frame.set_axis(outputs)
     params, rows = cells.param_columns(listing), firsts[frame.index]
-    levels = [
-        _labels(params[name][rows]) if name in params else [None] * len(rows) for name in swept
-    ]
+    nothing = np.full(len(listing), None)
+    levels = [_labels(params.get(name, nothing)[rows], draws[name][rows]) for name in swept]
     return frame.set_axis(pd.MultiIndex.from_arrays([*levels, outputs], names=[*swept, "output"]))
 
 
@@ -157,6 +166,30 @@ def _real_numbers(column: np.ndarray) -> np.ndarray | None:
     return cells.as_column([None if cell is None else float(cell) for cell in column])
 
 
-def _labels(column: np.ndarray) -> list[Any]:
+def _drawing_runs(listing: Listing, name: str, codes: np.ndarray) -> np.ndarray:
+    """For each trial whose parameter `name` follows random draws, a run's number, and otherwise 0.
+
+    Runs that draw from the same distributions have the number of the last.
+    """
+
+    def is_among(names: Iterable[str]) -> bool:
+        return any(f"{name}.".startswith(f"{x}.") or x.startswith(f"{name}.") for x in names)
+
+    numbers = np.zeros(len(listing.sweeps), np.int64)
+    for place, sweep in enumerate(listing.sweeps):
+        if not (drawn := sweep.settings.get("drawn")):
+            continue
+        own = codes[listing.runs == place]
+        # One that refers to a drawn parameter varies, though it is on no axis.
+        follows = (own != own[:1]).any() and not is_among(sweep.settings.get("swept", ()))
+        if follows or is_among(drawn):
+            numbers[place] = max(
+                x.number for x in listing.sweeps if x.settings.get("drawn") == drawn
+            )
+    return numbers[listing.runs]
+
+
+def _labels(column: np.ndarray, draws: np.ndarray) -> list[Any]:
     """An index cannot hold a list or a dict, so it gets their text."""
-    return [str(cell) if isinstance(cell, list | dict) else cell for cell in column.tolist()]
+    texts = (str(cell) if isinstance(cell, list | dict) else cell for cell in column.tolist())
+    return [f"drawn in run {run}" if run else x for x, run in zip(texts, draws, strict=True)]

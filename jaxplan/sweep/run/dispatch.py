@@ -18,6 +18,7 @@ from jaxplan.shell.context import Event
 from jaxplan.store import Store
 from jaxplan.store.cache import recomputed, watched_files
 from jaxplan.store.values.codec import Unstorable
+from jaxplan.store.values.masked import VariableChanged
 from jaxplan.sweep.config.schema import Settings
 from jaxplan.sweep.results.ranking import unfinished_notes
 from jaxplan.sweep.run.batches import Batcher
@@ -107,7 +108,9 @@ class Dispatcher:
                 options = shell.Options(self._store, id, None, watch, None, True, saves_itself=True)
                 run = shell.run(compiled, compiled.bind(group.bindings(member)), options, cancel)
         except (Exception, SystemExit) as error:
-            if isinstance(error, StoreError) and not isinstance(error, Unstorable):
+            if isinstance(error, StoreError) and not isinstance(
+                error, Unstorable | VariableChanged
+            ):
                 raise
             return recorder.deliver([Ended.failed([id], explain(error))])
         finally:

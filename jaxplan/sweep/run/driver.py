@@ -187,6 +187,7 @@ class _Driver:
     ) -> None:
         self._config, self._listener, self._options = config, listener, options
         self._resources, self._shard = resources, read_shard(options.shard)
+        resources.enter_context(config.secrets.hiding())
         for key in ("search", "prune"):
             if self._shard and getattr(config.settings.sweep, key):
                 raise config.place("sweep", key).error(
@@ -325,9 +326,9 @@ class _Driver:
         if self._number:
             self.folder.add_trials(self._number, asked._replace(positions=rows + self._recorded))
         else:
-            count = self.space.count
-            record = describe_run(self._config, self._source, self._experiment, groups, count)
+            record = describe_run(self._config, self._source, self.space, self._experiment, groups)
             signature = hash_text(f"{record['objective']} {''.join(ids)}")
+            record["code"]["files"] |= self.grouper.files_read()
             self._number = self.folder.start_run(
                 record | {"ray": self._options.ray}, asked, signature
             )

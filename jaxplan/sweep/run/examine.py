@@ -36,8 +36,8 @@ class Example(NamedTuple):
 def examples(config: Config, first_graph_only: bool = False) -> Iterator[list[Example]]:
     """The first trial of each group. The config's precision holds inside the block."""
     space = TrialSpace(config)
-    trials = space.all_trials()
-    with jax_settings(config.settings).entered(), imported(source := locate(config)) as target:
+    trials, source, mode = space.all_trials(), locate(config), jax_settings(config.settings)
+    with config.secrets.hiding(), mode.entered(), imported(source) as target:
         found = []
         for group in Grouper(config, space, source, target).groups(trials, first_graph_only):
             built, trial = group.built, group.trial(0)

@@ -20,8 +20,10 @@ from jaxplan.plan import Empty
 from jaxplan.store.sweeps import AskedTrials, ParamColumn
 from jaxplan.sweep.config.layers import param_key
 from jaxplan.sweep.config.read import Config
+from jaxplan.sweep.results.trial import short_code
 from jaxplan.sweep.trials.experiment import Source
 from jaxplan.sweep.trials.groups import Group
+from jaxplan.sweep.trials.space import TrialSpace
 from jaxplan.sweep.trials.table import Trials
 
 _LIBRARIES = ("jaxplan", "jax", "jaxlib", "numpy", "equinox", "optax", "optuna", "ray")
@@ -30,31 +32,39 @@ MAX_DRAWN = 300
 
 
 def describe_run(
-    config: Config, source: Source, experiment: str, groups: list[Group], trials: int
+    config: Config, source: Source, space: TrialSpace, experiment: str, groups: list[Group]
 ) -> dict[str, Any]:
     """`experiment` is a hash of the function that built `groups`."""
     compiled = next((group.built.compiled for group in groups if group.built.compiled), None)
-    drawn = config.settings.sweep.random.space if config.settings.sweep.random else ()
+    spaces = config.settings.sweep.random.space if config.settings.sweep.random else {}
+    drawn = {".".join(param_key(name)): short_name(repr(x)) for name, x in spaces.items()}
     settings, objective = config.settings, config.settings.sweep.objective
     plan, name = (compiled.plan, compiled.definition.name) if compiled else (Empty(), "graph")
+    text = config.redact(str(plan))
+    is_drawn = plan.node_count() <= MAX_DRAWN and text == str(plan)
     return {
-        "name": name if name != "graph" else config.path.stem,
+        "name": config.redact(name) if name != "graph" else config.path.stem,
         "config": str(config.path.absolute()),
         "overrides": list(config.overrides),
         "working_folder": str(Path.cwd()),
         "experiment": str(settings.target),
         "objective": objective and {k: str(v) for k, v in objective if v is not None},
-        "trials": trials,
-        "drawn": [".".join(param_key(name)) for name in drawn],
-        "statuses": status_outputs(compiled.definition) if compiled else [],
+        "trials": space.count,
+        "drawn": drawn,
+        "swept": [name for name in space.varying if name not in drawn],
+        "statuses": {
+            short_code(group.code): status_outputs(group.built.compiled.definition)
+            for group in groups
+            if group.built.compiled
+        },
         "code": {
             "experiment": experiment,
             "graphs": _graphs(config, groups),
             "files": _files(groups),
         },
         "provenance": provenance(str(settings.precision), source.folders[0]),
-        "plan": str(plan),
-        "picture": plan.to_graph().to_svg() if plan.node_count() <= MAX_DRAWN else None,
+        "plan": text,
+        "picture": plan.to_graph().to_svg() if is_drawn else None,
         "histories": _histories(compiled) if compiled else {},
     }
 

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import jax
 import numpy as np
 
+from jaxplan.core.secrets import redacted
 from jaxplan.core.threads.cancelling import Cancelled
 from jaxplan.store import checkpoints
 from jaxplan.store.checkpoints import Records, Saved, State, StoreKeeper
@@ -183,31 +184,20 @@ class Recorder:
                         check_objective(self._config, item.outputs)
 
     def _store(self, ended: list[Ended]) -> None:
-        codec, rows = self._folder.store.codec, []
+        codec, secrets, rows = self._folder.store.codec, self._config.secrets, []
         for item in ended:
             try:
-                outputs = {name: self._redacted(value) for name, value in item.outputs.items()}
+                outputs = redacted(item.outputs, secrets.redact_data)
                 if item.is_stacked:
                     self._folder.save_completed(item.trials, outputs, self._run)
                     continue
-                notes = plain({"run": self._run} | self._redacted(item.notes))
+                notes = plain({"run": self._run} | redacted(item.notes, secrets.redact))
                 blobs = codec.encode(outputs, True), codec.encode(notes, True)
                 rows += [Outcome(trial, item.status, *blobs) for trial in item.trials]
             except Unstorable as error:
                 self._store([Ended.failed(item.trials, explain(error))])
         if rows:
             self._folder.save_outcomes(rows)
-
-    def _redacted(self, value: Any) -> Any:
-        """`value` without the values of environment variables in its text."""
-
-        def hidden(leaf: Any) -> Any:
-            return self._config.redact(leaf) if isinstance(leaf, str) else leaf
-
-        if type(value) is dict:
-            return {name: self._redacted(item) for name, item in value.items()}
-        has_secret = any(isinstance(x, str) and hidden(x) != x for x in jax.tree.leaves(value))
-        return jax.tree.map(hidden, value) if has_secret else value
 
     def _clear_up(self, ended: list[Ended]) -> None:
         """Drop the checkpoints of no more use. A capped loop keeps its last, to train longer."""

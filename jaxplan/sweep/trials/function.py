@@ -5,7 +5,7 @@ The floats and arrays in its parameters become inputs. The rest are arguments of
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -113,6 +113,12 @@ def _call(fn: Callable[..., Any], arguments: dict[str, Any], inputs: dict[str, P
             f"{function_name(fn)} must return a dict of named outputs, such as {{'loss': loss}}, "
             f"but returned {describe(outputs)}."
         )
+    for path, output in jax.tree.leaves_with_path(dict(outputs)):
+        if is_dataclass(type(output)):
+            raise FunctionFailed from TypeError(
+                f"the output {jax.tree_util.keystr(path)} is a {type(output).__name__}, which is "
+                "no pytree. Return a dict, or use jax.tree_util.register_dataclass."
+            )
     return OrderedDict(outputs)
 
 

@@ -5,13 +5,15 @@ import difflib
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxplan.core.errors import ExecutionError, suggest
-from jaxplan.core.identity.hashes import hash_each
+from jaxplan.core.identity.hashes import hash_each, short_name
+from jaxplan.core.identity.reads import Reads, watching
 from jaxplan.core.values import PyTree, describe
 from jaxplan.graph.builder import Graph
 from jaxplan.graph.nodes import Marker
@@ -124,16 +126,27 @@ class Grouper:
     ) -> None:
         self._config, self._space, self._source, self._target = config, space, source, target
         self._built: dict[Hashable, Built] = {}
+        self._reads = Reads()
 
     def groups(self, trials: Trials, first_graph_only: bool = False) -> list[Group]:
         """Check the trials' parameters and bindings, and give every trial its id.
 
         With `first_graph_only`, trials that need another graph than the first's are left out.
         """
+        with watching(self._reads):
+            return self._groups(trials, first_graph_only)
+
+    def files_read(self) -> dict[str, str]:
+        """The contents of the files that building and tracing have read, by hashes of names."""
+        files = (item for item in self._reads.found().items() if item[0].startswith("file:"))
+        return {short_name(key): state.partition(" ")[0] for key, state in files}
+
+    def _groups(self, trials: Trials, first_graph_only: bool) -> list[Group]:
         config, names, is_function = self._config, list(trials.columns), self._source.is_function
         supplied = ("seed", function.KEY) if is_function else ("seed",)
         named, taken = _arguments(config, self._target, names, supplied)
-        extras = [name for name in supplied if name in named and name not in names]
+        given = [*names, *(self._target.keywords if isinstance(self._target, partial) else ())]
+        extras = [name for name in supplied if name in named and name not in given]
         if extras:
             trials.use_own_seeds(slice(None))
         if is_function:

@@ -34,7 +34,7 @@ def trace_digest(compiled: CompiledGraph, bindings: dict[str, Any]) -> str:
         return compiled.early_trace(compiled.bind(bindings))
     with backend("auto"):  # The backend changes no meaning, so it is no part of an id.
         traced = _traced(compiled, bindings)
-    return traced[0].executable.digest if traced else ""
+    return traced[0].executable.digest + traced[0].executable.form if traced else ""
 
 
 def calls_back(compiled: CompiledGraph, bindings: dict[str, Any]) -> bool:

@@ -92,7 +92,9 @@ def _listed(values: Collection[Any], with_axis: bool) -> list[np.ndarray]:
 
 
 def floated(value: Any, key: tuple[str, ...]) -> Any:
-    """`value` with a float for an integer at `key`."""
+    """`value` with floats for an integer at `key`, or for those in a list there."""
+    if not key and isinstance(value, list):
+        return [floated(item, ()) for item in value]
     if not key or not isinstance(value, dict | list):
         return float(value) if type(value) is int else value
     pairs = value.items() if isinstance(value, dict) else enumerate(value)

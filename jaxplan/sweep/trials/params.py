@@ -10,9 +10,9 @@ from jaxplan.core.errors import ConfigError
 from jaxplan.core.identity import fingerprint
 from jaxplan.core.identity.files import files_under
 from jaxplan.core.identity.hashes import hash_text
+from jaxplan.core.secrets import Secrets
 from jaxplan.sweep.config.document import OPTION, Text, plain, unmasked
 from jaxplan.sweep.config.origin import Origin
-from jaxplan.sweep.config.secrets import Secrets
 from jaxplan.tables.formats import Table, read_table
 from jaxplan.tables.options import Options, parse_options
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxplan.core.identity.files import Stamp, stamp
@@ -68,7 +69,7 @@ class TrialSpace:
         self._typical = [(axis, axis.values()[0]) for axis, _ in self.searched]
         axes = [(axis, values) for axis, values, _ in self._swept if isinstance(values, list)]
         axes += [(axis, axis.values()) for axis, _ in self.searched]
-        self.floats = {axis.key for axis, values in axes if {int, float} <= set(map(type, values))}
+        self.floats = {axis.key for axis, values in axes if _mixes_numbers(values)}
         """The keys of the axes that mix integers with floats, as in `[1, 0.5]`."""
         for number, (axis, _) in enumerate(self.searched):
             before, after = self._typical[:number], self._typical[number + 1 :]
@@ -152,6 +153,13 @@ def _values(axis: Axis) -> Any:
         return floats
     values = axis.values()
     return np.array(values) if set(map(type, values)) == {float} else values
+
+
+def _mixes_numbers(values: list[Any]) -> bool:
+    """Whether it has integers and floats, or is lists that have both and nothing else."""
+    if {int, float} <= (kinds := set(map(type, values))):
+        return True
+    return kinds == {list} and set(map(type, jax.tree.leaves(values))) == {int, float}
 
 
 def _can_stay_array(swept: _Swept, among: list[_Swept]) -> bool:
