@@ -160,7 +160,7 @@ def results(
     """Write a row for each trial of the latest run."""
     from jaxplan.cli.display import show_questions
     from jaxplan.sweep.results import export
-    from jaxplan.sweep.results.load import counts, load, settings, with_problems
+    from jaxplan.sweep.results.load import load, settings, with_problems
 
     is_terminal = sys.stdout.isatty()
     with working():
@@ -170,8 +170,7 @@ def results(
         data = getattr(export, f"to_{format}")(found)
     _write(data)
     show_questions(with_problems(found), found, folder)
-    ended = len(found) - counts(found)["running"]
-    if not all_runs and (unfinished := settings(found)["trials"] - ended):
+    if not all_runs and (unfinished := settings(found)["trials"] - len(found)):
         print(f"{unfinished} more trials of this run have not finished.", file=sys.stderr)
 
 

@@ -31,6 +31,7 @@ class ProgressBar(SweepListener):
         self.done = self.total = 0
         self._notes = {"compiling": "", "passes": "", "best": ""}
         self._next_line = self._next_news = 0.0
+        self._has_said_compiling = False
         self._bar: Any = None
         if stream_is_terminal:
             from rich import console, progress
@@ -56,6 +57,8 @@ class ProgressBar(SweepListener):
         if is_compiling and self.total and time.monotonic() >= self._next_news:
             # A log gets this line even if it has just had one, since a long silence may follow.
             self._next_line, self._next_news = 0.0, time.monotonic() + _SECONDS_BETWEEN_LINES
+        elif not is_compiling and self._has_said_compiling:
+            self._next_line = 0.0
         if self.total or self._bar:
             self._show()
 
@@ -76,6 +79,7 @@ class ProgressBar(SweepListener):
             self._bar.start()
         elif is_over or time.monotonic() >= self._next_line:
             print(f"trials {self.done}/{self.total} {note}".strip(), file=sys.stderr, flush=True)
+            self._has_said_compiling = bool(self._notes["compiling"])
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def __enter__(self) -> Self:

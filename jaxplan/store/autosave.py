@@ -44,6 +44,10 @@ class Timer:
         self._since = time.monotonic()
         self._costs = self._costs[1], self._since - began
 
+    def discount(self, seconds: float) -> None:
+        """So much of the last time went to work that doing it more rarely would not save."""
+        self._costs = self._costs[0], self._costs[1] - seconds
+
 
 def records_of(
     segments: Segments, lanes: slice, shape: Sequence[int], start: int, stop: int
@@ -157,7 +161,8 @@ class Autosave:
                 return False
             with self._timer.doing():
                 states = [loop.state() for loop in loops]
-                self._keeper.save(states)
+                listening = self._keeper.save(states)
+            self._timer.discount(listening or 0.0)
             self._ended = []
         for loop, state in zip(loops, states, strict=True):
             loop.saved_passes = state.done

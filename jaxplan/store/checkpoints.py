@@ -54,8 +54,8 @@ class Keeper(Protocol):
     def load(self, runs: Sequence[str], key: str) -> dict[str, Saved]:
         """The latest state of those runs that have one. Saving goes on from it."""
 
-    def save(self, states: Sequence[State]) -> None:
-        """Keep all of `states`, or none."""
+    def save(self, states: Sequence[State]) -> float | None:
+        """Keep all of `states`, or none. It may give the seconds that it spent on other work."""
 
 
 class StoreKeeper:

@@ -3,6 +3,7 @@
 import math
 import pickle
 import threading
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax import lax
 import jaxplan as jp
 from jaxplan.core.threads.cancelling import Cancelled
 from jaxplan.lowering.batch import Batch, Lanes
-from jaxplan.lowering.saved import marking, pace, window
+from jaxplan.lowering.saved import marking, pace, stretches, window
 from jaxplan.shell import run as shell
 from jaxplan.store import Store, autosave, checkpoints
 from jaxplan.store.checkpoints import StoreKeeper
@@ -318,3 +319,56 @@ def test_a_run_that_saves_itself_resumes_its_top_level_loops(in_shell, eager, st
     assert_identical(resumed.outputs, run("undisturbed").outputs)
     curve = checkpoints.curves(store, "r")["chaos"]["record"]
     assert_identical(curve, np.asarray(resumed.outputs["y"].history))
+
+
+def test_many_quick_loops_are_saved_in_stretches_that_a_resumed_run_skips(store, monkeypatch):
+    monkeypatch.setattr(autosave, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(autosave, "OVERHEAD", math.inf)
+    monkeypatch.setattr(marking, "_seconds", lambda *_: 0.6 * stretches.STRETCH_SECONDS / 2)
+    epochs = []
+
+    def training(rate):
+        key, x, losses = jax.random.key(0), 0.3, []
+        for epoch in range(9):
+            x = lax.fori_loop(0, 3, lambda _, x: 0.5 * logistic(rate, x), x)
+            key, noise = jax.random.split(key)
+            losses.append(x := x * (1 - 0.01 * jax.random.uniform(noise)))
+            jax.debug.callback(lambda epoch=epoch: epochs.append(epoch))
+        return x, jnp.stack(losses)
+
+    batch = Batch(lanes_of(calling(training)), checkpointed=True)
+    with pytest.raises(Crash):
+        batch(None, LaneCheckpoints(Keeper(store, 2), RUNS, "b"))
+    epochs.clear()
+    resumed = batch(None, LaneCheckpoints(Keeper(store), RUNS, "b")).outputs()
+    jax.effects_barrier()
+    assert sorted(epochs) == [3, 7, 8]  # Those that follow a stretch's last loop, or no stretch.
+    assert_identical(resumed, batch(None, LaneCheckpoints(Keeper(store), RUNS, "c")).outputs())
+    np.testing.assert_allclose(resumed["y"][1], jax.vmap(training)(RATES)[1], rtol=1e-5)
+
+
+def test_quick_passes_do_not_make_a_segment_long_if_a_dear_arm_may_follow(monkeypatch):
+    monkeypatch.setattr(pace.Pace, "passes", lambda *_: 10**9)
+    monkeypatch.setattr("jaxplan.lowering.saved.pieces.Pieces.compile", lambda *_: 0)
+
+    def warming(rate):
+        def step(index, w):
+            return lax.cond(index > 20_000, lambda w: jnp.tanh(w @ w), lambda w: w, w)
+
+        return lax.fori_loop(0, 10**6, step, jnp.full((200, 200), rate)).sum()
+
+    window = Batch(lanes_of(calling(warming)), checkpointed=True)._run._pieces[0].next_loop
+    assert window.goal(0, len(RATES)) < 1000
+    assert window.goal(19_999, len(RATES)) < 22_000
+
+
+def test_a_slow_listener_does_not_make_saves_rarer(monkeypatch):
+    clock = 0.0
+    monkeypatch.setattr(autosave, "time", SimpleNamespace(monotonic=lambda: clock))
+    timer = autosave.Timer()
+    for _ in range(2):
+        with timer.doing():
+            clock += 10.01
+        timer.discount(10)
+    clock += autosave.SAVE_SECONDS + 0.01
+    assert timer.is_due()

@@ -227,7 +227,8 @@ def test_the_progress_line_says_when_it_compiles_and_shows_the_best_record(proje
     project(TRAINING, "params: {x: 0.3}")
     _, _, progress = command(capsys)
     first = np.sin((np.sin(0.3) + 0.3) * 0.3) + 0.3
-    assert progress.splitlines()[1:3] == [
+    assert progress.splitlines()[1:4] == [
         "trials 0/1 compiling",
+        "trials 0/1",
         f"trials 0/1 epochs at pass 2, best loss {first:.4g}",
     ]

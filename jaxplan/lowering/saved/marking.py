@@ -24,6 +24,7 @@ from jaxplan.core.jaxprs import as_written, bind, read
 from jaxplan.core.values import weaken
 from jaxplan.lowering.saved import pace
 from jaxplan.lowering.saved.loop import SavedLoop, saved_loop_p
+from jaxplan.lowering.saved.stretches import in_stretches
 
 SHORT_SECONDS = 0.3
 """A loop that is sure to take about this long at most is not worth cutting."""
@@ -43,6 +44,8 @@ class Marker:
     def __init__(self, lanes: int = 1, keeps_records: bool = False) -> None:
         self._lanes, self._keeps_records = lanes, keeps_records
         self._names: set[str] = set()
+        self._left: dict[tuple[Any, ...], float] = {}
+        """The time of each loop that is left alone, by its `_likeness`."""
 
     def marked(self, closed: Any, kinds: Sequence[str], has_lane: bool = False) -> Any:
         """The closed jaxpr with those `kinds` of loop marked.
@@ -56,7 +59,15 @@ class Marker:
             used = (True,) * len(closed.jaxpr.outvars)
             return self._evaluate(closed, args, used, kinds, args[len(args) - has_lane :], "")
 
-        return jax.make_jaxpr(function)(*closed.in_avals)
+        self._left = {}
+        marked = jax.make_jaxpr(function)(*closed.in_avals)
+        seconds = [self._left.get(_likeness(eqn), 0.0) for eqn in marked.jaxpr.eqns]
+        return in_stretches(marked, seconds, self._stretch)
+
+    def _stretch(self, iteration: Iteration, args: Arrays) -> Arrays:
+        name, mask = self._unique(iteration.name), (False,) * len(args)
+        saved = SavedLoop(replace(iteration, backend="xla"), name, mask)
+        return saved_loop_p.bind(*args, saved=saved)
 
     def _evaluate(
         self, function: Any, args: Arrays, used: Mask, kinds: Sequence[str], lane: Arrays, name: str
@@ -84,8 +95,10 @@ class Marker:
             lanes = () if is_batched is None else (lane_count(args, is_batched),)
             keeps_records = self._keeps_records and bool(iteration.history_types)
             count = self._lanes * math.prod(lanes)
-            is_worth_it = keeps_records or (is_needed and _may_be_long(iteration, count))
-            if not (is_worth_it and count and iteration.limit != 0):
+            seconds = _seconds(iteration, count) if is_needed and count else 0.0
+            is_worth_it = seconds > SHORT_SECONDS and _is_affordable(iteration, count, seconds)
+            if not ((keeps_records or is_worth_it) and count and iteration.limit != 0):
+                self._left[_likeness(eqn)] = max(seconds, self._left.get(_likeness(eqn), 0.0))
                 raise _LeftAlone
             mask = is_batched or (False,) * len(args)
             unique = self._unique(iteration.name)
@@ -133,6 +146,12 @@ def _leads_to_loop(eqn: Any, kinds: Sequence[str]) -> bool:
     return not eqn.params["call"].taped if kind == "jaxplan_loop" else not fixed_obstacle(eqn)
 
 
+def _likeness(eqn: Any) -> tuple[Any, ...]:
+    """What a loop's equation has in common with the one that binding it again makes."""
+    body = eqn.params.get("call", eqn.params.get("jaxpr", eqn.params.get("body_jaxpr")))
+    return eqn.primitive, id(body), repr(eqn.params.get("length"))
+
+
 def _body(eqn: Any) -> Any:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
@@ -161,13 +180,18 @@ def _live(jaxpr: Any, used: Mask) -> set[Any]:
     return live
 
 
-def _may_be_long(iteration: Iteration, lanes: int) -> bool:
-    """Whether a loop may be long, and saving its history would cost little beside it."""
+def _seconds(iteration: Iteration, lanes: int) -> float:
+    """About the longest that a loop may take."""
+    if iteration.limit == 0:
+        return 0.0
     passes = math.inf if iteration.limit is None else iteration.limit
-    seconds = passes * pace.pass_seconds(iteration, lanes) * pace.overrun(iteration.step.jaxpr)
+    return passes * pace.pass_seconds(iteration, lanes) * pace.overrun(iteration.step.jaxpr)
+
+
+def _is_affordable(iteration: Iteration, lanes: int, seconds: float) -> bool:
+    """Whether saving a loop's history would cost little beside running it."""
     affordable = min(max(_SMALL_HISTORY, seconds * _HISTORY_A_SECOND), _HUGE_HISTORY)
-    history = lanes * sum(map(size_in_bytes, iteration.history_types))
-    return seconds > SHORT_SECONDS and history <= affordable
+    return lanes * sum(map(size_in_bytes, iteration.history_types)) <= affordable
 
 
 def _numbered(name: str) -> Iterator[str]:

@@ -14,6 +14,7 @@ FIXED_SEGMENT_SECONDS = 0.15
 """The same for one that follows `cost_of`, which may be too low severalfold."""
 _GROWTH = 4
 """A segment has at most this many times the passes of the longest before it."""
+_SAFE_SECONDS, _SAFE_SHARE = 1.0, 16
 _LIBRARY_OVERRUN = 100
 """`cost_of` counts a factorisation by its elements, not by its operations."""
 _UNKNOWN = ("while", "ffi_call", "pure_callback", "io_callback", "debug_callback", "debug_print")
@@ -41,6 +42,15 @@ def overrun(jaxpr: Any) -> float:
             factor = _LIBRARY_OVERRUN
         most = max(most, factor * max(map(overrun, inner_jaxprs(eqn)), default=1))
     return most
+
+
+def safe_passes(iteration: Iteration, lanes: int, start: int) -> int:
+    """The most passes of a segment from `start`, however quick those before it were.
+
+    The next may take a dearer arm, as when learning starts after a warm-up. Since `cost_of` may be
+    far too high, a share of the passes so far is allowed too.
+    """
+    return max(int(_SAFE_SECONDS / pass_seconds(iteration, lanes)), start // _SAFE_SHARE, 1)
 
 
 def fixed_passes(iteration: Iteration, lanes: int) -> int:

@@ -114,8 +114,11 @@ class Window:
         saved = self.loop
         if saved.save_every:
             return min(start - start % saved.save_every + saved.save_every, saved.limit)
-        fixed = partial(pace.fixed_passes, saved.iteration)
-        goal = start + min((self.pace.passes if self.follows_clock else fixed)(lanes), self.length)
+        if self.follows_clock:
+            count = min(self.pace.passes(lanes), pace.safe_passes(saved.iteration, lanes, start))
+        else:
+            count = pace.fixed_passes(saved.iteration, lanes)
+        goal = start + min(count, self.length)
         in_step = goal - goal % math.lcm(*self._periods)
         return saved.limit if goal >= saved.limit else in_step if in_step > start else goal
 

@@ -48,11 +48,12 @@ class _Relay:
         self._passes: dict[tuple[str, str], int] = {}
         self._is_compiling = False
 
-    def save(self, states: Sequence[State]) -> None:
-        self._link.save(states)
+    def save(self, states: Sequence[State]) -> float | None:
+        listening = self._link.save(states)
         for state in states:
             if state.done > self._passes.get((state.run, state.key), 0):
                 self._passes[state.run, state.key], self.has_advanced = state.done, True
+        return listening
 
     def deliver(self, ended: list[Ended]) -> None:
         self._link.deliver(ended)

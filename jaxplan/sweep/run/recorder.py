@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -118,8 +119,10 @@ class Recorder:
                 self._saved.update(loaded)
         return loaded
 
-    def save(self, states: Sequence[State]) -> None:
+    def save(self, states: Sequence[State]) -> float:
+        """Gives the seconds that the listeners took."""
         self._keeper.save(states)
+        began = time.monotonic()
         loops: dict[str, tuple[int, dict[str, Records]]] = {}
         with self._lock:
             for state in states:
@@ -133,6 +136,7 @@ class Recorder:
                 loops[state.key] = max(passes, state.done), added
             for key, (passes, added) in loops.items():
                 self.has_saved(unquote(key), passes, added)
+        return time.monotonic() - began
 
     def has_saved(self, loop: str, passes: int, added: dict[str, Records]) -> None:
         """Tell the listeners of a stored segment, with each trial's new records."""

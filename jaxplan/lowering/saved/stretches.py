@@ -1,0 +1,94 @@
+"""Many quick loops in a row, such as a Python loop of epochs makes, saved a stretch at a time.
+
+To cut at each would cost two compiles for each. Instead a stretch of equations becomes a loop of
+one pass, whose carry is all that the stretch gives. A resumed run finds that loop finished.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jaxplan.control.iteration import COUNT, Iteration
+from jaxplan.control.rewriting.obstacles import fixed_obstacle
+from jaxplan.control.tracing.staging import Arrays, Staged, type_of, zeros
+from jaxplan.core.jaxprs import as_written, bind, read
+from jaxplan.core.values import weaken
+from jaxplan.lowering.saved.loop import saved_loop_p
+
+STRETCH_SECONDS = 0.6
+"""What a stretch should take by `cost_of`, which may be too low severalfold."""
+
+
+def in_stretches(
+    closed: Any, seconds: Sequence[float], save: Callable[[Iteration, Arrays], Arrays]
+) -> Any:
+    """The closed jaxpr, with `save` applied to each stretch. It is as it was if it is quick.
+
+    Args:
+        seconds: for each equation, its time if it is a loop that was not cut. One that takes over
+            `STRETCH_SECONDS` cannot be saved, and is in no stretch.
+    """
+    jaxpr, is_long = closed.jaxpr, sum(seconds) > 2 * STRETCH_SECONDS
+    if not (is_long and (stretches := dict(_stretches(jaxpr.eqns, seconds)))):
+        return closed
+    last_uses = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
+    last_uses |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
+
+    def function(*args: Any) -> Arrays:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+        start = 0
+        while start < len(jaxpr.eqns):
+            eqns = jaxpr.eqns[start : (stop := stretches.get(start, start + 1))]
+            gives = [v for eqn in eqns for v in eqn.outvars if last_uses.get(v, 0) >= stop]
+            if start in stretches and gives:
+                values.update(zip(gives, _saved(eqns, values, gives, save), strict=True))
+            else:
+                _evaluate(eqns, values)
+            start = stop
+        return read(values, jaxpr.outvars)
+
+    return jax.make_jaxpr(function)(*closed.in_avals)
+
+
+def _stretches(eqns: Sequence[Any], seconds: Sequence[float]) -> Iterator[tuple[int, int]]:
+    """Where each starts and stops. What is left over before a saved loop is too quick to matter."""
+    start, total = 0, 0.0
+    for place, (eqn, taken) in enumerate(zip(eqns, seconds, strict=True)):
+        if eqn.primitive is saved_loop_p or taken > STRETCH_SECONDS or fixed_obstacle(eqn):
+            total = 0.0
+        elif taken:
+            start, total = start if total else place, total + taken
+            if total >= STRETCH_SECONDS:
+                yield start, place + 1
+                total = 0.0
+
+
+def _saved(
+    eqns: Sequence[Any], values: dict[Any, Any], gives: list[Any], save: Callable[..., Arrays]
+) -> Arrays:
+    takes = list(dict.fromkeys(v for e in eqns for v in _variables(e.invars) if v in values))
+
+    def step(*args: Any) -> Arrays:
+        own = _evaluate(eqns, dict(zip(takes, args, strict=False)))
+        return [*read(own, gives), False]
+
+    types = [type_of(v.aval) for v in (*takes, *gives)]
+    staged = Staged(step, (*types, COUNT))
+    iteration = Iteration("stretch", staged, len(takes), len(gives), 1, stops=False)
+    operands = [*map(jnp.asarray, read(values, takes)), *map(zeros, types[len(takes) :])]
+    pairs = zip(save(iteration, operands), gives, strict=False)
+    return [weaken(x) if v.aval.weak_type else x for x, v in pairs]
+
+
+def _evaluate(eqns: Sequence[Any], values: dict[Any, Any]) -> dict[Any, Any]:
+    for eqn in eqns:
+        with as_written(eqn):
+            values.update(zip(eqn.outvars, bind(eqn, read(values, eqn.invars)), strict=True))
+    return values
+
+
+def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
+    return (v for v in atoms if isinstance(v, core.Var))
