@@ -213,13 +213,14 @@ def checkpoint_costs(rounds: int = 3) -> Iterator[tuple[str, float, float]]:
     """For sweeps of 16 long trials, the least seconds with automatic checkpoints and with none."""
 
     def ragged(longest: int) -> list[str]:
-        steps = ",".join(map(str, np.linspace(longest / 2, longest, 16).astype(int)))
-        return ["experiment=experiment.py:ragged", "mu=1.0", f"steps={steps}"]
+        steps, mu = np.linspace(longest / 2, longest, 16, dtype=int), np.linspace(1, 2, 16)
+        axes = f"sweep.zip={{steps: {steps.tolist()}, mu: {mu.tolist()}}}"
+        return ["experiment=experiment.py:ragged", axes]
 
     training = ["function=training.py:train", "rate=range(0.01,0.165,0.01)", "steps=20000"]
     cases = {
-        "A ragged ODE, native": (ragged(200_000_000), "auto"),
-        "A ragged ODE, on XLA": (ragged(20_000_000), "xla"),
+        "A ragged ODE, native": (ragged(600_000_000), "auto"),
+        "A ragged ODE, on XLA": (ragged(250_000_000), "xla"),
         "Training a network": (training, "auto"),
     }
     for name, (overrides, backend) in cases.items():
