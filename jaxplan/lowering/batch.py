@@ -27,7 +27,7 @@ from jaxplan.lowering.function import Arguments
 from jaxplan.lowering.region import saved_loops
 from jaxplan.lowering.saved.loop import BY_LANE, LANE_AXIS, WHOLE, on_each_device
 from jaxplan.lowering.saved.marking import LOOPS_OF_A_BATCH, LOOPS_OF_A_LANE, Marker, has_loop
-from jaxplan.lowering.saved.pieces import Finish, Pieces, bytes_needed, is_cut
+from jaxplan.lowering.saved.pieces import Finish, ForEachThread, Pieces, bytes_needed, is_cut
 from jaxplan.lowering.saved.segments import Segments
 from jaxplan.lowering.tracing.unify import leaf_type
 
@@ -169,7 +169,7 @@ class Batch:
         batched = jax.vmap(self._one_lane, (None, 0), axis_size=self._width)
         spread = on_each_device(batched, self.mesh, (WHOLE, BY_LANE))
         run = spread.lower(self._fixed, _rows(self._own, self._padded)).compile()
-        return _Compiled(run, sum(bytes_needed(run)))
+        return _Compiled(ForEachThread(run), sum(bytes_needed(run)))
 
     def _cut(self, stoppable: bool, keeps_records: bool) -> _Compiled | Literal[False]:
         # JAX would record the arrays' mesh in the trace, and refuse it under `shard_map`.

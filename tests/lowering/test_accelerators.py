@@ -123,7 +123,7 @@ program = jp.compile(g)
 
 lanes = {"n": np.float32([2, 4, 6, 8, 10, 12, 99, 14, 16, 18, 2])}
 batch = Batch(Lanes.stacked(program.compiled, {"step": 2.0}, lanes))
-assert len(batch._run.output_shardings[0][0].device_set) == 4
+assert len(batch._run._own.output_shardings[0][0].device_set) == 4
 result = batch()
 assert result.outputs()["passes"].tolist() == [1, 2, 3, 4, 5, 6, 9, 7, 8, 9, 1]
 assert list(result.errors) == [6]

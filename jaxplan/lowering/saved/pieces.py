@@ -1,5 +1,7 @@
 """A function cut at its saved loops: compiled pieces, with the host running each loop between."""
 
+import copy
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -88,17 +90,18 @@ class Pieces:
         most = kept = 0
         for number, piece in enumerate(self._pieces):
             run = piece.run.lower([types[v] for v in piece.takes], results).compile()
-            self._pieces[number] = piece._replace(run=run)
+            self._pieces[number] = piece._replace(run=ForEachThread(run))
             gives, rest = jax.tree.map(_plain_type, run.out_info)
             types.update(zip(piece.gives, gives, strict=True))
             needs = bytes_needed(run)
             most, kept = max(most, kept + sum(needs)), kept + needs[1]
             if window := piece.next_loop:
                 passes, done = (type_of(t, [window.loop.total]) for t in (COUNT, FLAG))
-                window.advance = window.advance.lower(*rest, done, COUNT, COUNT).compile()
+                advance = window.advance.lower(*rest, done, COUNT, COUNT).compile()
+                window.advance = ForEachThread(advance)
                 results = [*rest[1], *window.loop.host_history, passes, done]
                 kept += sum(map(size_in_bytes, window.loop.host_history))
-                most = max(most, kept + sum(bytes_needed(window.advance)))
+                most = max(most, kept + sum(bytes_needed(advance)))
         return most
 
     def _values(self, args: Any) -> dict[Any, Any]:
@@ -123,6 +126,20 @@ class Pieces:
 def _plain_type(info: Any) -> jax.ShapeDtypeStruct:
     """JAX would record a sharding's mesh in the next trace, and refuse it under `shard_map`."""
     return jax.ShapeDtypeStruct(info.shape, info.dtype, weak_type=info.weak_type)
+
+
+class ForEachThread(threading.local):
+    """Something that JAX has compiled, for threads to call at once.
+
+    JAX makes other threads wait for the whole of its first call, which on a CPU may run the
+    computation too. So each thread calls a copy, which shares the executable.
+    """
+
+    def __init__(self, compiled: jax.stages.Compiled) -> None:
+        self._own = copy.copy(compiled)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._own(*args)
 
 
 def bytes_needed(compiled: Any) -> tuple[int, int]:
