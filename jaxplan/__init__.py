@@ -55,7 +55,7 @@ _EXPORTS = {
     "program": ("Program", "compile"),
     "reference": ("Executor",),
     "sweep.results.load": ("load",),
-    "sweep.run.driver": ("run_config",),
+    "sweep.api": ("run_config",),
 }
 _SUBMODULES = ("plan", "testing")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -100,8 +100,8 @@ if TYPE_CHECKING:
     from jaxplan.shell import Run as Run
     from jaxplan.shell import ThreadExecutor as ThreadExecutor
     from jaxplan.shell import effect_id as effect_id
+    from jaxplan.sweep.api import run_config as run_config
     from jaxplan.sweep.results.load import load as load
-    from jaxplan.sweep.run.driver import run_config as run_config
 else:
 
     def __getattr__(name: str) -> Any:

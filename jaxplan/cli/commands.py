@@ -127,9 +127,10 @@ def run(
     """Run a config's trials, except those that are already stored, and show the best."""
     tune_process(caches_compiles=not dry_run)
     from jaxplan.cli.display import ProgressBar, show_forecast, show_summary
+    from jaxplan.sweep.api import forecast, run_sweep
     from jaxplan.sweep.config.read import read_config
     from jaxplan.sweep.results.load import counts, has_no_best
-    from jaxplan.sweep.run.driver import RunOptions, forecast, read_shard, run_sweep
+    from jaxplan.sweep.run.driver import RunOptions, read_shard
 
     with working(), interruptible():
         options = RunOptions(ray, rerun, share := read_shard(shard), None, tensorboard)
@@ -255,10 +256,11 @@ def answer(
     """Reply to a suspended trial, and let it go on."""
     tune_process()
     from jaxplan.cli.display import ProgressBar, show_problems
+    from jaxplan.sweep.api import run_sweep
     from jaxplan.sweep.config.read import read_config
     from jaxplan.sweep.results.load import load
     from jaxplan.sweep.run.answers import keep_answer, read_answer
-    from jaxplan.sweep.run.driver import RunOptions, run_sweep
+    from jaxplan.sweep.run.driver import RunOptions
 
     folder, went_on = folder.absolute(), []
     with working():

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
+from jaxplan.sweep.api import Forecast
 from jaxplan.sweep.results.load import (
     Results,
     TrialResult,
@@ -17,7 +18,6 @@ from jaxplan.sweep.results.load import (
     with_problems,
 )
 from jaxplan.sweep.results.summary import best_table, label, varying
-from jaxplan.sweep.run.driver import Forecast
 from jaxplan.sweep.run.recorder import SweepListener
 
 _TRIALS_SHOWN = 5

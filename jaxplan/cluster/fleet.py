@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from jaxplan.cluster import pool
 from jaxplan.cluster.files import Files
 from jaxplan.cluster.machines import Machine, gist
-from jaxplan.cluster.pool import ATTEMPTS, Call, WorkerHandle
+from jaxplan.cluster.pool import ATTEMPTS, WorkerCall, WorkerHandle
 from jaxplan.cluster.reservation import Reservation
 from jaxplan.core.errors import ConfigError, ExecutionError
 from jaxplan.core.threads.cancelling import POLL_SECONDS
@@ -53,7 +53,7 @@ class Fleet:
         workers = self._workers.values()
         return [w.started for w in workers if not (w.started.done() or w.is_retired)]
 
-    def assign(self, call: Call) -> bool:
+    def assign(self, call: WorkerCall) -> bool:
         """Assign `call` to the least busy worker, and say whether any had room for it.
 
         Raises `ExecutionError` if no machine is left, or nothing has been free for too long.
@@ -93,7 +93,7 @@ class Fleet:
         reservation = self._reservations.get(worker.machine.id)
         return reservation.cpus if reservation else 0
 
-    def _has_room(self, worker: WorkerHandle, call: Call) -> bool:
+    def _has_room(self, worker: WorkerHandle, call: WorkerCall) -> bool:
         if not (worker.is_ready and (slots := self._slots(worker))):
             return False
         # A call's last try runs alone, so that it is known to be the one that kills its worker.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxplan.cluster.machines import Machine
-from jaxplan.cluster.pool import ATTEMPTS, Call, Lost, alive, cancel
+from jaxplan.cluster.pool import ATTEMPTS, Lost, WorkerCall, alive, cancel
 from jaxplan.core.errors import ExecutionError
 from jaxplan.core.threads.cancelling import CancelScope
 
@@ -13,7 +13,7 @@ GPU_SECONDS = 120.0
 
 
 def run_labelled(
-    call: Call, label: str, value: str, scope: CancelScope, on_retry: Callable[[str], None]
+    call: WorkerCall, label: str, value: str, scope: CancelScope, on_retry: Callable[[str], None]
 ) -> Any:
     """What `call.collect` gives, on the least busy machine whose `label` is `value`."""
     while True:
@@ -32,7 +32,7 @@ def run_labelled(
         on_retry(f"{problem}, and is tried again")
 
 
-def _answer(call: Call, scope: CancelScope) -> Any:
+def _answer(call: WorkerCall, scope: CancelScope) -> Any:
     worker = call.worker
     if worker.gpus and not scope.wait(worker.started, GPU_SECONDS):
         worker.retire()
@@ -47,7 +47,7 @@ def _answer(call: Call, scope: CancelScope) -> Any:
             return answer
 
 
-def _labelled(call: Call, label: str, value: str) -> list[Machine]:
+def _labelled(call: WorkerCall, label: str, value: str) -> list[Machine]:
     machines = alive()
     if fitting := [machine for machine in machines if machine.labels.get(label) == value]:
         return fitting

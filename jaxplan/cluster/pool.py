@@ -60,7 +60,7 @@ class WorkerHandle:
         self.capacity = _FUNCTIONS_KEPT + 2 * machine.slots
         self.actor = spawn(Actor, machine, gpus, max(1, machine.slots), self.capacity)
         self.started: Future[None] = self.actor.ready.remote().future()
-        self.calls: frozenset[Call] = frozenset()
+        self.calls: frozenset[WorkerCall] = frozenset()
         self.is_retired = False
         self.stays = False
         """Whether a caller wants it for the life of the connection."""
@@ -128,7 +128,7 @@ def leave(workers: Sequence[WorkerHandle], files: Files) -> None:
                 worker.retire()
 
 
-class Call:
+class WorkerCall:
     """`function(argument, host)`, to be run by a worker, and by another if that one is lost.
 
     `assign` it, `send` it, and once its `future` is done, `collect` it. `name` begins its errors.
@@ -260,7 +260,7 @@ class Call:
             ) from error
 
 
-def cancel(calls: Sequence[Call]) -> None:
+def cancel(calls: Sequence[WorkerCall]) -> None:
     """Give up those that have not been collected. See `Actor.call` for what follows.
 
     This waits, for at most `GRACE_SECONDS`, for those that are served an object to end.

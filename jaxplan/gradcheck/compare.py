@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxplan.core.errors import JaxplanError
-from jaxplan.gradcheck.differences import TIGHT, Judgement, State, judge
+from jaxplan.gradcheck.differences import TIGHT, DifferenceState, Judgement, judge
 from jaxplan.gradcheck.vectors import Direction, Function, directions, random_weights, scales
 
 
@@ -14,7 +14,7 @@ from jaxplan.gradcheck.vectors import Direction, Function, directions, random_we
 class Comparison:
     """How a function's claims, which are the slopes that JAX gives, fare against differences."""
 
-    state: State = State.EXACT
+    state: DifferenceState = DifferenceState.EXACT
     """The worst state of any claim."""
     worst: str = ""
     """The worst claim, in words."""
@@ -77,7 +77,7 @@ class _Comparer:
         self.owners = np.concatenate([outputs.owners[: self.forward_count], outputs.owners[firsts]])
         self.gaps, self.steepest = np.zeros(len(self.sizes)), np.zeros(len(outputs.leaves))
         self.steepest_right = np.zeros(len(self.sizes))
-        self.worst = (State.EXACT, 0.0)
+        self.worst = (DifferenceState.EXACT, 0.0)
 
     def attempt(self, mode: str, derivative: Callable[[], np.ndarray]) -> np.ndarray | None:
         """The derivative, or None if the function lacks that mode. The reason is recorded."""
@@ -91,7 +91,7 @@ class _Comparer:
     def run(self, zoom: bool) -> Comparison:
         inputs = self.function.inputs
         if not (len(self.sizes) and np.isfinite(inputs.vector).any()):
-            self.result.state = State.UNCLEAR
+            self.result.state = DifferenceState.UNCLEAR
             self.result.worst = "there is no derivative to compare"
             return self.result
         influence = abs(self.weights)
@@ -102,18 +102,20 @@ class _Comparer:
         for direction in directions(inputs, self.weights, influence):
             claims, judged = self.along(direction)
             states = judged.states[~self.is_extra & (claims != 0)]
-            if not direction.is_extra and (states != State.ZERO).any():
+            if not direction.is_extra and (states != DifferenceState.ZERO).any():
                 name = inputs.names[inputs.owners[direction.entries[0]]]
-                is_faint = bool(np.isin(states, (State.FAINT, State.ZERO)).all())
+                is_faint = bool(
+                    np.isin(states, (DifferenceState.FAINT, DifferenceState.ZERO)).all()
+                )
                 faint[name] = faint.get(name, True) and is_faint
-            if zoom and self.result.state < State.WRONG:
+            if zoom and self.result.state < DifferenceState.WRONG:
                 self.zoom(direction, claims, judged)
         shares = self.gaps / self.steepest[self.owners]
         self.result.overall_error = float(np.fmax.reduce(shares, initial=0))
         is_negligible = bool((self.gaps <= TIGHT * self.steepest_right).all())
         self.result.only_zeros_are_off &= is_negligible and not any(faint.values())
-        if self.result.state < State.UNCLEAR and any(faint.values()):
-            self.result.state = State.UNCLEAR
+        if self.result.state < DifferenceState.UNCLEAR and any(faint.values()):
+            self.result.state = DifferenceState.UNCLEAR
             name = max(faint, key=faint.__getitem__)
             self.result.worst = f"the effect of {name} is too small to measure beside the outputs"
         return self.result
@@ -121,12 +123,12 @@ class _Comparer:
     def zoom(self, direction: Direction, claims: np.ndarray, judged: Judgement) -> None:
         """Halve `direction` again and again, keeping the half with more of the mismatch."""
         gaps = judged.slopes - claims
-        is_slight = (judged.states == State.CLOSE) & (abs(gaps) > 10 * judged.doubts)
+        is_slight = (judged.states == DifferenceState.CLOSE) & (abs(gaps) > 10 * judged.doubts)
         if not is_slight.any() or len(direction.entries) == 1:
             return
         claim = np.argmax(np.where(is_slight, judged.errors, 0))
         gap = gaps[claim]
-        while (half := len(direction.entries) // 2) and self.result.state < State.WRONG:
+        while (half := len(direction.entries) // 2) and self.result.state < DifferenceState.WRONG:
             claims, judged = self.along(direction.part(slice(half)))
             own = judged.slopes[claim] - claims[claim]
             if abs(own) >= abs(gap - own):
@@ -156,7 +158,7 @@ class _Comparer:
             self.has_differences
             and (lost := ~np.isfinite(claims) & np.isfinite(judged.slopes)).any()
         ):
-            judged.states[lost], judged.errors[lost] = State.WRONG, np.inf
+            judged.states[lost], judged.errors[lost] = DifferenceState.WRONG, np.inf
             self.result.is_finite = False
         self.record(direction, claims, judged)
         return claims, judged
@@ -164,9 +166,9 @@ class _Comparer:
     def record(self, direction: Direction, claims: np.ndarray, judged: Judgement) -> None:
         """Fold the judgement of one direction into the result."""
         result = self.result
-        is_void = (judged.states == State.UNCLEAR) & (self.is_extra | direction.is_extra)
-        is_void |= np.isin(judged.states, (State.ZERO, State.FAINT))
-        states = np.where(is_void, State.EXACT, judged.states)
+        is_void = (judged.states == DifferenceState.UNCLEAR) & (self.is_extra | direction.is_extra)
+        is_void |= np.isin(judged.states, (DifferenceState.ZERO, DifferenceState.FAINT))
+        states = np.where(is_void, DifferenceState.EXACT, judged.states)
         errors = np.where(is_void, 0, np.nan_to_num(judged.errors, nan=np.inf, posinf=np.inf))
         for mode, part in (
             ("forward", slice(self.forward_count)),
@@ -175,16 +177,18 @@ class _Comparer:
             if len(errors[part]):
                 result.errors[mode] = max(result.errors.get(mode, 0), float(errors[part].max()))
 
-        gaps = np.where(states == State.WRONG, abs(judged.slopes - claims), 0)
+        gaps = np.where(states == DifferenceState.WRONG, abs(judged.slopes - claims), 0)
         self.gaps = np.fmax(self.gaps, gaps)
         np.fmax.at(self.steepest, self.owners, np.nan_to_num(judged.secants, posinf=0))
-        right = np.where(judged.states == State.EXACT, abs(claims), 0)
+        right = np.where(judged.states == DifferenceState.EXACT, abs(claims), 0)
         self.steepest_right = np.fmax(self.steepest_right, right)
-        is_missed_zero = (states == State.WRONG) & (claims == 0)
-        result.only_zeros_are_off &= bool(((states < State.UNCLEAR) | is_missed_zero).all())
+        is_missed_zero = (states == DifferenceState.WRONG) & (claims == 0)
+        result.only_zeros_are_off &= bool(
+            ((states < DifferenceState.UNCLEAR) | is_missed_zero).all()
+        )
 
         claim = int(np.argmax(np.where(states == states.max(), errors, -1)))
-        if (rank := (State(states[claim]), float(errors[claim]))) > self.worst:
+        if (rank := (DifferenceState(states[claim]), float(errors[claim]))) > self.worst:
             self.worst, result.state = rank, rank[0]
             result.worst = self.describe(direction, claim, claims[claim], judged)
 
@@ -196,7 +200,7 @@ class _Comparer:
         mixed = ", in a random direction" * (len(row.entries) + len(direction.entries) > 2)
         output, input = self.function.outputs, self.function.inputs
         place = f"{output.name(row.entries)} by {input.name(direction.entries)}"
-        if judged.states[claim] == State.UNCLEAR:
+        if judged.states[claim] == DifferenceState.UNCLEAR:
             return f"the differences of {place} do not settle"
         return (
             f"for {place}{mixed}, {mode} mode gives {claimed / unit + 0:.7g} "

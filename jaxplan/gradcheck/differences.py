@@ -26,7 +26,7 @@ SAFETY = 4
 """A gap counts only if it is this many times the doubt in a slope."""
 
 
-class State(IntEnum):
+class DifferenceState(IntEnum):
     """How a claimed slope fares against differences, from best to worst."""
 
     EXACT = 0
@@ -90,12 +90,12 @@ def judge(
     # At a stationary point the claim gives no scale, so the curvature does.
     is_stationary = (claimed < 1e-6 * first.secant) & np.isfinite(first.secant)
     scale = np.where(is_stationary, first.secant, claimed)
-    states = np.full(len(claims), State.UNCLEAR)
+    states = np.full(len(claims), DifferenceState.UNCLEAR)
     slopes, misses = np.full(len(claims), np.nan), np.full(len(claims), np.inf)
     within_noise = np.zeros(len(claims), bool)
 
     for exponent in (*range(FIRST, SMALLEST - 1, -1), *range(FIRST + 1, largest + 1)):
-        if not (open_ := states != State.EXACT).any():
+        if not (open_ := states != DifferenceState.EXACT).any():
             break
         if exponent < FIRST and within_noise[open_].all():
             continue  # Smaller steps only round worse.
@@ -107,9 +107,9 @@ def judge(
         doubt = np.where(is_flat, 0, miss + e.noise)
         better = open_ & ((doubt < misses) | is_exact)
         slopes[better], misses[better] = e.slope[better], doubt[better]
-        states[is_exact] = State.EXACT
+        states[is_exact] = DifferenceState.EXACT
 
-    if (open_ := states != State.EXACT).any():
+    if (open_ := states != DifferenceState.EXACT).any():
         estimates = [found[exponent] for exponent in sorted(found)]
         # Values that do not move may only be rounded, unless the claim would have moved them.
         floor = NEGLIGIBLE * np.fmax(sizes, 1)
@@ -126,13 +126,22 @@ def judge(
         is_sharp = is_close & (gap <= TIGHT * scale + SAFETY * doubt) & (doubt <= 1e-6 * scale)
         states[open_] = np.select(
             [is_sharp, is_close, is_noise, is_wrong, is_faint & (claimed <= least_noise), is_faint],
-            [State.EXACT, State.CLOSE, State.ZERO, State.WRONG, State.ZERO, State.FAINT],
-            State.UNCLEAR,
+            [
+                DifferenceState.EXACT,
+                DifferenceState.CLOSE,
+                DifferenceState.ZERO,
+                DifferenceState.WRONG,
+                DifferenceState.ZERO,
+                DifferenceState.FAINT,
+            ],
+            DifferenceState.UNCLEAR,
         )[open_]
         open_ &= np.isfinite(slope)
         slopes, misses = np.where(open_, slope, slopes), np.where(open_, doubt, misses)
     errors = abs(slopes - claims) / np.fmax(scale, abs(slopes))
-    is_measured = (slopes != claims) & (states != State.ZERO) & (states != State.FAINT)
+    is_measured = (
+        (slopes != claims) & (states != DifferenceState.ZERO) & (states != DifferenceState.FAINT)
+    )
     return Judgement(states, slopes, misses, np.where(is_measured, errors, 0), first.secant)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxplan.core.values import is_float
 from jaxplan.gradcheck.compare import compare
-from jaxplan.gradcheck.differences import State
+from jaxplan.gradcheck.differences import DifferenceState
 from jaxplan.gradcheck.samples import Sample, Samples, Traits
 from jaxplan.gradcheck.vectors import Function, Space, float_leaves, float_names, random_weights
 from jaxplan.graph.kernels import Kernel
@@ -104,18 +104,18 @@ def _examine(
         yield Kind.UNDEFINED, ""
     elif live.outputs.vector.size:
         found = compare(live, zoom=True)
-        if found.state < State.UNCLEAR and twice and (traits.has_rule or traits.stops):
+        if found.state < DifferenceState.UNCLEAR and twice and (traits.has_rule or traits.stops):
             found = compare(_gradient(live)) if "reverse" in found.errors else found
-        if found.state == State.WRONG:
+        if found.state == DifferenceState.WRONG:
             yield Kind.SUSPECT if traits.stops or not found.is_finite else Kind.WRONG, found.worst
-        elif found.state == State.UNCLEAR and found.errors:
+        elif found.state == DifferenceState.UNCLEAR and found.errors:
             yield Kind.KINK, found.worst
     kind = Kind.PARTLY_STOPPED if any(call.live) else Kind.STOPPED
     if stopped.outputs.vector.size and kind not in known:
         found = compare(stopped)
-        if found.state == State.WRONG:
+        if found.state == DifferenceState.WRONG:
             yield kind, found.worst
-        elif found.state == State.UNCLEAR and kind == Kind.STOPPED:
+        elif found.state == DifferenceState.UNCLEAR and kind == Kind.STOPPED:
             yield Kind.KINK, found.worst
 
 

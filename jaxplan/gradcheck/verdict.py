@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxplan.gradcheck.compare import Comparison, proportional_direction
-from jaxplan.gradcheck.differences import TOLERANCE, State
+from jaxplan.gradcheck.differences import TOLERANCE, DifferenceState
 from jaxplan.gradcheck.observe import MAX_CALLS, Observer, ToInputs
 from jaxplan.gradcheck.report import Verdict
 from jaxplan.gradcheck.survey import Finding, Kind, inside_grads, survey
@@ -46,7 +46,7 @@ def _decide(
     bind: ToInputs,
     whole: Comparison,
 ) -> Decision:
-    is_exact = whole.state == State.EXACT
+    is_exact = whole.state == DifferenceState.EXACT
     # A wrong rule inside a Grad node gives a wrong value, whose own derivative may well be right.
     nested = inside_grads(definition)
     if nested or not is_exact:
@@ -56,7 +56,7 @@ def _decide(
     doubted = None
     for finding in survey(definition, observer.samples, thorough=not whole.is_finite):
         if finding.kind == Kind.WRONG or (
-            finding.kind == Kind.SUSPECT and whole.state == State.WRONG
+            finding.kind == Kind.SUSPECT and whole.state == DifferenceState.WRONG
         ):
             return Decision("fail", f"Its own derivative is wrong: {finding.detail}.", finding.node)
         first.setdefault(finding.kind, finding)
@@ -77,9 +77,9 @@ def _decide(
         return Decision(
             "inconclusive", f"Its {what} changes at this point. Check at another.", node.id
         )
-    if whole.state == State.WRONG:
+    if whole.state == DifferenceState.WRONG:
         return _explain_mismatch(definition, whole, first)
-    if whole.state == State.UNCLEAR:
+    if whole.state == DifferenceState.UNCLEAR:
         return _explain_doubt(whole, first)
     if doubted:
         reason = (

@@ -26,7 +26,7 @@ from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.lowering.function import Arguments
 from jaxplan.lowering.region import saved_loops
 from jaxplan.lowering.saved.loop import BY_LANE, LANE_AXIS, WHOLE, on_each_device
-from jaxplan.lowering.saved.marking import LOOPS_OF_A_BATCH, LOOPS_OF_A_LANE, Marker, has_loop
+from jaxplan.lowering.saved.marking import LOOPS_OF_A_BATCH, LOOPS_OF_A_LANE, LoopMarker, has_loop
 from jaxplan.lowering.saved.pieces import Finish, ForEachThread, Pieces, bytes_needed, is_cut
 from jaxplan.lowering.saved.segments import Segments
 from jaxplan.lowering.tracing.unify import leaf_type
@@ -175,7 +175,7 @@ class Batch:
         # JAX would record the arrays' mesh in the trace, and refuse it under `shard_map`.
         fixed = jax.tree.map(leaf_type, self._fixed)
         closed, shapes = jax.make_jaxpr(self._one_lane, return_shape=True)(fixed, self._own, COUNT)
-        marker = Marker(self._width, keeps_records)
+        marker = LoopMarker(self._width, keeps_records)
         one_lane = marker.marked(closed, LOOPS_OF_A_LANE, has_lane=True)
         if not (is_cut(one_lane) or has_loop(one_lane.jaxpr, LOOPS_OF_A_BATCH)):
             return False

@@ -24,7 +24,7 @@ from jaxplan.lowering.guard import guard
 from jaxplan.lowering.lifted import LITERALS, Data, Lifted
 from jaxplan.lowering.report import Fault, Report
 from jaxplan.lowering.saved.loop import SavedLoop
-from jaxplan.lowering.saved.marking import LOOPS_OF_A_BATCH, LOOPS_OF_A_LANE, Marker
+from jaxplan.lowering.saved.marking import LOOPS_OF_A_BATCH, LOOPS_OF_A_LANE, LoopMarker
 from jaxplan.lowering.saved.pieces import Drive, Pieces, is_cut, unwrapped
 from jaxplan.lowering.structure import Structure
 from jaxplan.lowering.traces import trace_digest
@@ -78,7 +78,7 @@ class Prepared:
         def cut() -> Callable[..., Any]:
             closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
             if cuts_long_loops:
-                closed = Marker().marked(closed, (*LOOPS_OF_A_LANE, *LOOPS_OF_A_BATCH))
+                closed = LoopMarker().marked(closed, (*LOOPS_OF_A_LANE, *LOOPS_OF_A_BATCH))
             if is_cut(closed):
                 return Pieces(closed, jax.tree.structure(shapes))
             return lambda _, *args: function(*args)

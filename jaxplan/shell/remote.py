@@ -93,7 +93,7 @@ def _on_cluster(
     node: Remote, plan: ExecutionPlan, context: RunContext, scope: dict[str, PyTree]
 ) -> PyTree:
     from jaxplan.cluster.placement import run_labelled
-    from jaxplan.cluster.pool import Call
+    from jaxplan.cluster.pool import WorkerCall
 
     id, body = node.id, Body((), node.body.nodes, node.body.results)
     ids = [inner.id for inner in all_nodes(body.nodes)]
@@ -123,7 +123,7 @@ def _on_cluster(
         context.emit("retry", id, message, attempt=call.losses)
 
     try:
-        call = Call(f"node {id!r}", function, request, key)
+        call = WorkerCall(f"node {id!r}", function, request, key)
         call.on_sent = lambda size: report("sent", "its graph was sent to", size=size)
         reply = run_labelled(call, label, value, context.scope, on_retry)
         if isinstance(reply, JaxplanError):

@@ -15,7 +15,7 @@ from jaxplan.tables.cells import (
 )
 from jaxplan.tables.layout import Layout
 from jaxplan.tables.names import are_numbered_names, splittings
-from jaxplan.tables.rows import COMMENT, Row, Source, with_numbers
+from jaxplan.tables.rows import COMMENT, Row, TableSource, with_numbers
 
 _TOTAL = re.compile(r"((grand |sub)?totals?|summe|gesamt):?", re.IGNORECASE)
 _STATISTIC = re.compile(
@@ -24,10 +24,10 @@ _STATISTIC = re.compile(
 )
 
 
-class Body:
+class TableBody:
     """The rows below a header: first units and markers, then the data, then a footer."""
 
-    def __init__(self, source: Source, layout: Layout, keeps_gaps: bool) -> None:
+    def __init__(self, source: TableSource, layout: Layout, keeps_gaps: bool) -> None:
         self._source, self._layout, self._keeps_gaps = source, layout, keeps_gaps
         self._rows = list(source.rows(layout.separator, layout.start))
         if not with_numbers(self._rows, 1):  # Every label starts with `#`.

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxplan.core.errors import ConfigError, suggest
 from jaxplan.tables.columns import find_columns, label
-from jaxplan.tables.options import Options
+from jaxplan.tables.options import TableOptions
 from jaxplan.tables.reader import read_matrix
 from jaxplan.tables.text import decode, read_text
 
@@ -26,7 +26,7 @@ class Table(NamedTuple):
     """What a message calls each column, if the file has names for them."""
 
 
-def read_table(path: Path, options: Options) -> Table:
+def read_table(path: Path, options: TableOptions) -> Table:
     """The contents of `path`. A table with columns is one matrix, of float64 or wider.
 
     Raises `ConfigError` where a cell is not a number, or where the file could be read in two ways.
@@ -62,7 +62,7 @@ def read_table(path: Path, options: Options) -> Table:
     return Table(path, *read_matrix(path, text, options))
 
 
-def _check_keys(path: Path, options: Options, keys: Sequence[str]) -> None:
+def _check_keys(path: Path, options: TableOptions, keys: Sequence[str]) -> None:
     for key in options.model_dump(exclude_defaults=True):
         if key not in keys:
             raise ConfigError(f"{path}: {key} means nothing for this kind of file.", "Remove it.")
@@ -73,7 +73,7 @@ def _check_installed(path: Path, module: str, extra: str) -> None:
         raise ConfigError(f"{path}: reading it needs {module}.", f"Install jaxplan[{extra}].")
 
 
-def _npy(path: Path, options: Options) -> Table:
+def _npy(path: Path, options: TableOptions) -> Table:
     array = np.lib.format.open_memmap(path, mode="r")
     if array.dtype.names:
         return _named(path, array, array.dtype.names, options)
@@ -87,7 +87,7 @@ def _npy(path: Path, options: Options) -> Table:
     return Table(path, np.asarray(array[:, positions]), [label(names, i) for i in positions])
 
 
-def _parquet(path: Path, options: Options) -> Table:
+def _parquet(path: Path, options: TableOptions) -> Table:
     _check_installed(path, "pyarrow", "parquet")
     from pyarrow import parquet
 
@@ -101,7 +101,7 @@ def _parquet(path: Path, options: Options) -> Table:
     return _named(path, table, names, options)
 
 
-def _named(path: Path, table: Any, names: Sequence[str], options: Options) -> Table:
+def _named(path: Path, table: Any, names: Sequence[str], options: TableOptions) -> Table:
     """A matrix of the chosen columns of `table`, which gives an array for each of `names`."""
     positions = find_columns(names, options.columns or names, path)
     arrays = [np.asarray(table[names[i]]) for i in positions]
@@ -114,7 +114,7 @@ def _named(path: Path, table: Any, names: Sequence[str], options: Options) -> Ta
     return Table(path, np.column_stack(arrays).astype(np.result_type(np.float64, *arrays)), labels)
 
 
-def _sheet(path: Path, options: Options) -> str:
+def _sheet(path: Path, options: TableOptions) -> str:
     """A workbook's sheet as text between tabs, with a line for each of its rows."""
     _check_installed(path, "openpyxl", "xlsx")
     import pandas as pd

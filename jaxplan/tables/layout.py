@@ -17,11 +17,11 @@ from jaxplan.tables.cells import (
 )
 from jaxplan.tables.columns import fold, matches
 from jaxplan.tables.names import are_numbered_names, counts_rows, fitting_names, splittings
-from jaxplan.tables.options import Options
+from jaxplan.tables.options import TableOptions
 from jaxplan.tables.rows import (
     SEPARATORS,
     Row,
-    Source,
+    TableSource,
     clean_rows,
     ranked_separators,
     split,
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
     """Whether the options chose the header, by its line or by its names."""
 
 
-def find_layout(source: Source, options: Options) -> Layout:
+def find_layout(source: TableSource, options: TableOptions) -> Layout:
     """The layout by the `header` option, or else the wanted names, or else the rows of numbers."""
     if options.header:
         if options.header > len(source.lines):
@@ -68,7 +68,7 @@ def _count_matches(names: Sequence[str], wanted: Sequence[str]) -> int:
     return sum(bool(matches(names, name)) for name in wanted)
 
 
-def _under_header(source: Source, line: int, options: Options) -> tuple[Layout, bool]:
+def _under_header(source: TableSource, line: int, options: TableOptions) -> tuple[Layout, bool]:
     """The layout whose header is `line`, and whether its names fit the rows below."""
     ranked = [options.separator] if options.separator else ranked_separators(source, line + 1)
     if not options.names:  # Only a comma is in doubt, since it may be a decimal mark.
@@ -102,7 +102,7 @@ def _under_header(source: Source, line: int, options: Options) -> tuple[Layout, 
     return best, best_rank[1]
 
 
-def _by_names(source: Source, options: Options) -> Layout | None:
+def _by_names(source: TableSource, options: TableOptions) -> Layout | None:
     """The layout under the line that has most of the wanted names, if any has one."""
     wanted = options.names
     if not wanted or options.header is False:
@@ -150,7 +150,7 @@ def _by_names(source: Source, options: Options) -> Layout | None:
     return best
 
 
-def _by_numbers(source: Source, options: Options) -> Layout:
+def _by_numbers(source: TableSource, options: TableOptions) -> Layout:
     """The layout that the rows of numbers show."""
     separator = options.separator or ranked_separators(source)[0]
     layout = _above_numbers(source, separator, options)
@@ -159,7 +159,7 @@ def _by_numbers(source: Source, options: Options) -> Layout:
     return layout
 
 
-def _above_numbers(source: Source, separator: str, options: Options) -> Layout:
+def _above_numbers(source: TableSource, separator: str, options: TableOptions) -> Layout:
     """Find the first row of numbers with this separator, and the header above it, if any."""
     numbers = with_numbers(source.rows(separator), _TOP)
     if not numbers:
@@ -215,7 +215,9 @@ def _is_row(texts: Sequence[Row], shape: tuple[bool, ...], separator: str) -> bo
     return is_lost or (is_label and (len(texts) > 1 or is_timestamp(row.cells[0])))
 
 
-def _is_title(source: Source, texts: Sequence[Row], first: Row, shape: tuple[bool, ...]) -> bool:
+def _is_title(
+    source: TableSource, texts: Sequence[Row], first: Row, shape: tuple[bool, ...]
+) -> bool:
     """Whether the last of `texts` is such as `Run 7`, with a blank line between it and `first`."""
     row, word = texts[-1], texts[-1].cells[0]
     if not shape[0] or not word[:1].isalpha() or is_value(word) or is_failed_reading(word):
@@ -246,7 +248,9 @@ def _header_among(texts: Sequence[Row], separator: str, data: Sequence[Row]) -> 
     return found
 
 
-def _under_misfit_header(source: Source, row: Row, headless: Layout, data: Sequence[Row]) -> Layout:
+def _under_misfit_header(
+    source: TableSource, row: Row, headless: Layout, data: Sequence[Row]
+) -> Layout:
     """The layout under a line of text that has too few or too many cells to be the header."""
     separator, width = headless.separator, usual_width(data)
     if separator == " ":
@@ -267,7 +271,7 @@ def _under_misfit_header(source: Source, row: Row, headless: Layout, data: Seque
     return Layout(separator, next(splittings(row, separator)), row.line + 1, row)
 
 
-def _check_first_row(source: Source, row: Row, anchor: Row, data: Sequence[Row]) -> None:
+def _check_first_row(source: TableSource, row: Row, anchor: Row, data: Sequence[Row]) -> None:
     """Refuse a first row that may be names: pandas' 0, 1, 2, years, or `nm, 400, 500`."""
     filled = [cell for cell in row.cells if cell]
     below = [other for other in data if other.line >= max(row.line + 1, anchor.line)]
@@ -283,7 +287,7 @@ def _check_first_row(source: Source, row: Row, anchor: Row, data: Sequence[Row])
         raise _ask_header(source, row, anchor.line - 1 if has_name else 0)
 
 
-def _ask_header(source: Source, row: Row, titles: int = 0) -> ConfigError:
+def _ask_header(source: TableSource, row: Row, titles: int = 0) -> ConfigError:
     """The refusal of a row that may be names. As many lines as `titles` may instead be those."""
     problem = f"row {row.line}, {row.text.strip()[:60]!r}, may be names or may be data"
     fix = f"Add header: {row.line} beside file: if it is names, or header: false if it is data."
@@ -292,7 +296,7 @@ def _ask_header(source: Source, row: Row, titles: int = 0) -> ConfigError:
     return source.error(row.line, problem, fix)
 
 
-def _is_one_column(source: Source, layout: Layout, options: Options) -> bool:
+def _is_one_column(source: TableSource, layout: Layout, options: TableOptions) -> bool:
     """Whether rows such as `1,25`, with no two names above them, are one number each."""
     data = with_numbers(source.rows(",", layout.start), _TOP)
     texts = [row.text.strip() for row in data]
@@ -322,7 +326,7 @@ def _is_one_column(source: Source, layout: Layout, options: Options) -> bool:
     return False
 
 
-def _check_preamble(source: Source, layout: Layout) -> None:
+def _check_preamble(source: TableSource, layout: Layout) -> None:
     """Refuse to skip lines above the table that look like rows of it, or like another table."""
     top = layout.header.line if layout.header else layout.start
     data = with_numbers(source.rows(layout.separator, layout.start), 1)

@@ -22,7 +22,7 @@ _FIXES = {
 }
 
 
-class Options(BaseModel):
+class TableOptions(BaseModel):
     """How to read one file. What is `None` is found from the file, or else refused."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
@@ -78,10 +78,10 @@ class Options(BaseModel):
         return lines
 
 
-def parse_options(keys: Mapping[str, Any], where: str) -> Options:
+def parse_options(keys: Mapping[str, Any], where: str) -> TableOptions:
     """The keys beside `file:`, checked. An error starts with `where`."""
     try:
-        return Options.model_validate(keys)
+        return TableOptions.model_validate(keys)
     except pydantic.ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
         if key not in _FIXES:

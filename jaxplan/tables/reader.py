@@ -7,21 +7,21 @@ from pathlib import Path
 import numpy as np
 
 from jaxplan.core.errors import ConfigError
-from jaxplan.tables.body import Body
+from jaxplan.tables.body import TableBody
 from jaxplan.tables.cells import is_missing, is_number, is_value, number
 from jaxplan.tables.columns import find_columns, label
 from jaxplan.tables.layout import Layout, find_layout
 from jaxplan.tables.names import counts_rows, is_quoted_name
-from jaxplan.tables.options import Options
-from jaxplan.tables.rows import Row, Source
+from jaxplan.tables.options import TableOptions
+from jaxplan.tables.rows import Row, TableSource
 
 
-def read_matrix(path: Path, text: str, options: Options) -> tuple[np.ndarray, list[str]]:
+def read_matrix(path: Path, text: str, options: TableOptions) -> tuple[np.ndarray, list[str]]:
     """The chosen columns of `text` in float64, and what a message calls each."""
     lines = text.removesuffix("\n").split("\n")
-    source = Source(path, lines, options.skipped(len(lines)))
+    source = TableSource(path, lines, options.skipped(len(lines)))
     layout = find_layout(source, options)
-    body = Body(source, layout, keeps_gaps=options.missing is not None)
+    body = TableBody(source, layout, keeps_gaps=options.missing is not None)
     rows = body.data()
     if not rows:
         raise ConfigError(f"{path}: the table has no rows.", "Put numbers below the header.")
@@ -61,7 +61,9 @@ def _width(layout: Layout, rows: Sequence[Row]) -> int:
     return min(used, len(layout.names)) if layout.names else used
 
 
-def _positions(source: Source, layout: Layout, rows: Sequence[Row], options: Options) -> list[int]:
+def _positions(
+    source: TableSource, layout: Layout, rows: Sequence[Row], options: TableOptions
+) -> list[int]:
     """The chosen columns, or else all but those that are empty or that name the rows."""
     names, line = layout.names, layout.header.line if layout.header else rows[0].line
     if options.columns:
@@ -100,7 +102,7 @@ def _names_rows(cells: Sequence[str], rows: Sequence[Row]) -> bool:
     return counts_rows(cells) or not any(map(is_value, cells)) or all(map(is_quoted_name, rows))
 
 
-def _check_sizes(source: Source, layout: Layout, rows: Sequence[Row], needed: int) -> None:
+def _check_sizes(source: TableSource, layout: Layout, rows: Sequence[Row], needed: int) -> None:
     """Refuse a row whose cells may be under the wrong names. It needs at least `needed` cells."""
     width = len(layout.names)
     named = len(layout.header.cells) if layout.header and layout.names[-1:] == [""] else width
@@ -129,12 +131,12 @@ def _check_sizes(source: Source, layout: Layout, rows: Sequence[Row], needed: in
 
 
 def _numbers(
-    source: Source,
+    source: TableSource,
     layout: Layout,
     rows: Sequence[Row],
     positions: Sequence[int],
     numeric: Sequence[int],
-    options: Options,
+    options: TableOptions,
 ) -> np.ndarray:
     """The chosen cells as a matrix, once the decimal mark is known. Other text is refused."""
     cells = [row.cell(i) for row in rows for i in positions]

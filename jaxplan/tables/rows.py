@@ -119,7 +119,7 @@ class Row(NamedTuple):
         return len(joined) == width < len(self.cells) and all(map(looks_numeric, joined))
 
 
-class Source(NamedTuple):
+class TableSource(NamedTuple):
     """A file's lines, less those that `skip_rows` leaves out."""
 
     path: Path
@@ -212,7 +212,7 @@ def usual_width(rows: Sequence[Row]) -> int:
     return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0] if rows else 0
 
 
-def ranked_separators(source: Source, start: int = 1) -> list[str]:
+def ranked_separators(source: TableSource, start: int = 1) -> list[str]:
     """The separators, with the one that makes most numbers of the lines from `start` first."""
     lines = range(start, len(source.lines) + 1)
     if len(lines) > 2 * _SAMPLE:

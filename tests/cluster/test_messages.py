@@ -31,7 +31,7 @@ class Shelf:
 def sent(cluster, function, shelf):
     from jaxplan.cluster import pool
 
-    call = pool.Call("a test", function, None, served=shelf)
+    call = pool.WorkerCall("a test", function, None, served=shelf)
     call.assign_least_busy([each for each in pool.alive() if each.id == cluster.w1], most_gpus=0)
     call.send()
     return call

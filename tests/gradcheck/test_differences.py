@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jaxplan.gradcheck.differences import State, judge
+from jaxplan.gradcheck.differences import DifferenceState, judge
 
 SMOOTH = {
     "sin": (np.sin, np.cos),
@@ -29,8 +29,11 @@ def state(fn, x, claim):
 @example("offset", -12, 0)
 def test_at_any_scale_a_right_slope_agrees_and_one_off_by_a_thousandth_is_wrong(name, at, size):
     (fn, slope), x, k = SMOOTH[name], 10.0**at, 10.0**size
-    assert state(lambda x: k * fn(x), x, k * slope(x)) in (State.EXACT, State.CLOSE)
-    assert state(lambda x: k * fn(x), x, 1.001 * k * slope(x)) == State.WRONG
+    assert state(lambda x: k * fn(x), x, k * slope(x)) in (
+        DifferenceState.EXACT,
+        DifferenceState.CLOSE,
+    )
+    assert state(lambda x: k * fn(x), x, 1.001 * k * slope(x)) == DifferenceState.WRONG
 
 
 @given(st.floats(-3, 3), st.floats(0.01, 3), st.sampled_from([0, 0.5, 1]))
@@ -38,14 +41,14 @@ def test_no_slope_at_a_kink_is_right_or_wrong(left, turn, share):
     def fn(x):
         return left * x + turn * max(x - 1, 0)
 
-    assert state(fn, 1.0, left + share * turn) == State.UNCLEAR
+    assert state(fn, 1.0, left + share * turn) == DifferenceState.UNCLEAR
 
 
 @given(st.integers(2, 6))
 def test_a_stationary_point_agrees_with_zero(power):
-    assert state(lambda x: x**power, 0.0, 0.0) == State.EXACT
+    assert state(lambda x: x**power, 0.0, 0.0) == DifferenceState.EXACT
 
 
 @given(st.floats(0.1, 3))
 def test_a_constant_computed_by_cancellation_agrees_with_zero(x):
-    assert state(lambda x: np.sin(x) ** 2 + np.cos(x) ** 2 - 1, x, 1e-17) < State.UNCLEAR
+    assert state(lambda x: np.sin(x) ** 2 + np.cos(x) ** 2 - 1, x, 1e-17) < DifferenceState.UNCLEAR

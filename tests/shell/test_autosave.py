@@ -14,7 +14,7 @@ from jax import lax
 import jaxplan as jp
 from jaxplan.core.threads.cancelling import Cancelled
 from jaxplan.lowering.batch import Batch, Lanes
-from jaxplan.lowering.saved import marking, pace, stretches, window
+from jaxplan.lowering.saved import chains, marking, pace, window
 from jaxplan.shell import run as shell
 from jaxplan.store import Store, autosave, checkpoints
 from jaxplan.store.checkpoints import StoreKeeper
@@ -321,10 +321,10 @@ def test_a_run_that_saves_itself_resumes_its_top_level_loops(in_shell, eager, st
     assert_identical(curve, np.asarray(resumed.outputs["y"].history))
 
 
-def test_many_quick_loops_are_saved_in_stretches_that_a_resumed_run_skips(store, monkeypatch):
+def test_many_quick_loops_are_saved_in_chains_that_a_resumed_run_skips(store, monkeypatch):
     monkeypatch.setattr(autosave, "SAVE_SECONDS", 0)
     monkeypatch.setattr(autosave, "OVERHEAD", math.inf)
-    monkeypatch.setattr(marking, "_seconds", lambda *_: 0.6 * stretches.STRETCH_SECONDS / 2)
+    monkeypatch.setattr(marking, "_seconds", lambda *_: 0.6 * chains.CHAIN_SECONDS / 2)
     epochs = []
 
     def training(rate):
@@ -342,7 +342,7 @@ def test_many_quick_loops_are_saved_in_stretches_that_a_resumed_run_skips(store,
     epochs.clear()
     resumed = batch(None, LaneCheckpoints(Keeper(store), RUNS, "b")).outputs()
     jax.effects_barrier()
-    assert sorted(epochs) == [3, 7, 8]  # Those that follow a stretch's last loop, or no stretch.
+    assert sorted(epochs) == [3, 7, 8]  # Those that follow a chain's last loop, or no chain.
     assert_identical(resumed, batch(None, LaneCheckpoints(Keeper(store), RUNS, "c")).outputs())
     np.testing.assert_allclose(resumed["y"][1], jax.vmap(training)(RATES)[1], rtol=1e-5)
 

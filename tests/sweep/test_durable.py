@@ -11,9 +11,9 @@ import pytest
 
 import jaxplan as jp
 from jaxplan.core.threads.cores import BUDGET
+from jaxplan.sweep.api import run_sweep
 from jaxplan.sweep.config.read import read_config
 from jaxplan.sweep.run.answers import keep_answer
-from jaxplan.sweep.run.driver import run_sweep
 from jaxplan.sweep.run.recorder import SweepListener
 
 DECAY = """
@@ -103,7 +103,7 @@ KILLER = """
 import os, signal, threading
 from jaxplan.core.threads.cores import BUDGET
 from jaxplan.sweep.config.read import read_config
-from jaxplan.sweep.run.driver import run_sweep
+from jaxplan.sweep.api import run_sweep
 from jaxplan.sweep.run.recorder import SweepListener
 
 class Killer(SweepListener):

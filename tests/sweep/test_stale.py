@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jaxplan as jp
+from jaxplan.sweep.api import run_sweep
 from jaxplan.sweep.config.read import read_config
 from jaxplan.sweep.run.answers import keep_answer
-from jaxplan.sweep.run.driver import run_sweep
 from jaxplan.sweep.run.examine import examples
 from jaxplan.sweep.run.recorder import SweepListener
 

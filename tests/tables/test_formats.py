@@ -7,7 +7,7 @@ import pytest
 
 import jaxplan as jp
 from jaxplan.tables.formats import Table, read_table
-from jaxplan.tables.options import Options
+from jaxplan.tables.options import TableOptions
 from jaxplan.tables.precision import check_precision
 from jaxplan.tables.text import read_text
 
@@ -15,7 +15,7 @@ EXPECTED = [[1, 2.5], [-3, 1200.25]]
 
 
 def read(path, **options):
-    return read_table(path, Options(**options)).value
+    return read_table(path, TableOptions(**options)).value
 
 
 def workbook(path, **sheets):

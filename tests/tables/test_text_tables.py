@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import jaxplan as jp
 from jaxplan.tables.formats import read_table
-from jaxplan.tables.options import Options
+from jaxplan.tables.options import TableOptions
 
 CLEAN = "Time,Größe\n1,2.5\n-3,1200.25\n"
 SAVED = {
@@ -25,7 +25,7 @@ EXPECTED = [[1, 2.5], [-3, 1200.25]]
 
 def read(folder, text, columns=("time", "größe"), encoding="utf-8", **options):
     (folder / "t.csv").write_bytes(text.encode(encoding))
-    return read_table(folder / "t.csv", Options(columns=columns, **options)).value.tolist()
+    return read_table(folder / "t.csv", TableOptions(columns=columns, **options)).value.tolist()
 
 
 @pytest.mark.parametrize("form", SAVED)

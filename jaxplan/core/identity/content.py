@@ -23,8 +23,8 @@ from jaxplan.core.identity.libraries import holder, public_name, release, sentin
 from jaxplan.core.identity.policies import EXACT, Policy, is_code, is_kernel
 from jaxplan.core.identity.walk import (
     ABSENT,
+    CapturedVariable,
     Content,
-    Variable,
     attributes_in,
     closure_of,
     imports_of,
@@ -55,7 +55,7 @@ def atom(obj: Any) -> bytes | None:
     return b"b" + obj if kind is bytes else None
 
 
-class Reader:
+class ContentReader:
     """Gives the `Content` of any object, with as much of what code captures as `policy` counts."""
 
     def __init__(self, policy: Policy) -> None:
@@ -135,7 +135,7 @@ class Reader:
         """A value that code holds, or a placeholder if it does not count."""
         return value if self._policy.counts(value) or isinstance(value, Content) else _DATA
 
-    def _variable(self, variable: Variable) -> Any:
+    def _variable(self, variable: CapturedVariable) -> Any:
         """What stands for a variable. A function that its maker was handed is not its code."""
         read, value, is_own_state = variable
         if read.name in _CONSOLE and value is getattr(builtins, read.name):
@@ -225,7 +225,7 @@ def captured_arrays(fn: Any, seen: dict[int, Any]) -> list[Any]:
 
     Objects in `seen`, by id, are skipped, and those that are met are added to it.
     """
-    reader, arrays = Reader(EXACT.portable), []
+    reader, arrays = ContentReader(EXACT.portable), []
 
     def visit(obj: Any, depth: int) -> Sequence[Any] | None:
         if id(obj) in seen or isinstance(obj, int | float | str | bytes | type | ModuleType | None):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jaxplan.core.identity.content import Reader, atom
+from jaxplan.core.identity.content import ContentReader, atom
 from jaxplan.core.identity.hashes import SIZE, hash_bytes
 from jaxplan.core.identity.policies import EXACT, Policy
 from jaxplan.core.identity.walk import Content, walk
@@ -23,7 +23,7 @@ class Hasher:
     """
 
     def __init__(self, policy: Policy = EXACT) -> None:
-        self._reader = Reader(policy)
+        self._reader = ContentReader(policy)
         self._digests: dict[int, bytes] = {}
         self._alive: list[Any] = []  # An id is unique only while its object lives.
 

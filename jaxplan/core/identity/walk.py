@@ -54,7 +54,7 @@ ABSENT = Content("absent")
 """Stands for the value of a name that is not bound."""
 
 
-class Variable(NamedTuple):
+class CapturedVariable(NamedTuple):
     """A global or a captured variable that a function reads."""
 
     read: Read
@@ -79,7 +79,7 @@ def closure_of(fn: FunctionType) -> dict[str, Any]:
     return values
 
 
-def variables_of(fn: FunctionType) -> Iterator[Variable]:
+def variables_of(fn: FunctionType) -> Iterator[CapturedVariable]:
     """What `fn` reads by name. Of a user's module, that is only the attribute that it takes."""
     summary, closure = summarise(fn.__code__), closure_of(fn)
     for read in summary.reads:
@@ -94,7 +94,7 @@ def variables_of(fn: FunctionType) -> Iterator[Variable]:
                 break
             value = getattr(value, name, ABSENT)
         is_log = isinstance(value, list | set | collections.deque) and _ADDERS & {*read.attributes}
-        yield Variable(read, value, bool(is_log) or read.name in summary.assigned)
+        yield CapturedVariable(read, value, bool(is_log) or read.name in summary.assigned)
 
 
 def imports_of(fn: FunctionType) -> Iterator[tuple[str, tuple[Any, ...]]]:

@@ -23,8 +23,8 @@ from jaxplan.control.tracing.staging import Arrays, Mask, equations, select
 from jaxplan.core.jaxprs import as_written, bind, read
 from jaxplan.core.values import weaken
 from jaxplan.lowering.saved import pace
+from jaxplan.lowering.saved.chains import in_chains
 from jaxplan.lowering.saved.loop import SavedLoop, saved_loop_p
-from jaxplan.lowering.saved.stretches import in_stretches
 
 SHORT_SECONDS = 0.3
 """A loop that is sure to take about this long at most is not worth cutting."""
@@ -35,7 +35,7 @@ LOOPS_OF_A_LANE, LOOPS_OF_A_BATCH = ("jaxplan_loop", "scan"), ("while",)
 """JAX's own `while` runs all lanes until the last is done, so it is marked after `vmap`."""
 
 
-class Marker:
+class LoopMarker:
     """Marks the loops of a function that will run on so many `lanes`.
 
     With `keeps_records`, it marks every loop that has a history.
@@ -62,9 +62,9 @@ class Marker:
         self._left = {}
         marked = jax.make_jaxpr(function)(*closed.in_avals)
         seconds = [self._left.get(_likeness(eqn), 0.0) for eqn in marked.jaxpr.eqns]
-        return in_stretches(marked, seconds, self._stretch)
+        return in_chains(marked, seconds, self._chain)
 
-    def _stretch(self, iteration: Iteration, args: Arrays) -> Arrays:
+    def _chain(self, iteration: Iteration, args: Arrays) -> Arrays:
         name, mask = self._unique(iteration.name), (False,) * len(args)
         saved = SavedLoop(replace(iteration, backend="xla"), name, mask)
         return saved_loop_p.bind(*args, saved=saved)

@@ -16,7 +16,7 @@ EFFORT = 60_000
 
 
 @dataclass(eq=False)
-class Cell:
+class LayerCell:
     """A node, a box, or with no width a wire passing through. `x` is its middle, `y` its top."""
 
     width: float = 0
@@ -31,15 +31,15 @@ class Cell:
 class Link(NamedTuple):
     """Joins `own`, an offset from a cell's middle, to the offset `theirs` on `other`."""
 
-    other: Cell
+    other: LayerCell
     own: float
     theirs: float
 
 
-Rows = list[list[Cell]]
+Rows = list[list[LayerCell]]
 
 
-def link(upper: Cell, upper_offset: float, lower: Cell, lower_offset: float) -> None:
+def link(upper: LayerCell, upper_offset: float, lower: LayerCell, lower_offset: float) -> None:
     upper.below.append(Link(lower, upper_offset, lower_offset))
     lower.above.append(Link(upper, lower_offset, upper_offset))
 
@@ -67,13 +67,13 @@ def arrange(rows: Rows) -> None:
             _spread(row, [_wanted(cell, cell.above + cell.below) for cell in row])
 
 
-def _wanted(cell: Cell, links: list[Link]) -> float:
+def _wanted(cell: LayerCell, links: list[Link]) -> float:
     if not links:
         return cell.x
     return sum(other.x + theirs - own for other, own, theirs in links) / len(links)
 
 
-def _spread(row: list[Cell], wanted: list[float]) -> None:
+def _spread(row: list[LayerCell], wanted: list[float]) -> None:
     """The positions nearest to `wanted` with no overlap, by pooling adjacent violators."""
     gaps = (
         (a.width + b.width) / 2 + (GAP if a.width and b.width else WIRE_GAP)
@@ -92,7 +92,7 @@ def _spread(row: list[Cell], wanted: list[float]) -> None:
         cell.x = start + offset
 
 
-def _crossings(row: list[Cell]) -> int:
+def _crossings(row: list[LayerCell]) -> int:
     """How many pairs of the links below `row` cross."""
     links = ((cell.x + own, other.x + theirs) for cell in row for other, own, theirs in cell.below)
     ends: list[float] = []

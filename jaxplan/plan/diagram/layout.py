@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from jaxplan.plan.diagram.display import Box, Diagram, DisplayEdge, DisplayNode
-from jaxplan.plan.diagram.layers import Cell, Rows, arrange, link
+from jaxplan.plan.diagram.layers import LayerCell, Rows, arrange, link
 
 PADDING, ROW_GAP, BACK_EDGE_ROOM = 14.0, 28.0, 18.0
 MAX_BENDS = 50_000
@@ -24,7 +24,7 @@ Measure = Callable[[DisplayNode | Box], Point]
 """The size of a node, or of a box's title."""
 
 
-class Wire(NamedTuple):
+class RoutedWire(NamedTuple):
     points: list[Point]
     is_control: bool
     has_head: bool
@@ -37,13 +37,13 @@ class Extent:
     box: Box
     width: float = 0
     height: float = 0
-    cells: dict[str, Cell] = field(default_factory=dict)
+    cells: dict[str, LayerCell] = field(default_factory=dict)
     frames: dict[str, "Extent"] = field(default_factory=dict)
-    wires: list[Wire] = field(default_factory=list)
+    wires: list[RoutedWire] = field(default_factory=list)
     back_edge: DisplayEdge | None = None
     back_side: int = 1
     """Whether the back edge runs on the right, 1, or on the left, -1."""
-    gates: dict[str, Cell] = field(default_factory=dict)
+    gates: dict[str, LayerCell] = field(default_factory=dict)
     """By the key of the node whose value passes through."""
 
 
@@ -85,9 +85,9 @@ def lay_out(graph: Diagram, measure: Measure) -> Extent:
         for item in box.items:
             if isinstance(item, Box):
                 inner = frame.frames[item.key] = frames[item.key]
-                frame.cells[item.key] = Cell(inner.width, inner.height)
+                frame.cells[item.key] = LayerCell(inner.width, inner.height)
             else:
-                frame.cells[item.key] = Cell(*measure(item))
+                frame.cells[item.key] = LayerCell(*measure(item))
         _fill(frame, hops[box.key], measure(box))
     return frames[graph.root.key]
 
@@ -127,10 +127,10 @@ def _rank(frame: Extent, hops: dict[_Hop, bool]) -> Rows:
 def _fill(frame: Extent, hops: dict[_Hop, bool], title: Point) -> None:
     rows = _rank(frame, hops)
 
-    def anchor(source: str, item: str | None, gate_row: int) -> tuple[Cell, float]:
+    def anchor(source: str, item: str | None, gate_row: int) -> tuple[LayerCell, float]:
         if item is None:
             if source not in frame.gates:
-                frame.gates[source] = Cell(row=gate_row)
+                frame.gates[source] = LayerCell(row=gate_row)
                 rows[gate_row].append(frame.gates[source])
             return frame.gates[source], 0
         inner = frame.frames.get(item)
@@ -140,7 +140,7 @@ def _fill(frame: Extent, hops: dict[_Hop, bool], title: Point) -> None:
         hop: (anchor(hop.source, hop.start, 0), anchor(hop.source, hop.end, len(rows) - 1))
         for hop in hops
     }
-    trunks: dict[str, list[tuple[Cell, float]]] = {}
+    trunks: dict[str, list[tuple[LayerCell, float]]] = {}
     routes, spare = {}, MAX_BENDS
     for hop in sorted(hops, key=lambda hop: ends[hop][1][0].row - ends[hop][0][0].row):
         start, end = ends[hop]
@@ -149,7 +149,7 @@ def _fill(frame: Extent, hops: dict[_Hop, bool], title: Point) -> None:
         if missing <= spare:
             spare -= missing
             for row in range(trunk[-1][0].row + 1, end[0].row):
-                rows[row].append(Cell(row=row))
+                rows[row].append(LayerCell(row=row))
                 link(*trunk[-1], rows[row][-1], 0)
                 trunk.append((rows[row][-1], 0))
             link(*trunk[-1], *end)
@@ -195,12 +195,12 @@ def _place(frame: Extent, rows: Rows, title: Point) -> list[float]:
 def _draw_wires(
     frame: Extent,
     hops: dict[_Hop, bool],
-    routes: dict[_Hop, list[tuple[Cell, float]]],
+    routes: dict[_Hop, list[tuple[LayerCell, float]]],
     bottoms: list[float],
 ) -> None:
     forks = {item.key for item in frame.box.items if item.kind == "fork"}
-    wires: dict[_Hop, Wire] = {}
-    arrivals: dict[Cell, list[list[Point]]] = defaultdict(list)
+    wires: dict[_Hop, RoutedWire] = {}
+    arrivals: dict[LayerCell, list[list[Point]]] = defaultdict(list)
     is_control: dict[str, bool] = {}
     for hop, route in reversed(routes.items()):
         (start, offset), *rest = route
@@ -210,7 +210,7 @@ def _draw_wires(
         has_head = hop.end is not None and hop.end not in frame.frames and hop.end not in forks
         # A stretch of trunk also carries every longer hop of its value.
         is_control[hop.source] = hops[hop] and (len(rest) == 1 or is_control.get(hop.source, True))
-        wires[hop] = Wire(points, is_control[hop.source], has_head)
+        wires[hop] = RoutedWire(points, is_control[hop.source], has_head)
         if has_head:
             arrivals[cell].append(points)
     frame.wires = list(reversed(wires.values()))

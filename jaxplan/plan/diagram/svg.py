@@ -7,8 +7,8 @@ from unicodedata import east_asian_width
 
 from jaxplan.plan.diagram.display import COLOURS, INK, LINE, Box, Diagram, DisplayNode
 from jaxplan.plan.diagram.labels import printable
-from jaxplan.plan.diagram.layers import Cell
-from jaxplan.plan.diagram.layout import PADDING, Extent, Point, Wire, lay_out
+from jaxplan.plan.diagram.layers import LayerCell
+from jaxplan.plan.diagram.layout import PADDING, Extent, Point, RoutedWire, lay_out
 
 # There are no font metrics to hand, and the glyphs of a monospace font are 0.6 em wide.
 _FONTS = "ui-monospace, SFMono-Regular, Menlo, Consolas, 'DejaVu Sans Mono', monospace"
@@ -79,7 +79,7 @@ def _contents(frame: Extent) -> Iterator[str]:
         yield "</g>"
 
 
-def _box(box: Box, cell: Cell) -> Iterator[str]:
+def _box(box: Box, cell: LayerCell) -> Iterator[str]:
     line = COLOURS[box.place].line
     strength = "" if box.title else ' stroke-opacity=".45"'
     paint = f'fill="{line}" fill-opacity=".06" stroke="{line}"{strength}'
@@ -90,7 +90,7 @@ def _box(box: Box, cell: Cell) -> Iterator[str]:
         yield _text(width / 2, 12.5, _DETAIL, 'fill="#fff"', box.title)
 
 
-def _node(node: DisplayNode, cell: Cell) -> Iterator[str]:
+def _node(node: DisplayNode, cell: LayerCell) -> Iterator[str]:
     """A node, with the middle of its top edge as the origin."""
     fill, line = COLOURS[node.tone]
     paint, half, height = f'fill="{fill}" stroke="{line}"', cell.width / 2, cell.height
@@ -118,7 +118,7 @@ def _node(node: DisplayNode, cell: Cell) -> Iterator[str]:
             yield _text(0, y - 1, _DETAIL, f'fill="{_DETAIL_INK}"', text)
 
 
-def _wire(wire: Wire) -> str:
+def _wire(wire: RoutedWire) -> str:
     *points, (x, y) = wire.points
     points.append((x, y - _HEAD * wire.has_head))
     path = f"M{_xy(*points[0])}"
@@ -131,7 +131,7 @@ def _wire(wire: Wire) -> str:
     return f'<path d="{path}" stroke="{LINE}"{_DASHED * wire.is_control}/>{head}'
 
 
-def _back_edge(frame: Extent, end: Cell, head: Cell) -> str:
+def _back_edge(frame: Extent, end: LayerCell, head: LayerCell) -> str:
     """From a loop's end, up one side of its box, to its head."""
     line, side = COLOURS[frame.box.place].line, frame.back_side
     x0, y0 = end.x + side * end.width / 2, end.y + end.height / 2

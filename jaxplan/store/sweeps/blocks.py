@@ -19,7 +19,7 @@ _MOST_BYTES = 4096
 """The most that one trial's outputs may take in a block, since a block is read whole."""
 
 
-class Block:
+class OutcomeBlock:
     """Trials that completed together. Its outputs are read when they are first needed."""
 
     def __init__(self, codec: Codec, number: int, blob: bytes) -> None:

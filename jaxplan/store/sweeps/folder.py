@@ -28,7 +28,7 @@ from jaxplan.store.sweeps.outcomes import Damage, KnownBlocks, Outcomes, is_inta
 from jaxplan.store.sweeps.parts import SHARDS, ReadOnlyStore, remove_part, shard_folders
 from jaxplan.store.sweeps.rows import TABLES, Outcome, save_rows, set_rows_aside
 from jaxplan.store.sweeps.running import save_running
-from jaxplan.store.sweeps.runs import Run, Sweep, Writer, load_runs, run_to_join
+from jaxplan.store.sweeps.runs import MergedRun, RunWriter, Sweep, load_runs, run_to_join
 
 LARGE_RUN = 4096
 """From so many trials, a run is kept as columns and blocks."""
@@ -118,7 +118,7 @@ class SweepFolder:
         run = run_to_join(runs, signature, self._shard)
         number = run.number if run else runs[-1].number + 1 if runs else 1
         turn = max((record.writer.turn for x in runs for record in x.records), default=0) + 1
-        writer = Writer(signature, self._shard, turn, self._generation)
+        writer = RunWriter(signature, self._shard, turn, self._generation)
         self._adds_something |= not (run and self._is_recorded(run, settings))
         self._size = settings.get("trials", 0)
         started = datetime.now(UTC).isoformat(timespec="seconds")
@@ -129,7 +129,7 @@ class SweepFolder:
         self.own_run = number, signature
         return number
 
-    def _is_recorded(self, run: Run, settings: dict[str, Any]) -> bool:
+    def _is_recorded(self, run: MergedRun, settings: dict[str, Any]) -> bool:
         """Whether an earlier writer has said all that this one would about the run."""
         machine = {"provenance": None}
         if run.records[0].sweep.settings | machine != settings | machine:

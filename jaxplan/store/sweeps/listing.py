@@ -17,7 +17,7 @@ from jaxplan.store.sweeps.ids import as_array, find, first_equal, joined
 from jaxplan.store.sweeps.outcomes import NO_OUTCOME, Outcomes, notes_of
 from jaxplan.store.sweeps.rows import STATUSES
 from jaxplan.store.sweeps.running import load_running
-from jaxplan.store.sweeps.runs import Record, Run, Sweep, load_runs
+from jaxplan.store.sweeps.runs import MergedRun, Record, Sweep, load_runs
 
 STATUS_NAMES = (*STATUSES, "running")
 """A trial that is listed without an outcome is running."""
@@ -118,7 +118,7 @@ def list_trials(folder: SweepFolder, all_runs: bool, running: bool) -> Listing:
     return listing.take(is_listed)
 
 
-def _runs_to_read(folder: SweepFolder, all_runs: bool) -> list[Run]:
+def _runs_to_read(folder: SweepFolder, all_runs: bool) -> list[MergedRun]:
     if not (runs := load_runs(folder.parts)):
         raise StoreError(f"the store {folder.folder} holds no run.", "Run a config into it.")
     runs.sort(key=lambda run: (run.number, run.signature) == folder.own_run)
@@ -130,7 +130,7 @@ def _runs_to_read(folder: SweepFolder, all_runs: bool) -> list[Run]:
     return runs if all_runs else runs[-1:]
 
 
-def _asked_by(run: Run) -> list[tuple[Record, list[Asked]]]:
+def _asked_by(run: MergedRun) -> list[tuple[Record, list[Asked]]]:
     """For each of the run's shards, the newest record of its trials that is sound."""
     sound: dict[object, tuple[Record, list[Asked]]] = {}
     errors: dict[object, StoreError] = {}

@@ -10,7 +10,7 @@ import numpy as np
 from jaxplan.core.errors import StoreError
 from jaxplan.store.database import Store
 from jaxplan.store.files.failures import damaged
-from jaxplan.store.sweeps.blocks import Block
+from jaxplan.store.sweeps.blocks import OutcomeBlock
 from jaxplan.store.sweeps.erasures import Erasure, after_erasures, generation_of
 from jaxplan.store.sweeps.ids import as_array, as_text, find, joined
 from jaxplan.store.sweeps.rows import STATUSES, Outcome, load_rows
@@ -18,7 +18,7 @@ from jaxplan.store.values.codec import Codec
 
 NO_OUTCOME = len(STATUSES)
 """The status of a trial without an outcome. Any other is a place in `STATUSES`."""
-KnownBlocks = dict[tuple[Path, int, bytes], Block]
+KnownBlocks = dict[tuple[Path, int, bytes], OutcomeBlock]
 
 
 @lru_cache(maxsize=64)
@@ -40,7 +40,7 @@ class Damage(NamedTuple):
 class Outcomes:
     """The outcomes of some trials. All those of `blocks`, and then `rows`, are numbered in turn."""
 
-    def __init__(self, blocks: list[Block], rows: list[Outcome], places: np.ndarray) -> None:
+    def __init__(self, blocks: list[OutcomeBlock], rows: list[Outcome], places: np.ndarray) -> None:
         self.blocks, self.rows = blocks, rows
         self.places = places
         """For each trial, the number of its outcome, or -1."""
@@ -69,7 +69,7 @@ class Outcomes:
         rows = (self.places[trials] - self._starts[-1]).tolist()
         return zip(trials.tolist(), map(self.rows.__getitem__, rows), strict=True)
 
-    def source(self, trial: int) -> Outcome | tuple[Block, int] | None:
+    def source(self, trial: int) -> Outcome | tuple[OutcomeBlock, int] | None:
         """The trial's row, or its block and its place there."""
         if (place := int(self.places[trial])) < 0:
             return None
@@ -97,7 +97,7 @@ def merge_outcomes(
     wanted = None if any(erasure.set_aside is not None for erasure in erasures) else ids
     rows: list[Outcome] = []
     generations: list[int] = []
-    blocks: list[Block] = []
+    blocks: list[OutcomeBlock] = []
     damage: list[Damage] = []
     for part in parts:
         stored = _read_steadily(part, wanted, known)
@@ -128,7 +128,7 @@ class _Stored(NamedTuple):
 
     generation: int
     rows: list[Outcome]
-    blocks: list[Block]
+    blocks: list[OutcomeBlock]
     lost_rows: set[str]
     lost_blocks: dict[int, Damage]
 
@@ -155,7 +155,7 @@ def _read(part: Store, ids: np.ndarray | None, known: KnownBlocks) -> _Stored:
     for number, blob in part.rows("blocks"):
         try:
             if (key := (part.folder, number, blob)) not in known:
-                known[key] = Block(part.codec, number, blob)
+                known[key] = OutcomeBlock(part.codec, number, blob)
             stored.blocks.append(known[key])
         except StoreError as error:
             stored.lost_blocks[number] = Damage(error, None, (part.folder, number))
@@ -187,7 +187,7 @@ def _best_rows(
 
 
 def _matched(
-    blocks: list[Block], rows: list[Outcome], ids: np.ndarray, erasures: Sequence[Erasure]
+    blocks: list[OutcomeBlock], rows: list[Outcome], ids: np.ndarray, erasures: Sequence[Erasure]
 ) -> Outcomes:
     """The outcomes of `ids`, with only the blocks and rows that hold one."""
     blocks = sorted(blocks, key=lambda block: -block.run)

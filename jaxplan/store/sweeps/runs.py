@@ -17,7 +17,7 @@ class Sweep(NamedTuple):
     settings: dict[str, Any]
 
 
-class Writer(NamedTuple):
+class RunWriter(NamedTuple):
     """Who recorded a run. It is stored among the run's settings, and older stores lack it."""
 
     signature: str = ""
@@ -34,12 +34,12 @@ class Record(NamedTuple):
 
     part: Store
     sweep: Sweep
-    writer: Writer
+    writer: RunWriter
     damage: StoreError | None = None
     """Why its settings cannot be read, if they cannot."""
 
 
-class Run(NamedTuple):
+class MergedRun(NamedTuple):
     """The records that have one number and one signature, the newest first."""
 
     number: int
@@ -53,13 +53,13 @@ class Run(NamedTuple):
         return self.records[0].sweep._replace(started=self.records[-1].sweep.started)
 
 
-def load_runs(parts: Iterable[Store]) -> list[Run]:
+def load_runs(parts: Iterable[Store]) -> list[MergedRun]:
     """The runs of all parts, the latest last."""
     runs: dict[tuple[int, str], list[Record]] = defaultdict(list)
     records = [record for part in parts for record in part.read(_records)]
     for record in sorted(records, key=lambda record: -record.writer.turn):
         runs[record.sweep.number, record.writer.signature].append(record)
-    return [Run(*key, runs[key]) for key in sorted(runs)]
+    return [MergedRun(*key, runs[key]) for key in sorted(runs)]
 
 
 def _records(part: Store) -> list[Record]:
@@ -69,16 +69,18 @@ def _records(part: Store) -> list[Record]:
             settings, damage = part.codec.decode(blob), None
         except StoreError as error:
             settings, damage = {}, error
-        writer = Writer(*settings.pop("writer", ()))
+        writer = RunWriter(*settings.pop("writer", ()))
         records.append(Record(part, Sweep(number, started, settings), writer, damage))
     last = max((number for number, _ in part.rows("sweep_checksums")), default=0)
     if last > max((record.sweep.number for record in records), default=0):
         damage = damaged(part.folder, "its latest run is lost")
-        records.append(Record(part, Sweep(last, "", {}), Writer(), damage))
+        records.append(Record(part, Sweep(last, "", {}), RunWriter(), damage))
     return records
 
 
-def run_to_join(runs: Sequence[Run], signature: str, shard: tuple[int, int] | None) -> Run | None:
+def run_to_join(
+    runs: Sequence[MergedRun], signature: str, shard: tuple[int, int] | None
+) -> MergedRun | None:
     """The latest run if it is of this sweep, or else an earlier one that waits for this shard."""
     if shard is None:
         return None

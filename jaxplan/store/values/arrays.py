@@ -18,7 +18,7 @@ INLINE_BYTES = 1 << 14
 _KEY_PREFIX = "key:"
 
 
-class Stored(NamedTuple):
+class StoredArray(NamedTuple):
     kind: str
     """`numpy`, `scalar`, `jax`, `weak` (weakly typed), or `key:` and an implementation."""
     dtype: str
@@ -29,26 +29,26 @@ class Stored(NamedTuple):
     """The name of the file, for a large one."""
 
 
-def save(folder: Path, value: Any) -> Stored:
+def save(folder: Path, value: Any) -> StoredArray:
     kind, array = split_array(value, _KEY_PREFIX)
     # NumPy has no code for bfloat16 and its kin, so their files hold plain bytes.
     extended = array.dtype.isbuiltin == 2
     dtype = array.dtype.name if extended else array.dtype.str
     if array.nbytes <= INLINE_BYTES:
         data = base64.b64encode(array.tobytes()).decode()
-        return Stored(kind, dtype, list(array.shape), data, None)
+        return StoredArray(kind, dtype, list(array.shape), data, None)
     array = np.asarray(array.view(f"V{array.itemsize}") if extended else array, order="C")
     checksum = _checksum(array)
     with reporting(folder):
         _write(path(folder, checksum), array)
-    return Stored(kind, dtype, list(array.shape), None, checksum)
+    return StoredArray(kind, dtype, list(array.shape), None, checksum)
 
 
 def path(folder: Path, checksum: str) -> Path:
     return folder / "arrays" / f"{checksum}.npy"
 
 
-def load_numpy(folder: Path, stored: Stored) -> np.ndarray:
+def load_numpy(folder: Path, stored: StoredArray) -> np.ndarray:
     if stored.checksum is None:
         data = bytearray(base64.b64decode(stored.data or ""))
         return np.ndarray(stored.shape, stored.dtype, data)
@@ -63,7 +63,7 @@ def load_numpy(folder: Path, stored: Stored) -> np.ndarray:
     return array.view(stored.dtype)
 
 
-def load(folder: Path, stored: Stored) -> Any:
+def load(folder: Path, stored: StoredArray) -> Any:
     kind, array = stored.kind, load_numpy(folder, stored)
     if kind == "weak" and jnp.result_type(array.dtype.type(0).item()) != array.dtype:
         kind = "jax"  # It was stored in another precision, which a weak type would not keep.

@@ -140,7 +140,7 @@ class Codec:
             return form
         name, *rest = form
         if name == "array":
-            return self._array(arrays.Stored(*rest), like)
+            return self._array(arrays.StoredArray(*rest), like)
         if (tag := self._tags.get(name)) is None:
             return self._object(form, like)
         if tag.layout == "text":
@@ -183,7 +183,7 @@ class Codec:
                 return self._record(tag, origin, dict(fields), like)
         raise StoreError(f"a stored value is of unknown kind {form[0]!r}.", "Upgrade jaxplan.")
 
-    def _array(self, stored: arrays.Stored, like: Any) -> Any:
+    def _array(self, stored: arrays.StoredArray, like: Any) -> Any:
         array = arrays.load(self.folder, stored)
         if getattr(like, "shape", array.shape) != array.shape:
             raise _unlike(describe(array), describe(like))
@@ -210,7 +210,7 @@ class Codec:
     def _outline(self, form: Any) -> Any:
         match form:
             case ["array", *rest]:
-                stored = arrays.Stored(*rest)
+                stored = arrays.StoredArray(*rest)
                 if stored.checksum is not None:
                     return arrays.path(self.folder, stored.checksum)
                 return arrays.load_numpy(self.folder, stored).tolist()

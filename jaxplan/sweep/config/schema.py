@@ -129,7 +129,7 @@ class Prune(_Section):
     direction: Literal["minimize", "maximize"] | None = None
 
 
-class Sweep(_Section):
+class SweepSettings(_Section):
     grid: dict[str, Any] = {}
     zip: dict[str, Any] = {}
     random: Random | None = None
@@ -149,7 +149,7 @@ class Settings(_Section):
     precision: Literal["float32", "float64"] = "float32"
     seed: Seed = 0
     params: dict[str, Any] = {}
-    sweep: Sweep = Sweep.model_construct()
+    sweep: SweepSettings = SweepSettings.model_construct()
 
     @property
     def target_key(self) -> str:
@@ -164,7 +164,7 @@ class Settings(_Section):
 
 _SECTIONS: dict[Key, type[_Section]] = {
     (): Settings,
-    ("sweep",): Sweep,
+    ("sweep",): SweepSettings,
     ("sweep", "objective"): Objective,
     ("sweep", "random"): Random,
     ("sweep", "search"): Search,
@@ -209,7 +209,7 @@ def _explained(fault: Any, data: Any, place: Origin) -> Exception:
         return place.error(problem, fix)
     if kind == "extra_forbidden":
         fix = suggest(key[-1], _SECTIONS.get(key[:-1], Distribution).model_fields, "keys here")
-        if len(key) == 1 and key[0] in Sweep.model_fields:
+        if len(key) == 1 and key[0] in SweepSettings.model_fields:
             fix = "Indent it under sweep."
         return place.error(f"unknown key {name!r}.", fix)
     if kind == "missing":

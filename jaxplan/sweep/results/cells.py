@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxplan.core.values import PyTree
 from jaxplan.store.sweeps.asked import Asked
-from jaxplan.store.sweeps.blocks import Block, row_of
+from jaxplan.store.sweeps.blocks import OutcomeBlock, row_of
 from jaxplan.store.sweeps.ids import first_equal
 from jaxplan.store.sweeps.listing import Listing
 
@@ -146,7 +146,7 @@ def output_columns(listing: Listing) -> Columns:
     return _gathered(tables, sizes, outcomes.places)
 
 
-def _block_columns(block: Block) -> Columns:
+def _block_columns(block: OutcomeBlock) -> Columns:
     """The block's first trial, as a row, says which of its outputs belong in a table."""
     shown = dict(flatten(block.codec.outline(block.outcome(0, "").outputs, weights=False)))
     stacked = _apart(item for item in _stacked_leaves(block.outputs) if item[0] in shown)

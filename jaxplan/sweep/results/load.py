@@ -15,7 +15,7 @@ from jaxplan.store.sweeps import SweepFolder
 from jaxplan.store.sweeps.listing import STATUS_NAMES, Listing, list_trials
 from jaxplan.sweep.results.cells import Columns, param_codes
 from jaxplan.sweep.results.cells import flatten as flatten
-from jaxplan.sweep.results.ranking import Order, Scores, is_capped, order, outdated, scores
+from jaxplan.sweep.results.ranking import Ranking, Scores, is_capped, order, outdated, scores
 from jaxplan.sweep.results.table import as_frame, statistics, table_columns, unranked_column
 from jaxplan.sweep.results.trial import TrialResult as TrialResult
 from jaxplan.sweep.results.trial import notes as notes
@@ -144,7 +144,7 @@ class Results(Sequence[TrialResult]):
         return scores(self._listing, self._goal, self._is_outdated)
 
     @cached_property
-    def _order(self) -> Order:
+    def _order(self) -> Ranking:
         _, sign, how = objective(self) or (None, 1, "best")
         return order(self._listing, self._scores, sign, how, self._is_outdated)
 

@@ -12,7 +12,7 @@ from jaxplan.core.values import describe
 from jaxplan.graph.semantics.bindings import kind_of
 from jaxplan.store import Codec
 from jaxplan.store.sweeps import Outcome, Sweep
-from jaxplan.store.sweeps.blocks import Block, row_of
+from jaxplan.store.sweeps.blocks import OutcomeBlock, row_of
 from jaxplan.store.sweeps.listing import Listing
 from jaxplan.store.sweeps.outcomes import notes_of as notes_of
 from jaxplan.sweep.results.cells import param_codes, points
@@ -57,7 +57,7 @@ def objective_value(codec: Codec, outcome: Outcome, name: str) -> float:
     return float(np.asarray(value).item())
 
 
-def block_objective(block: Block, name: str) -> np.ndarray:
+def block_objective(block: OutcomeBlock, name: str) -> np.ndarray:
     """As `objective_value`, for each trial of a block."""
     if name not in block.outputs:
         return np.full(len(block.ids), math.nan)
@@ -132,7 +132,7 @@ def scores(listing: Listing, goal: str | None, is_outdated: np.ndarray) -> Score
     return Scores(rows, is_sound & np.isfinite(values), values)
 
 
-class Order(NamedTuple):
+class Ranking(NamedTuple):
     rows: np.ndarray
     """The trials that are ranked, best first."""
     points: np.ndarray | None
@@ -141,7 +141,9 @@ class Order(NamedTuple):
     """Then, at that first trial, the mean of the objective over the point's seeds."""
 
 
-def order(listing: Listing, scored: Scores, sign: int, how: str, is_outdated: np.ndarray) -> Order:
+def order(
+    listing: Listing, scored: Scores, sign: int, how: str, is_outdated: np.ndarray
+) -> Ranking:
     """`sign` is -1 to maximize, and `how` says how the seeds of a point count."""
     rows, is_sound, values = scored
     labels = means = None
@@ -155,7 +157,7 @@ def order(listing: Listing, scored: Scores, sign: int, how: str, is_outdated: np
             means = totals / np.maximum(np.bincount(labels[counted]), 1)
             worth = np.where(np.isnan(means), math.inf, sign * means)
             rows = rows[np.argsort(worth[labels[rows]], kind="stable")]
-    return Order(np.concatenate([rows[is_sound[rows]], rows[~is_sound[rows]]]), labels, means)
+    return Ranking(np.concatenate([rows[is_sound[rows]], rows[~is_sound[rows]]]), labels, means)
 
 
 def _shared_points(listing: Listing, counted: np.ndarray) -> np.ndarray | None:

@@ -16,12 +16,12 @@ from jaxplan.cluster.actor import Host
 from jaxplan.cluster.files import FileCopy, Upload
 from jaxplan.cluster.fleet import CENSUS_SECONDS, Fleet
 from jaxplan.cluster.machines import joined
-from jaxplan.cluster.pool import ATTEMPTS, Call, Lost
+from jaxplan.cluster.pool import ATTEMPTS, Lost, WorkerCall
 from jaxplan.core.errors import StoreError
 from jaxplan.core.threads.cancelling import Cancelled
 from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.store.checkpoints import State
-from jaxplan.sweep.run.jobs import BatchSpec, Ended, Job, Link, Runner
+from jaxplan.sweep.run.jobs import BatchSpec, DriverLink, Ended, Job, Runner
 from jaxplan.sweep.run.lanes import Worker
 from jaxplan.sweep.trials.experiment import explain, imported
 from jaxplan.sweep.trials.groups import build_graph
@@ -40,7 +40,7 @@ def connect(address: str) -> Iterator[Runner]:
 class _Relay:
     """The driver's link as one job is served it. It notes what another worker would go on from."""
 
-    def __init__(self, job: Job, link: Link) -> None:
+    def __init__(self, job: Job, link: DriverLink) -> None:
         self.job, self._link = job, link
         self.load, self.started = link.load, link.started
         self.has_advanced = False
@@ -80,10 +80,10 @@ class Cluster:
         self.slots = sum(machine.slots for machine in machines)
         self.accelerators = min(machine.gpus for machine in machines)
         self._groups: dict[str, tuple[RemoteGroup, Upload]] = {}
-        self._waiting: deque[tuple[Call, _Relay]] = deque()
-        self._running: dict[Call, _Relay] = {}
+        self._waiting: deque[tuple[WorkerCall, _Relay]] = deque()
+        self._running: dict[WorkerCall, _Relay] = {}
 
-    def run(self, jobs: Iterator[Job], link: Link) -> Generator[None, None, None]:
+    def run(self, jobs: Iterator[Job], link: DriverLink) -> Generator[None, None, None]:
         try:
             while True:
                 self._assign(jobs, link)
@@ -104,11 +104,11 @@ class Cluster:
             sent = replace(spec, source=source, arguments=given[0], shared=given[1])
             self._groups[spec.key] = RemoteGroup(sent), upload
         (group, upload), key = self._groups[spec.key], (files.name, spec.key)
-        call = Call("a batch", group, relay.job[1:], key, upload, spec.mode, served=relay)
+        call = WorkerCall("a batch", group, relay.job[1:], key, upload, spec.mode, served=relay)
         call.losses, relay.has_advanced = losses, False
         self._waiting.append((call, relay))
 
-    def _assign(self, jobs: Iterator[Job], link: Link) -> None:
+    def _assign(self, jobs: Iterator[Job], link: DriverLink) -> None:
         """Until there is no room, or no job, or one has ended: making a job may be slow."""
         while True:
             if not self._waiting:
@@ -141,7 +141,7 @@ class Cluster:
                 if answer is not True:
                     relay.fail(answer if isinstance(answer, str) else explain(answer))
 
-    def _retry(self, call: Call, loss: Lost) -> None:
+    def _retry(self, call: WorkerCall, loss: Lost) -> None:
         """A long job may outlive any number of workers, as long as it gets further."""
         self._fleet.lose(call.worker, f"died: {loss}")
         relay = self._running.pop(call)
@@ -183,14 +183,14 @@ class RemoteGroup:
                 self._worker = explain(error)
         if isinstance(self._worker, str):
             return link.with_own_paths(self._worker)
-        self._worker.run(job, cast(Link, link), host.cancel)
+        self._worker.run(job, cast(DriverLink, link), host.cancel)
         return True
 
 
 class _Driver:
     """The driver's link, on a worker. Errors that it is given name the driver's files."""
 
-    def __init__(self, link: Link, files: FileCopy) -> None:
+    def __init__(self, link: DriverLink, files: FileCopy) -> None:
         self._link, self._root = link, str(files.root)
 
     def __getattr__(self, method: str) -> Any:

@@ -1,9 +1,8 @@
-"""Running a config: what is missing from the store, and only that."""
+"""Running those of a config's trials that are missing from the store, and only those."""
 
 import logging
 import os
 import re
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from importlib import import_module
 from pathlib import Path
@@ -19,8 +18,7 @@ from jaxplan.core.values import describe
 from jaxplan.store.resuming.layouts import Layouts
 from jaxplan.store.resuming.states import gather_state
 from jaxplan.store.sweeps import SweepFolder
-from jaxplan.sweep.config.read import Config, read_config
-from jaxplan.sweep.results.load import Results
+from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.results.ranking import score
 from jaxplan.sweep.results.tensorboard import TensorBoard
 from jaxplan.sweep.run.batches import Batcher, check_objective
@@ -31,12 +29,11 @@ from jaxplan.sweep.run.longer import go_on_from_shorter
 from jaxplan.sweep.run.prune import Pruner
 from jaxplan.sweep.run.record import asked_trials, describe_run
 from jaxplan.sweep.run.recorder import OnRecord, Recorder, SweepListener
-from jaxplan.sweep.run.search import search
 from jaxplan.sweep.trials.adoption import Adoption
 from jaxplan.sweep.trials.experiment import imported, locate
 from jaxplan.sweep.trials.groups import Group, Grouper, Work, check_objective_name
 from jaxplan.sweep.trials.identity import output_types
-from jaxplan.sweep.trials.space import Asked, TrialSpace
+from jaxplan.sweep.trials.space import SearchPoint, TrialSpace
 from jaxplan.sweep.trials.table import Trials
 
 Folder = str | os.PathLike[str]
@@ -52,101 +49,6 @@ class RunOptions(NamedTuple):
     tensorboard: bool = False
     only: tuple[int, str] | None = None
     """A run's number and a trial's id. Just that trial runs, as part of that run."""
-
-
-class Forecast(NamedTuple):
-    trials: int
-    stored: int
-    compiles: int
-
-
-def run_config(
-    path: Folder,
-    overrides: Iterable[str] = (),
-    out: Folder | None = None,
-    ray: str | None = None,
-    *,
-    rerun: bool = False,
-    shard: str | tuple[int, int] | None = None,
-    on_record: OnRecord | None = None,
-    tensorboard: bool = False,
-) -> Results:
-    """Run a config's trials that the store `out` lacks, and give the results of them all.
-
-    Args:
-        path: the config, a YAML file.
-        overrides: as on the command line, such as `["rate=0.1,0.2", "sweep.seeds=3"]`.
-        out: the store's folder. The default is `runs/` and the config's name.
-        ray: the address of a running Ray cluster, to spread the batches over.
-        rerun: run every trial afresh, effects and cached kernels too, in place of what is stored.
-        shard: `"I/N"` or `(I, N)`, to run only share I of N, counted from 0. Any number of shards
-            may write one folder at once.
-        on_record: called as `on_record(trial_id, params, loop, records)` for each new segment of
-            a loop, once it is stored, from any thread but one call at a time. `records` has
-            columns by name, and their `pass`. If it raises, the sweep stops and raises that.
-        tensorboard: also write those records to `out/tensorboard`. It needs `jaxplan[tensorboard]`.
-
-    Raises:
-        ConfigError: before any work, if the config is wrong. A trial that fails does not raise.
-
-    Example:
-        >>> from pathlib import Path
-        >>> _ = Path("square.py").write_text(
-        ...     "import jaxplan as jp\\n"
-        ...     "def build():\\n"
-        ...     "    g = jp.Graph()\\n"
-        ...     "    g.output(y=g.input('x') ** 2)\\n"
-        ...     "    return g\\n"
-        ... )
-        >>> _ = Path("square.yaml").write_text("experiment: square.py:build")
-        >>> jp.run_config("square.yaml", ["x=2.0,3.0"], out="squares").table()["y"].tolist()
-        [4.0, 9.0]
-    """
-    options = RunOptions(ray, rerun, shard, on_record, tensorboard)
-    return run_sweep(read_config(path, overrides), out, SweepListener(), options)
-
-
-def run_sweep(
-    config: Config, out: Folder | None, listener: SweepListener, options: RunOptions | None = None
-) -> Results:
-    with ExitStack() as resources:
-        driver = _Driver(config, out, listener, options or RunOptions(), resources)
-        if config.settings.sweep.search:
-            search(config, driver.space, driver.run_and_score)
-            driver.grouper.check_built()
-        else:
-            driver.run(driver.space.all_trials())
-        folder = driver.folder
-        assert folder is not None
-        del driver  # A million trials' columns make room for their results.
-        return Results(folder)
-
-
-def forecast(config: Config, out: Folder | None, options: RunOptions) -> Forecast:
-    """What `run_sweep` would have to do. It makes the same checks, and writes nothing."""
-    with ExitStack() as resources:
-        driver = _Driver(config, out, SweepListener(), options, resources)
-        if SweepFolder.exists(driver.path):
-            driver.folder = resources.enter_context(SweepFolder(driver.path))
-        stored, graphs = [], set[Group]()
-
-        def look(trials: Trials) -> list[str]:
-            groups, ids = driver.identify(trials)
-            driver.check_outputs(groups)
-            rows = driver.share(len(trials))
-            work, _ = driver.missing(groups, ids, rows)
-            waiting = {id for item in work for id in item.ids}
-            stored.append(sum(ids[row] not in waiting for row in rows.tolist()))
-            graphs.update(item.group for item in work if item.group.built.compiled)
-            return [] if work else ids
-
-        if config.settings.sweep.search:  # Only the rounds that are stored can be foreseen.
-            search(
-                config, driver.space, lambda asked: driver.scores(look(driver.space.table(asked)))
-            )
-        else:
-            look(driver.space.all_trials())
-        return Forecast(len(driver.share(driver.space.count)), sum(stored), len(graphs))
 
 
 def read_shard(shard: str | tuple[int, int] | None) -> tuple[int, int] | None:
@@ -174,7 +76,7 @@ def _cluster(address: str | None) -> AbstractContextManager[Runner | None]:
     return import_module("jaxplan.sweep.run.cluster").connect(address)
 
 
-class _Driver:
+class Driver:
     """Runs rounds of trials. Nothing is written until the first has passed its checks."""
 
     def __init__(
@@ -280,7 +182,7 @@ class _Driver:
         self._done += ended
         self._listener.trials(self._done, self._total)
 
-    def run_and_score(self, asked: list[Asked]) -> list[float] | None:
+    def run_and_score(self, asked: list[SearchPoint]) -> list[float] | None:
         return self.scores(self.run(self.space.table(asked)))
 
     def scores(self, ids: list[str]) -> list[float] | None:

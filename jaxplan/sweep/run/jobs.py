@@ -71,7 +71,7 @@ class Ended(NamedTuple):
         return cls(trials, "failed", {}, {"error": error})
 
 
-class Link(Keeper, Protocol):
+class DriverLink(Keeper, Protocol):
     """The driver, as a running job sees it."""
 
     def deliver(self, ended: list[Ended]) -> None:
@@ -90,7 +90,7 @@ class Runner(Protocol):
     accelerators: int
     """How many a job is spread over. 0 on a CPU."""
 
-    def run(self, jobs: Iterator[Job], link: Link) -> Generator[None, None, None]:
+    def run(self, jobs: Iterator[Job], link: DriverLink) -> Generator[None, None, None]:
         """Run the jobs, and yield at least once a second.
 
         Closing the generator cancels them, and leaves them a moment to save their state.

@@ -18,7 +18,7 @@ from jaxplan.lowering.compiled import CompiledGraph
 from jaxplan.store.segments import LaneCheckpoints
 from jaxplan.sweep.results.ranking import unfinished_notes
 from jaxplan.sweep.run import machine
-from jaxplan.sweep.run.jobs import BatchSpec, Ended, Job, Link
+from jaxplan.sweep.run.jobs import BatchSpec, DriverLink, Ended, Job
 from jaxplan.sweep.trials.experiment import explain
 from jaxplan.sweep.trials.function import named_outputs
 
@@ -38,13 +38,13 @@ class Worker:
         """By its width, and whether it may pause: the batch, or why it cannot be compiled."""
         self._compiling = threading.Lock()
 
-    def run(self, job: Job, link: Link, cancel: threading.Event) -> None:
+    def run(self, job: Job, link: DriverLink, cancel: threading.Event) -> None:
         """Deliver each of the job's trials to `link`, even if it fails."""
         with self._spec.mode.entered():
             self._run(job, range(len(job.trials)), link, cancel, set(job.stored))
 
     def _run(
-        self, job: Job, rows: range, link: Link, cancel: threading.Event, ended: set[str]
+        self, job: Job, rows: range, link: DriverLink, cancel: threading.Event, ended: set[str]
     ) -> None:
         trials = job.trials[rows.start : rows.stop]
         if ended and ended.issuperset(trials):
@@ -69,7 +69,7 @@ class Worker:
         for start in range(0, len(rows), size):
             self._run(job, rows[start : start + size], link, cancel, ended)
 
-    def _batch(self, job: Job, width: int, link: Link) -> Batch | str:
+    def _batch(self, job: Job, width: int, link: DriverLink) -> Batch | str:
         with self._compiling:
             if (key := (width, job.pause is not None)) not in self._batches:
                 link.compiling(True)
@@ -91,7 +91,7 @@ class Worker:
 
 
 def _call(
-    batch: Batch, job: Job, rows: range, link: Link, cancel: threading.Event, ended: set[str]
+    batch: Batch, job: Job, rows: range, link: DriverLink, cancel: threading.Event, ended: set[str]
 ) -> None:
     """Run these rows of a job as one batch. Trials are added to `ended` as they are delivered."""
     trials, width = job.trials[rows.start : rows.stop], batch.lanes.size
@@ -143,7 +143,7 @@ class Threads:
         self._graphs = graphs
         self._workers: LRU[str, Worker] = LRU(_WORKERS_KEPT + self.slots)
 
-    def run(self, jobs: Iterator[Job], link: Link) -> Generator[None, None, None]:
+    def run(self, jobs: Iterator[Job], link: DriverLink) -> Generator[None, None, None]:
         cancel = threading.Event()
         tasks = (partial(self._worker(job.spec).run, job, link, cancel) for job in jobs)
         return overlap(tasks, self.slots, cancel.set)

@@ -14,9 +14,9 @@ from jaxplan.sweep.config.schema import Distribution
 from jaxplan.sweep.results.ranking import badness, over_seeds
 from jaxplan.sweep.trials.axes import Axis
 from jaxplan.sweep.trials.draws import quantile
-from jaxplan.sweep.trials.space import Asked, TrialSpace
+from jaxplan.sweep.trials.space import SearchPoint, TrialSpace
 
-Scores = Callable[[list[Asked]], list[float] | None]
+Scores = Callable[[list[SearchPoint]], list[float] | None]
 """Runs trials, and gives each one's objective; or None, if some have yet to finish."""
 _TAIL = 1e-9
 """The share at each end of a normal distribution that is not searched: beyond six deviations."""
@@ -51,7 +51,7 @@ def search(config: Config, trial_space: TrialSpace, scores: Scores) -> None:
                         (axis, _value(axis, distribution, question.params[".".join(axis.key)]))
                         for axis, distribution in trial_space.searched
                     ]
-                    trials.append(Asked(point, values))
+                    trials.append(SearchPoint(point, values))
             if (found := scores(trials)) is None:
                 return
             seeds = len(trial_space.seeds)

@@ -26,7 +26,7 @@ KEY = "key"
 """The argument that gets `jax.random.key(seed)`. Its input holds that key's two words."""
 
 
-class Traced(NamedTuple):
+class TracedLeaf(NamedTuple):
     """In a parameter's value, the place of a float or an array."""
 
     input: str
@@ -36,7 +36,7 @@ class Traced(NamedTuple):
 def split_column(
     name: str, column: Column[Param], floats: Keys
 ) -> tuple[Column[Param], Column[Param]]:
-    """A parameter's static part, with `Traced` marks, and a dict of the leaves that they mark."""
+    """A parameter's static part, with `TracedLeaf` marks, and a dict of the marked leaves."""
     statics, inputs = [], []
     for param in column.values:
         value, leaves = param.value, dict[str, Any]()
@@ -60,7 +60,7 @@ def _marked(value: Any, input: str, key: KeyPath, leaves: dict[str, Any]) -> Any
         value = array if array.size else value
     if isinstance(value, float | np.ndarray):
         leaves[_leaf_name(key)] = value
-        return Traced(input, _leaf_name(key))
+        return TracedLeaf(input, _leaf_name(key))
     if isinstance(value, dict):
         return {k: _marked(item, input, (*key, k), leaves) for k, item in value.items()}
     if isinstance(value, list):
@@ -76,9 +76,9 @@ def key_column(seeds: np.ndarray) -> Column[np.ndarray]:
 
 
 def graph_of(fn: Callable[..., Any], arguments: dict[str, Any]) -> Graph:
-    """The graph that calls `fn` with `arguments`, whose `Traced` marks are filled from inputs."""
+    """The graph that calls `fn` with `arguments`, with an input for each `TracedLeaf` in them."""
     g = Graph(name := function_name(fn))
-    marks: list[Traced] = []
+    marks: list[TracedLeaf] = []
     _filled(arguments, marks.append)
     inputs = {input: g.input(input) for input in dict.fromkeys(mark.input for mark in marks)}
     id = f"{name}_" if name in inputs else name
@@ -86,20 +86,20 @@ def graph_of(fn: Callable[..., Any], arguments: dict[str, Any]) -> Graph:
     return g
 
 
-def _filled(value: Any, fill: Callable[[Traced], Any]) -> Any:
+def _filled(value: Any, fill: Callable[[TracedLeaf], Any]) -> Any:
     """Unlike a pytree's, its dicts keep their order."""
     if isinstance(value, dict):
         return {key: _filled(item, fill) for key, item in value.items()}
     if isinstance(value, list):
         return [_filled(item, fill) for item in value]
-    return fill(value) if isinstance(value, Traced) else value
+    return fill(value) if isinstance(value, TracedLeaf) else value
 
 
-KEY_MARK = Traced(KEY, "PRNG key")
+KEY_MARK = TracedLeaf(KEY, "PRNG key")
 
 
 def _call(fn: Callable[..., Any], arguments: dict[str, Any], inputs: dict[str, PyTree]) -> PyTree:
-    def leaf(mark: Traced) -> PyTree:
+    def leaf(mark: TracedLeaf) -> PyTree:
         if mark == KEY_MARK:
             return jax.random.wrap_key_data(inputs[KEY], impl="threefry2x32")
         return inputs[mark.input][mark.leaf] if mark.leaf else inputs[mark.input]

@@ -14,7 +14,7 @@ from jaxplan.core.secrets import Secrets
 from jaxplan.sweep.config.document import OPTION, Text, plain, unmasked
 from jaxplan.sweep.config.origin import Origin
 from jaxplan.tables.formats import Table, read_table
-from jaxplan.tables.options import Options, parse_options
+from jaxplan.tables.options import TableOptions, parse_options
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +102,7 @@ class Loader:
         return self._files[key]
 
 
-def _options(spec: dict[str, Any], place: Origin) -> Options:
+def _options(spec: dict[str, Any], place: Origin) -> TableOptions:
     keys = {key: unmasked(value) for key, value in spec.items() if key != "file"}
     return parse_options(keys, place.label)
 

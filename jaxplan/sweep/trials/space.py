@@ -22,7 +22,7 @@ _LONG_AXIS = 256
 """An axis with more floats than this is kept as an array, and not as a parameter for each."""
 
 
-class Asked(NamedTuple):
+class SearchPoint(NamedTuple):
     """A point of the sweep, with the values that a search has chosen there."""
 
     point: int
@@ -74,14 +74,16 @@ class TrialSpace:
         for number, (axis, _) in enumerate(self.searched):
             before, after = self._typical[:number], self._typical[number + 1 :]
             # A bad file is found now, and not in a late round.
-            self.table([Asked(0, [*before, (axis, value), *after]) for value in axis.values()])
+            self.table(
+                [SearchPoint(0, [*before, (axis, value), *after]) for value in axis.values()]
+            )
 
     def all_trials(self) -> Trials:
         """The last axis, and then the seed, vary fastest. Searched parameters are typical."""
         points = np.arange(len(self.points))
         return self._table(points, [self._typical], np.zeros_like(points))
 
-    def table(self, asked: Sequence[Asked]) -> Trials:
+    def table(self, asked: Sequence[SearchPoint]) -> Trials:
         """A trial for each seed at each of the points `asked`."""
         points = np.array([point for point, _ in asked])
         return self._table(points, [chosen for _, chosen in asked], np.arange(len(asked)))

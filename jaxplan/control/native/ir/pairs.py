@@ -35,7 +35,7 @@ class Complex:
 
 
 @dataclass(frozen=True)
-class Key:
+class PairKey:
     """A key of JAX's default generator, Threefry."""
 
     first: Value
@@ -43,7 +43,7 @@ class Key:
 
 
 Element = Any
-"""A `Value`, a `Complex` or a `Key`."""
+"""A `Value`, a `Complex` or a `PairKey`."""
 
 _KEY = "key<fry>"
 _PARTS: dict[str, np.dtype] = {
@@ -83,7 +83,7 @@ def joined(values: Sequence[Value]) -> Element:
     """The inverse of `parts`."""
     if len(values) == 1:
         return values[0]
-    return Complex(*values) if values[0].dtype.kind == "f" else Key(*values)
+    return Complex(*values) if values[0].dtype.kind == "f" else PairKey(*values)
 
 
 def by_part(fn: Callable[..., Value], *elements: Element) -> Element:
@@ -102,7 +102,7 @@ def element(number: Any, dtype: Any) -> Element:
     if part == dtype:
         return constant(number, dtype)
     if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        return Key(constant(number, part), constant(number, part))
+        return PairKey(constant(number, part), constant(number, part))
     return Complex(constant(np.real(number), part), constant(np.imag(number), part))
 
 

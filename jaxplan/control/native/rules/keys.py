@@ -9,7 +9,7 @@ from jaxplan.control.native.arrays import Array, Index
 from jaxplan.control.native.evaluate import Rule, Site
 from jaxplan.control.native.flattening.normal_form import Name
 from jaxplan.control.native.ir.flow import routine
-from jaxplan.control.native.ir.pairs import Element, Key
+from jaxplan.control.native.ir.pairs import Element, PairKey
 from jaxplan.control.native.ir.values import Value, as_index, where
 from jaxplan.control.native.rules.elementwise import mapped
 
@@ -32,13 +32,13 @@ def threefry(k0: Value, k1: Value, a: Value, b: Value) -> tuple[Value, Value]:
 
 def _hash(site: Site, *operands: Array) -> list[Array]:
     paired = site._replace(types=[Name(site.shape, jax.random.key_dtype("threefry2x32"))])
-    pairs = arrays.settled(mapped(paired, lambda *xs: Key(*threefry(*xs)), *operands))
+    pairs = arrays.settled(mapped(paired, lambda *xs: PairKey(*threefry(*xs)), *operands))
     return [mapped(site, lambda key: key.first, pairs), mapped(site, lambda key: key.second, pairs)]
 
 
 def _wrap(site: Site, words: Array, **_: Any) -> Array:
     def at(index: Index, words: Array) -> Element:
-        return Key(words.at((*index, 0)), words.at((*index, 1)))
+        return PairKey(words.at((*index, 0)), words.at((*index, 1)))
 
     return arrays.computed(site.shape, site.dtype, at, words)
 

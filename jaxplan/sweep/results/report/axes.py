@@ -53,7 +53,7 @@ _WIDE = 20
 _PLAIN = FuncFormatter(lambda value, _: f"{value:.4g}")
 
 
-class Colours:
+class ColourScale:
     """A colour for each trial by a parameter: of a legend for few values, or of a colour bar."""
 
     def __init__(self, parameter: Parameter | None) -> None:

@@ -5,7 +5,7 @@ import pandas as pd
 
 from jaxplan.sweep.results.load import settings
 from jaxplan.sweep.results.report import plots
-from jaxplan.sweep.results.report.axes import Colours
+from jaxplan.sweep.results.report.axes import ColourScale
 from jaxplan.sweep.results.report.columns import ENSEMBLE, Columns, Parameter
 from jaxplan.sweep.results.report.curves import find_curves, spaced
 from jaxplan.sweep.results.report.markup import Html, section, tag
@@ -34,7 +34,7 @@ def against_parameters(columns: Columns) -> str:
     choices = _colourings(columns, rows)
     images = []
     for x in swept[:_HISTOGRAMS] or [columns.seeds]:
-        colours = Colours(next((by for by in choices if by is not x), None))
+        colours = ColourScale(next((by for by in choices if by is not x), None))
         plot = plots.scatter(columns, rows, x, name, colours, has_bars)
         images.append((f"{name} against {x.name}", plot))
 
@@ -59,7 +59,7 @@ def distributions(columns: Columns) -> str:
     sound = np.flatnonzero(columns.is_sound)
     few = [columns.age] * columns.age.differs(sound)
     few += [by for by in _colourings(columns, sound) if by.count <= _GROUPS]
-    colours, images = Colours(few[0] if few else None), []
+    colours, images = ColourScale(few[0] if few else None), []
     completed = columns.has_status("completed")
     for name, values in list(columns.outputs.items())[:_HISTOGRAMS]:
         rows = columns.drawn(name)
@@ -81,7 +81,10 @@ def curves(columns: Columns) -> str:
     shown = np.unique([curve.row for name in names for curve in found[name]])
     choices: list[Parameter | None] = [*_colourings(columns, shown)] or [None]
     images = [
-        (f"{name}, by {by.name}" if by else name, plots.lines(columns, found[name], Colours(by)))
+        (
+            f"{name}, by {by.name}" if by else name,
+            plots.lines(columns, found[name], ColourScale(by)),
+        )
         for name in names
         for by in choices[: min(_COLOURINGS, _PLOTS // len(names))]
     ]
@@ -125,7 +128,7 @@ def _with_curves(columns: Columns) -> list[int]:
 
 def _colourings(columns: Columns, shown: np.ndarray) -> list[Parameter]:
     """The parameters that can tell these rows apart, by how much they explain the first output."""
-    usable = [by for by in columns.parameters if Colours.can_show(by) and by.differs(shown)]
+    usable = [by for by in columns.parameters if ColourScale.can_show(by) and by.differs(shown)]
     name = next(iter(columns.outputs), None)
     if name is None or len(rows := _sample(columns.drawn(name))) < 2:
         return usable

@@ -11,7 +11,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.transforms import offset_copy
 
 from jaxplan.sweep.results.report import axes as style
-from jaxplan.sweep.results.report.axes import Colours, huddles, image, is_wide, new_axes, scale
+from jaxplan.sweep.results.report.axes import ColourScale, huddles, image, is_wide, new_axes, scale
 from jaxplan.sweep.results.report.columns import Columns, Parameter, is_drawn
 from jaxplan.sweep.results.report.curves import Curve, spaced
 
@@ -27,7 +27,7 @@ _STAR: Any = {"marker": "*", "markersize": 13, "color": style.ORANGE, "markeredg
 
 
 def scatter(
-    columns: Columns, rows: np.ndarray, x: Parameter, y: str, colours: Colours, has_bars: bool
+    columns: Columns, rows: np.ndarray, x: Parameter, y: str, colours: ColourScale, has_bars: bool
 ) -> str:
     """The output `y` of some trials. A bar is a point's mean and deviation over its seeds."""
     ys, points, is_older = columns.outputs[y][rows], columns.points[rows], columns.is_older[rows]
@@ -52,7 +52,7 @@ def scatter(
         return image(axes)
 
 
-def _bar(axes: Any, columns: Columns, y: str, point: int, x: float, colours: Colours) -> None:
+def _bar(axes: Any, columns: Columns, y: str, point: int, x: float, colours: ColourScale) -> None:
     """Of all the point's seeds, even if the dots are a sample."""
     rows = columns.drawn(y, np.flatnonzero(columns.points == point))
     seeds, [colour] = columns.outputs[y][rows], colours(rows[:1])
@@ -78,7 +78,7 @@ def _label_categories(axes: Axes, x: Parameter) -> None:
 
 
 def _offsets(
-    places: np.ndarray, points: np.ndarray, colours: Colours, rows: np.ndarray, has_bars: bool
+    places: np.ndarray, points: np.ndarray, colours: ColourScale, rows: np.ndarray, has_bars: bool
 ) -> np.ndarray:
     """Moves dots of one category apart: a point's seeds together, or else at random."""
     if not has_bars:
@@ -90,7 +90,7 @@ def _offsets(
     return ((order - (count + 1) / 2) * np.minimum(0.3, 0.8 / count)).to_numpy()
 
 
-def lines(columns: Columns, curves: Sequence[Curve], colours: Colours) -> str:
+def lines(columns: Columns, curves: Sequence[Curve], colours: ColourScale) -> str:
     """The completed seeds of a point become their mean, in a band from least to greatest."""
     seeds: dict[tuple[str, int], list[Curve]] = defaultdict(list)
     for curve in curves:
@@ -145,7 +145,7 @@ def _over_seeds(curves: Sequence[Curve]) -> tuple[np.ndarray, ...]:
     return passes, np.nanmin(values, 0), np.nanmean(values, 0), np.nanmax(values, 0)
 
 
-def _stroke(columns: Columns, row: int, colours: Colours) -> tuple[Any, str]:
+def _stroke(columns: Columns, row: int, colours: ColourScale) -> tuple[Any, str]:
     if columns.is_unranked[row] or columns.has_status("failed")[row]:
         return style.RED, "-"
     if columns.has_status("pruned")[row]:
@@ -154,7 +154,7 @@ def _stroke(columns: Columns, row: int, colours: Colours) -> tuple[Any, str]:
     return colours([row])[0], ":" if columns.is_older[row] else "--" if is_going else "-"
 
 
-def histogram(values: np.ndarray, rows: np.ndarray, name: str, colours: Colours) -> str:
+def histogram(values: np.ndarray, rows: np.ndarray, name: str, colours: ColourScale) -> str:
     """Of all the `rows`: an outline for each colour. Far outliers are counted, and not drawn."""
     values = values[rows]
     # Small whole numbers would fall unevenly into logarithmic bins.

@@ -1,7 +1,7 @@
-"""Many quick loops in a row, such as a Python loop of epochs makes, saved a stretch at a time.
+"""Many quick loops in a row, such as a Python loop of epochs makes, saved a chain at a time.
 
-To cut at each would cost two compiles for each. Instead a stretch of equations becomes a loop of
-one pass, whose carry is all that the stretch gives. A resumed run finds that loop finished.
+To cut at each would cost two compiles for each. Instead a chain of equations becomes a loop of
+one pass, whose carry is all that the chain gives. A resumed run finds that loop finished.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,21 +18,21 @@ from jaxplan.core.jaxprs import as_written, bind, read
 from jaxplan.core.values import weaken
 from jaxplan.lowering.saved.loop import saved_loop_p
 
-STRETCH_SECONDS = 0.6
-"""What a stretch should take by `cost_of`, which may be too low severalfold."""
+CHAIN_SECONDS = 0.6
+"""What a chain should take by `cost_of`, which may be too low severalfold."""
 
 
-def in_stretches(
+def in_chains(
     closed: Any, seconds: Sequence[float], save: Callable[[Iteration, Arrays], Arrays]
 ) -> Any:
-    """The closed jaxpr, with `save` applied to each stretch. It is as it was if it is quick.
+    """The closed jaxpr, with `save` applied to each chain. It is as it was if it is quick.
 
     Args:
         seconds: for each equation, its time if it is a loop that was not cut. One that takes over
-            `STRETCH_SECONDS` cannot be saved, and is in no stretch.
+            `CHAIN_SECONDS` cannot be saved, and is in no chain.
     """
-    jaxpr, is_long = closed.jaxpr, sum(seconds) > 2 * STRETCH_SECONDS
-    if not (is_long and (stretches := dict(_stretches(jaxpr.eqns, seconds)))):
+    jaxpr, is_long = closed.jaxpr, sum(seconds) > 2 * CHAIN_SECONDS
+    if not (is_long and (chains := dict(_chains(jaxpr.eqns, seconds)))):
         return closed
     last_uses = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
     last_uses |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
@@ -41,9 +41,9 @@ def in_stretches(
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
         start = 0
         while start < len(jaxpr.eqns):
-            eqns = jaxpr.eqns[start : (stop := stretches.get(start, start + 1))]
+            eqns = jaxpr.eqns[start : (stop := chains.get(start, start + 1))]
             gives = [v for eqn in eqns for v in eqn.outvars if last_uses.get(v, 0) >= stop]
-            if start in stretches and gives:
+            if start in chains and gives:
                 values.update(zip(gives, _saved(eqns, values, gives, save), strict=True))
             else:
                 _evaluate(eqns, values)
@@ -53,15 +53,15 @@ def in_stretches(
     return jax.make_jaxpr(function)(*closed.in_avals)
 
 
-def _stretches(eqns: Sequence[Any], seconds: Sequence[float]) -> Iterator[tuple[int, int]]:
+def _chains(eqns: Sequence[Any], seconds: Sequence[float]) -> Iterator[tuple[int, int]]:
     """Where each starts and stops. What is left over before a saved loop is too quick to matter."""
     start, total = 0, 0.0
     for place, (eqn, taken) in enumerate(zip(eqns, seconds, strict=True)):
-        if eqn.primitive is saved_loop_p or taken > STRETCH_SECONDS or fixed_obstacle(eqn):
+        if eqn.primitive is saved_loop_p or taken > CHAIN_SECONDS or fixed_obstacle(eqn):
             total = 0.0
         elif taken:
             start, total = start if total else place, total + taken
-            if total >= STRETCH_SECONDS:
+            if total >= CHAIN_SECONDS:
                 yield start, place + 1
                 total = 0.0
 
@@ -77,7 +77,7 @@ def _saved(
 
     types = [type_of(v.aval) for v in (*takes, *gives)]
     staged = Staged(step, (*types, COUNT))
-    iteration = Iteration("stretch", staged, len(takes), len(gives), 1, stops=False)
+    iteration = Iteration("chained loops", staged, len(takes), len(gives), 1, stops=False)
     operands = [*map(jnp.asarray, read(values, takes)), *map(zeros, types[len(takes) :])]
     pairs = zip(save(iteration, operands), gives, strict=False)
     return [weaken(x) if v.aval.weak_type else x for x, v in pairs]
