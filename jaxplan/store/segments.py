@@ -135,7 +135,7 @@ class LaneCheckpoints:
         return self._run_shared(loop) if loop.segments.loop.save_every else self._run_whole(loop)
 
     def _run_shared(self, loop: BatchLoop) -> Arrays:
-        segments, runs = loop.segments, self._padded_runs(loop)
+        segments, runs = loop.segments, _padded(self._runs, loop.lanes)
         shared = SharedLoop(loop.name, segments, self._keeper, escaped(loop.name), runs, 1)
         for lane in self.stopped:
             shared.stop(lane)
@@ -156,7 +156,7 @@ class LaneCheckpoints:
 
     def _run_whole(self, loop: BatchLoop) -> Arrays:
         segments = loop.segments
-        wanted = partial(self._wanted, loop, list(self.stopped))
+        wanted = partial(_wanted, self._runs, loop.lanes, list(self.stopped))
         whole = WholeLoop(segments, self._batch, escaped(loop.name), lambda: loop.code, wanted)
         self._autosave.resume(whole)
         while not segments.is_finished:
@@ -170,21 +170,15 @@ class LaneCheckpoints:
                 self._deliver(loop)  # Only after a save, so that no stored lane runs again.
         return segments.results()
 
-    def _padded_runs(self, loop: BatchLoop) -> list[str | None]:
-        return [*self._runs, *[None] * (loop.lanes - len(self._runs))]
-
-    def _wanted(self, loop: BatchLoop, stopped: list[int]) -> np.ndarray:
-        wanted = np.array([run is not None for run in self._padded_runs(loop)])
-        wanted[stopped] = False
-        return wanted
-
     def _deliver(self, loop: BatchLoop) -> None:
         """Take the lanes that have finished through the rest of the function."""
         if not (self._on_finished and loop.finish):
             return
         with self._delivery.doing():
             is_running = loop.segments.running.reshape(loop.lanes, -1).any(1)
-            fresh = self._wanted(loop, list(self.stopped)) & ~is_running & ~self._delivered
+            fresh = (
+                _wanted(self._runs, loop.lanes, list(self.stopped)) & ~is_running & ~self._delivered
+            )
             try:
                 result = loop.finish(loop.segments.results(fresh)) if fresh.any() else None
             except Exception as error:  # If it is a real fault, it comes again at the end.
@@ -194,3 +188,14 @@ class LaneCheckpoints:
         if result is not None:
             self._delivered = self._delivered | fresh
             self._on_finished(result, np.flatnonzero(fresh).tolist())
+
+
+def _padded(runs: Sequence[str | None], lanes: int) -> list[str | None]:
+    return [*runs, *[None] * (lanes - len(runs))]
+
+
+def _wanted(runs: Sequence[str | None], lanes: int, stopped: list[int]) -> np.ndarray:
+    """As a method, it would make a cycle of references, which would keep the loop's arrays."""
+    wanted = np.array([run is not None for run in _padded(runs, lanes)])
+    wanted[stopped] = False
+    return wanted

@@ -31,9 +31,22 @@ class OutcomeBlock:
     def outputs(self) -> dict[str, PyTree]:
         return self.codec.decode_item(self._blob, "outputs")
 
+    @cached_property
+    def scalars(self) -> dict[str, np.ndarray | None]:
+        """Each output that is one number for each trial, and None for the others.
+
+        Ranking needs no more, so a million trials' curves stay on disk.
+        """
+        outputs = self.codec.decode_item(self._blob, "outputs")
+        count = len(self.ids)
+        small = {n: x if getattr(x, "size", 0) == count else None for n, x in outputs.items()}
+        if all(x is not None for x in small.values()):
+            self.outputs = outputs
+        return small
+
     def damage(self) -> StoreError | None:
         try:
-            _ = self.outputs
+            _ = self.scalars
         except StoreError as error:
             return error
         return None

@@ -59,10 +59,11 @@ def objective_value(codec: Codec, outcome: Outcome, name: str) -> float:
 
 def block_objective(block: OutcomeBlock, name: str) -> np.ndarray:
     """As `objective_value`, for each trial of a block."""
-    if name not in block.outputs:
+    if name not in block.scalars:
         return np.full(len(block.ids), math.nan)
-    _check_objective(name, row_of(block.outputs[name], 0))
-    return block.outputs[name].reshape(-1).astype(float)
+    values: Any = block.outputs[name] if block.scalars[name] is None else block.scalars[name]
+    _check_objective(name, row_of(values, 0))
+    return values.reshape(-1).astype(float)
 
 
 def _check_objective(name: str, value: Any) -> None:

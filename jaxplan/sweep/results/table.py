@@ -56,7 +56,7 @@ def unranked_column(listing: Listing, goal: str | None, is_outdated: np.ndarray)
     outcomes = listing.outcomes
 
     def of_block(block: Any) -> Any:
-        if goal not in block.outputs:
+        if goal not in block.scalars:
             return goal and f"objective {goal!r} is missing"
         try:
             values = block_objective(block, str(goal))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxplan.control.tracing.staging import equations, key_words
+from jaxplan.control.rewriting import equinox
+from jaxplan.control.tracing.staging import inner_jaxprs, key_words
 from jaxplan.core.errors import ExecutionError
 from jaxplan.core.identity import CODE, EXACT, Hasher, fingerprint
 from jaxplan.core.settings import backend, current_numerics
@@ -41,7 +42,16 @@ def calls_back(compiled: CompiledGraph, bindings: dict[str, Any]) -> bool:
     """Whether a pure program takes values from Python as it runs."""
     if not (traced := _traced(compiled, bindings)):
         return False
-    return any(eqn.primitive.name in _CALLBACKS for eqn in equations(traced[0].executable.jaxpr))
+    return _calls_back(traced[0].executable.jaxpr)
+
+
+def _calls_back(jaxpr: Any) -> bool:
+    """Equinox's checks, which every Diffrax solve has, call back only to raise."""
+    return any(
+        eqn.primitive.name in _CALLBACKS or any(map(_calls_back, inner_jaxprs(eqn)))
+        for eqn in jaxpr.eqns
+        if not equinox.is_error_check(eqn)
+    )
 
 
 def draws_from_seed(compiled: CompiledGraph) -> bool:

@@ -16,7 +16,7 @@ from jaxplan.sweep.config.read import Config
 from jaxplan.sweep.config.references import Resolver
 from jaxplan.sweep.trials.axes import SEED, Axis, check_size, parts, searched
 from jaxplan.sweep.trials.params import Loader, Param
-from jaxplan.sweep.trials.table import Column, Trials, grouped, is_plain
+from jaxplan.sweep.trials.table import Column, Trials, grouped, is_plain, taken
 
 _LONG_AXIS = 256
 """An axis with more floats than this is kept as an array, and not as a parameter for each."""
@@ -145,7 +145,9 @@ class TrialSpace:
         for table in (table for param in params for table in param.tables):
             if isinstance(table.value, np.memmap):
                 self.mapped.setdefault(table.path, stamp(table.path))
-        return Column(params, index, {x.axis.key[1:]: x.values[choices[x.part]] for x in long})
+        return Column(
+            params, index, {x.axis.key[1:]: taken(x.values, choices[x.part]) for x in long}
+        )
 
 
 def _values(axis: Axis) -> Any:

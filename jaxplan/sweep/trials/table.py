@@ -29,13 +29,18 @@ class Column(Generic[T]):
             used, index = [0], np.broadcast_to(np.intp(0), len(rows))
         else:
             used, index = np.unique(self.index[rows], return_inverse=True)  # type: ignore[assignment]
-        is_all = len(rows) == len(self.index) and (rows[1:] > rows[:-1]).all()
-        leaves = self.leaves if is_all else {key: x[rows] for key, x in self.leaves.items()}
+        leaves = {key: taken(column, rows) for key, column in self.leaves.items()}
         return Column([self.values[place] for place in used], index, leaves)
 
     def at(self, row: int) -> Any:
         value = self.values[self.index[row]]
         return with_leaves(value, {key: column[row, ...] for key, column in self.leaves.items()})
+
+
+def taken(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`array[rows]`, without a copy if that is all of it."""
+    is_all = len(rows) == len(array) and (rows[1:] > rows[:-1]).all()
+    return array if is_all else array[rows]
 
 
 def with_leaves(tree: Any, leaves: dict[KeyPath, Any]) -> Any:
