@@ -18,7 +18,9 @@ GPU_TEST_SECONDS ?= 180
 demo: $(VENV)/.installed
 	"$(BIN)/jaxplan" run configs/predator_prey.yaml
 
+# Many tests start a process, which would otherwise parse the package again if Python may not cache.
 test: $(VENV)/.installed-dev
+	"$(BIN)/python" -m compileall -q jaxplan kernels/jaxplan_kernels
 	"$(BIN)/python" -m pytest -n auto --dist loadgroup $(PYTEST_ARGS)
 
 docs: $(VENV)/.installed

@@ -113,7 +113,7 @@ class Batcher:
         shared = {
             name: first[name]
             for name, column in group.inputs.items()
-            if len(column.values) == 1 and not column.leaves and name not in self._searched
+            if column.is_constant and name not in self._searched
         }
         if (seeds == seeds[0]).all():
             shared["seed"] = first["seed"]

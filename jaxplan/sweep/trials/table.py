@@ -23,6 +23,12 @@ class Column(Generic[T]):
     leaves: dict[KeyPath, np.ndarray]
     """By their path through dicts, the leaves that have a row for each trial."""
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether every trial has the same value, bit for bit."""
+        rows = (x.reshape(len(x), -1).view(np.uint8) for x in self.leaves.values())
+        return len(self.values) == 1 and all((x == x[0]).all() for x in rows)
+
     def take(self, rows: np.ndarray) -> "Column[T]":
         """The column of these trials, with only the values that they have."""
         if len(self.values) == 1:
