@@ -150,6 +150,7 @@ def drawn(report, monkeypatch):
 def test_seeds_show_as_bars_and_bands_and_weights_do_not_show(report, drawn):
     losses = np.array([1.0, 2, 3, 4, 6, 8])
     outputs = {"loss": losses, "end": np.ones(6, np.int32), "model": {"w": np.full((6, 20), 77.25)}}
+    outputs["matrix"] = np.ones((6, 10, 10))
     with SweepFolder("out", True) as folder:
         number, ids = start_grid(folder, statuses={short_code("first"): ["end"]})
         folder.save_completed(ids, outputs, number)

@@ -120,6 +120,23 @@ def test_tables_leave_out_weights_and_name_statuses(tmp_path, form):
     assert (whole["fit"]["status"], whole["layers"]) == (1, [{"w": [[1, 1], [1, 1]]}])
 
 
+def test_a_bare_matrix_of_weights_shows_as_its_shape_and_a_trajectory_stays(tmp_path, form):
+    weights = np.arange(8 * 640, dtype=np.float32).reshape(8, 64, 10)
+    with SweepFolder(tmp_path, True) as folder:
+        number, ids = start(folder)
+        folder.save_completed(ids, {"loss": LOSSES, "w": weights, "ys": weights[..., :3]}, number)
+    results = jp.load(tmp_path)
+    table = results.table()
+    rows = list(csv.DictReader(io.StringIO(export.to_csv(results).decode())))
+    parquet = pd.read_parquet(io.BytesIO(export.to_parquet(results)))
+    header, [best] = best_table(results, 1)
+    cells = {*table["w"], *parquet["w"], *(row["w"] for row in rows), best[header.index("w")]}
+    assert cells == {"<64x10 array>"}
+    assert table["ys"].iloc[2] == json.loads(rows[2]["ys"]) == weights[2, :, :3].tolist()
+    assert json.loads(export.to_json(results))[2]["outputs"]["w"] == weights[2].tolist()
+    np.testing.assert_array_equal(results[2].output("w"), weights[2])
+
+
 class Model(eqx.Module):
     weight: np.ndarray
     size: int

@@ -28,6 +28,14 @@ from jaxplan.store.values.statics import description, difference, static_parts
 
 MAX_DEPTH = 100
 """How deeply a stored value may nest."""
+_WIDE = 10
+"""An array with two axes this long is taken for weights. A trajectory or a history has only one."""
+
+
+class ShapeText(str):
+    """What a table shows in place of a matrix of weights, such as `<64x64 array>`."""
+
+
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -63,6 +71,7 @@ class Codec:
         """The value in dicts, lists and scalars, with each large array as its file's path.
 
         Without `weights`, the value is a dict, and keeps only the arrays that are its own items.
+        Of those, a wide matrix becomes a `ShapeText`.
         """
         form = self._parse(blob)
         return self._outline(form if weights else _without_weights(form, keeps_arrays=True))
@@ -228,12 +237,21 @@ def _without_weights(form: list[Any], keeps_arrays: bool = False) -> list[Any]:
     start = 2 if form[0] == "namedtuple" else 1
     kept = form[:start]
     for key, item in form[start:]:
-        if not _has_array(item) or (keeps_arrays and item[0] == "array"):
+        if not _has_array(item):
             kept.append([key, item])
+        elif keeps_arrays and item[0] == "array":
+            kept.append([key, _shape_text(arrays.StoredArray(*item[1:])) or item])
         elif item[0] in ("dict", "OrderedDict", "namedtuple"):
             rest = _without_weights(item)
             kept += [[key, rest]] if type(rest[-1]) is list else []
     return kept
+
+
+def _shape_text(stored: arrays.StoredArray) -> ShapeText | None:
+    """None for an array that is narrow, or has a file whose path can stand for it."""
+    if stored.checksum is not None or sum(length >= _WIDE for length in stored.shape) < 2:
+        return None
+    return ShapeText(f"<{'x'.join(map(str, stored.shape))} array>")
 
 
 def _has_array(form: Any) -> bool:

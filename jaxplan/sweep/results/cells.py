@@ -13,6 +13,7 @@ from jaxplan.store.sweeps.asked import Asked
 from jaxplan.store.sweeps.blocks import OutcomeBlock, row_of
 from jaxplan.store.sweeps.ids import first_equal
 from jaxplan.store.sweeps.listing import Listing
+from jaxplan.store.values.codec import ShapeText
 
 Columns = dict[str, np.ndarray]
 _DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
@@ -149,7 +150,12 @@ def output_columns(listing: Listing) -> Columns:
 def _block_columns(block: OutcomeBlock) -> Columns:
     """The block's first trial, as a row, says which of its outputs belong in a table."""
     shown = dict(flatten(block.codec.outline(block.outcome(0, "").outputs, weights=False)))
-    stacked = _apart(item for item in _stacked_leaves(block.outputs) if item[0] in shown)
+    leaves = _stacked_leaves(block.outputs)
+    stacked = _apart(
+        (name, shown[name] if isinstance(shown[name], ShapeText) else tree)
+        for name, tree in leaves
+        if name in shown
+    )
     return {name: _unstacked(tree, len(block.ids)) for name, tree in stacked.items()}
 
 
@@ -172,6 +178,8 @@ def _stacked_leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _unstacked(tree: Any, count: int) -> np.ndarray:
+    if isinstance(tree, ShapeText):
+        return objects([tree] * count)
     if not isinstance(tree, np.ndarray):
         return objects([as_plain(row_of(tree, row)) for row in range(count)])
     if tree.ndim > 1:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxplan.core.errors import StoreError
+from jaxplan.store.values.codec import ShapeText
 from jaxplan.sweep.results.load import leaders, objective
 from jaxplan.sweep.results.report.columns import Columns, split_names
 from jaxplan.sweep.results.report.markup import Html, section, table, tag
@@ -93,7 +94,7 @@ def _listing(
 def _cell(value: Any) -> str:
     """Empty for an array that is too long to write out, such as a history or weights."""
     text = brief(value, _DIGITS)
-    is_placeholder = isinstance(value, list | dict | Path) and text.startswith("<")
+    is_placeholder = isinstance(value, list | dict | Path | ShapeText) and text.startswith("<")
     return "" if is_placeholder else text
 
 
