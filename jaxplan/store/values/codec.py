@@ -32,10 +32,6 @@ _WIDE = 10
 """An array with two axes this long is taken for weights. A trajectory or a history has only one."""
 
 
-class ShapeText(str):
-    """What a table shows in place of a matrix of weights, such as `<64x64 array>`."""
-
-
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -71,7 +67,7 @@ class Codec:
         """The value in dicts, lists and scalars, with each large array as its file's path.
 
         Without `weights`, the value is a dict, and keeps only the arrays that are its own items.
-        Of those, a wide matrix becomes a `ShapeText`.
+        Of those, a wide matrix becomes its shape, as in `<64x64 array>`.
         """
         form = self._parse(blob)
         return self._outline(form if weights else _without_weights(form, keeps_arrays=True))
@@ -247,11 +243,11 @@ def _without_weights(form: list[Any], keeps_arrays: bool = False) -> list[Any]:
     return kept
 
 
-def _shape_text(stored: arrays.StoredArray) -> ShapeText | None:
+def _shape_text(stored: arrays.StoredArray) -> str | None:
     """None for an array that is narrow, or has a file whose path can stand for it."""
     if stored.checksum is not None or sum(length >= _WIDE for length in stored.shape) < 2:
         return None
-    return ShapeText(f"<{'x'.join(map(str, stored.shape))} array>")
+    return f"<{'x'.join(map(str, stored.shape))} array>"
 
 
 def _has_array(form: Any) -> bool:

@@ -13,7 +13,6 @@ from jaxplan.store.sweeps.asked import Asked
 from jaxplan.store.sweeps.blocks import OutcomeBlock, row_of
 from jaxplan.store.sweeps.ids import first_equal
 from jaxplan.store.sweeps.listing import Listing
-from jaxplan.store.values.codec import ShapeText
 
 Columns = dict[str, np.ndarray]
 _DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
@@ -152,7 +151,7 @@ def _block_columns(block: OutcomeBlock) -> Columns:
     shown = dict(flatten(block.codec.outline(block.outcome(0, "").outputs, weights=False)))
     leaves = _stacked_leaves(block.outputs)
     stacked = _apart(
-        (name, shown[name] if isinstance(shown[name], ShapeText) else tree)
+        (name, shown[name] if isinstance(shown[name], str) else tree)
         for name, tree in leaves
         if name in shown
     )
@@ -178,7 +177,7 @@ def _stacked_leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _unstacked(tree: Any, count: int) -> np.ndarray:
-    if isinstance(tree, ShapeText):
+    if isinstance(tree, str):  # The shape of a matrix of weights.
         return objects([tree] * count)
     if not isinstance(tree, np.ndarray):
         return objects([as_plain(row_of(tree, row)) for row in range(count)])

@@ -1,14 +1,12 @@
 """The report's sections that list trials."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxplan.core.errors import StoreError
-from jaxplan.store.values.codec import ShapeText
 from jaxplan.sweep.results.load import leaders, objective
 from jaxplan.sweep.results.report.columns import Columns, split_names
 from jaxplan.sweep.results.report.markup import Html, section, table, tag
@@ -94,8 +92,8 @@ def _listing(
 def _cell(value: Any) -> str:
     """Empty for an array that is too long to write out, such as a history or weights."""
     text = brief(value, _DIGITS)
-    is_placeholder = isinstance(value, list | dict | Path | ShapeText) and text.startswith("<")
-    return "" if is_placeholder else text
+    is_many = isinstance(value, list | dict) or text.endswith(" array>")
+    return "" if is_many and text.startswith("<") else text
 
 
 def summary(columns: Columns, censor: Censor) -> str:
