@@ -30,8 +30,6 @@ MAX_DEPTH = 100
 """How deeply a stored value may nest."""
 _WIDE = 10
 """An array with two axes this long is taken for weights. A trajectory or a history has only one."""
-
-
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
