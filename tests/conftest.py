@@ -17,12 +17,38 @@ gc.set_threshold(100_000, 20, 100)  # Tracing makes many objects, and few of the
 
 UNOPTIMISED = (
     "control/plain",
+    "control/test_implicit",
+    "control/test_pull",
+    "control/test_tape",
     "gradcheck",
     "kernels",
     "lowering",
+    "reference",
     "shell/test_constructs",
 )
 """Tests that spend their time compiling, and do not depend on the last bits of XLA's code."""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_emitters():
+    """On JAX 0.10, the unoptimised tests skip XLA's fusion emitters, a quarter of their time.
+
+    In `XLA_FLAGS` that would hold for every test, and JAX has no public setting for it.
+    """
+    if jax.__version_info__[:2] != (0, 10):
+        yield
+        return
+    from jax._src import compiler  # noqa: TID251  No later JAX reaches this line.
+
+    def options(*args, original=compiler.get_compile_options, **kwargs):
+        if jax.config.read("jax_disable_most_optimizations"):
+            own = dict(kwargs.get("env_options_overrides") or {})
+            kwargs["env_options_overrides"] = {"xla_cpu_use_fusion_emitters": False} | own
+        return original(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "get_compile_options", options)
+        yield
 
 
 @pytest.fixture(autouse=True)
