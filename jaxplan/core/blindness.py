@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxplan.core.jaxprs import as_written, bind, read
+from jaxplan.core.jaxprs import CALLS, as_written, bind, callee, read
 
 _ORDERINGS = {"lt", "le", "gt", "ge"}
 _JOINS = {"and", "or", "xor", "not"}
@@ -24,9 +24,8 @@ _MOVES = {
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "stack"),
     *("unstack", "split", "copy", "stop_gradient", "convert_element_type"),
 }
-_CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _PASSES_ON = _JOINS | _REDUCTIONS | _MOVES
-_SEARCHED = _PASSES_ON | _CALLS
+_SEARCHED = _PASSES_ON.union(CALLS)
 
 
 def with_blindness(jaxpr: Jaxpr, args: Sequence[Any], flag: int) -> tuple[list[Any], Any]:
@@ -55,8 +54,8 @@ def _markable(jaxpr: Jaxpr, inputs: Collection[Var]) -> set[Var]:
         name, outs = eqn.primitive.name, _flags(eqn.outvars)
         if _orders_floats(eqn) or (name in _PASSES_ON and found & _flags(eqn.invars)):
             found |= outs
-        elif name in _CALLS and outs:
-            inner = _callee(eqn)[0]
+        elif name in CALLS and outs:
+            inner = callee(eqn)[0]
             given = [
                 new
                 for old, new in zip(eqn.invars, inner.invars, strict=True)
@@ -71,11 +70,6 @@ def _markable(jaxpr: Jaxpr, inputs: Collection[Var]) -> set[Var]:
 def _orders_floats(eqn: Any) -> bool:
     is_ordering = eqn.primitive.name in _ORDERINGS
     return is_ordering and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
-
-
-def _callee(eqn: JaxprEqn) -> tuple[Any, Sequence[Any]]:
-    inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-    return getattr(inner, "jaxpr", inner), getattr(inner, "consts", ())
 
 
 def _flags(atoms: Sequence[Any]) -> set[Var]:
@@ -102,7 +96,7 @@ def _evaluate(
             [i for i, v in enumerate(eqn.outvars) if v in on_path],
         )
         with as_written(eqn):
-            if places and eqn.primitive.name in _CALLS:
+            if places and eqn.primitive.name in CALLS:
                 outs, found = _call(eqn, operands, marks_of(eqn.invars), places)
             else:
                 outs = bind(eqn, operands)
@@ -115,7 +109,7 @@ def _evaluate(
 def _call(
     eqn: JaxprEqn, operands: Sequence[Any], given: Sequence[Any], wanted: Collection[int]
 ) -> Any:
-    jaxpr, consts = _callee(eqn)
+    jaxpr, consts = callee(eqn)
     given = [*[None] * len(consts), *given]
     if eqn.primitive.name == "jit":
         return _evaluate(jaxpr, [*consts, *operands], given, wanted)

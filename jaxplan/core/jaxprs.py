@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxplan.core.identity.libraries import is_library_file
+from jaxplan.core.values import weaken
 
+CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
+"""The primitives whose value is that of their `callee`."""
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
 """The parameter that holds each primitive's rule."""
 _OWN_FOLDER = Path(__file__).parents[1]
@@ -18,6 +21,31 @@ _OWN_FOLDER = Path(__file__).parents[1]
 def read(values: Mapping[Any, Any], atoms: Sequence[Any]) -> list[Any]:
     """The value of each of a jaxpr's variables and literals."""
     return [v.val if isinstance(v, Literal) else values[v] for v in atoms]
+
+
+def variables(atoms: Sequence[Any]) -> Iterator[Var]:
+    """Those that are not literals."""
+    return (v for v in atoms if isinstance(v, Var))
+
+
+def needed_for(jaxpr: Jaxpr, results: Sequence[Any]) -> set[Var]:
+    """The variables that some of a jaxpr's results, or its effects, depend on."""
+    needed = set(variables(results))
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+    return needed
+
+
+def weak_as(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
+    """The values, each weakly typed if the variable that it stands for is."""
+    return [weaken(x) if v.aval.weak_type else x for x, v in zip(values, atoms, strict=True)]
+
+
+def callee(eqn: JaxprEqn) -> tuple[Any, Sequence[Any]]:
+    """The jaxpr that one of `CALLS` runs, and its consts."""
+    inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    return getattr(inner, "jaxpr", inner), getattr(inner, "consts", ())
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from jaxplan.control.rewriting import equinox
 from jaxplan.control.rewriting.constructs import CONSTRUCTS, run_cond, run_scan, run_while
 from jaxplan.control.rewriting.obstacles import left_to_jax, obstacle
 from jaxplan.control.tracing.staging import Arrays, select
-from jaxplan.core.jaxprs import as_written, bind, has_users_rule, read, with_jaxprs
-from jaxplan.core.values import PyTree, Skeleton, split, weaken
+from jaxplan.core.jaxprs import as_written, bind, has_users_rule, read, weak_as, with_jaxprs
+from jaxplan.core.values import PyTree, Skeleton, split
 
 _CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_linear_solve")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
@@ -139,7 +139,7 @@ class Rewriter:
         else:
             run = run_while if kind == "while" else run_scan
             outs = run(eqn, arrays, inside.evaluate, self.loop, f"{kind} in {self.name}")
-        return [weaken(x) if v.aval.weak_type else x for x, v in zip(outs, eqn.outvars)]  # noqa: B905
+        return weak_as(outs[: len(eqn.outvars)], eqn.outvars)
 
     def _inside(self, eqn: core.JaxprEqn, operands: Arrays) -> Arrays:
         """The same equation, with the functions that it holds rewritten."""

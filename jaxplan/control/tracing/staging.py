@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from jaxplan.core.host import is_key
-from jaxplan.core.jaxprs import has_users_rule
+from jaxplan.core.jaxprs import has_users_rule, needed_for
 from jaxplan.core.values import is_inexact
 
 T = TypeVar("T")
@@ -225,10 +225,7 @@ class Staged:
     @memoised
     def read(self, outputs: Mask) -> Mask:
         """The inputs that `outputs` may depend on."""
-        needed = {v for v in select(self.jaxpr.outvars, outputs) if isinstance(v, core.Var)}
-        for eqn in reversed(self.jaxpr.eqns):
-            if eqn.effects or not needed.isdisjoint(eqn.outvars):
-                needed.update(v for v in eqn.invars if isinstance(v, core.Var))
+        needed = needed_for(self.jaxpr, select(self.jaxpr.outvars, outputs))
         return tuple(v in needed for v in self.jaxpr.invars)
 
     @memoised

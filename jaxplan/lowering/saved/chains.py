@@ -9,13 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from jaxplan.control.iteration import COUNT, Iteration
 from jaxplan.control.rewriting.obstacles import fixed_obstacle
 from jaxplan.control.tracing.staging import Arrays, Staged, type_of, zeros
-from jaxplan.core.jaxprs import as_written, bind, read
-from jaxplan.core.values import weaken
+from jaxplan.core.jaxprs import as_written, bind, read, variables, weak_as
 from jaxplan.lowering.saved.loop import saved_loop_p
 
 CHAIN_SECONDS = 0.6
@@ -34,8 +32,8 @@ def in_chains(
     jaxpr, is_long = closed.jaxpr, sum(seconds) > 2 * CHAIN_SECONDS
     if not (is_long and (chains := dict(_chains(jaxpr.eqns, seconds)))):
         return closed
-    last_uses = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
-    last_uses |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
+    last_uses = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in variables(eqn.invars)}
+    last_uses |= dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
 
     def function(*args: Any) -> Arrays:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
@@ -69,7 +67,7 @@ def _chains(eqns: Sequence[Any], seconds: Sequence[float]) -> Iterator[tuple[int
 def _saved(
     eqns: Sequence[Any], values: dict[Any, Any], gives: list[Any], save: Callable[..., Arrays]
 ) -> Arrays:
-    takes = list(dict.fromkeys(v for e in eqns for v in _variables(e.invars) if v in values))
+    takes = list(dict.fromkeys(v for e in eqns for v in variables(e.invars) if v in values))
 
     def step(*args: Any) -> Arrays:
         own = _evaluate(eqns, dict(zip(takes, args, strict=False)))
@@ -79,8 +77,7 @@ def _saved(
     staged = Staged(step, (*types, COUNT))
     iteration = Iteration("chained loops", staged, len(takes), len(gives), 1, stops=False)
     operands = [*map(jnp.asarray, read(values, takes)), *map(zeros, types[len(takes) :])]
-    pairs = zip(save(iteration, operands), gives, strict=False)
-    return [weaken(x) if v.aval.weak_type else x for x, v in pairs]
+    return weak_as(save(iteration, operands)[: len(gives)], gives)
 
 
 def _evaluate(eqns: Sequence[Any], values: dict[Any, Any]) -> dict[Any, Any]:
@@ -88,7 +85,3 @@ def _evaluate(eqns: Sequence[Any], values: dict[Any, Any]) -> dict[Any, Any]:
         with as_written(eqn):
             values.update(zip(eqn.outvars, bind(eqn, read(values, eqn.invars)), strict=True))
     return values
-
-
-def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
-    return (v for v in atoms if isinstance(v, core.Var))

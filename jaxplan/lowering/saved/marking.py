@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from jaxplan.control.iteration import Iteration
 from jaxplan.control.lanes import lane_count
@@ -20,8 +19,7 @@ from jaxplan.control.rewriting.constructs import run_scan, run_while
 from jaxplan.control.rewriting.obstacles import fixed_obstacle, scope_of
 from jaxplan.control.tracing.cost import size_in_bytes
 from jaxplan.control.tracing.staging import Arrays, Mask, equations, select
-from jaxplan.core.jaxprs import as_written, bind, read
-from jaxplan.core.values import weaken
+from jaxplan.core.jaxprs import CALLS, as_written, bind, callee, needed_for, read, weak_as
 from jaxplan.lowering.saved import pace
 from jaxplan.lowering.saved.chains import in_chains
 from jaxplan.lowering.saved.loop import SavedLoop, saved_loop_p
@@ -30,7 +28,6 @@ SHORT_SECONDS = 0.3
 """A loop that is sure to take about this long at most is not worth cutting."""
 _SMALL_HISTORY, _HUGE_HISTORY, _HISTORY_A_SECOND = 64 << 20, 1 << 30, 20 << 20
 """Bytes. Between the first two, a history is worth saving only if it grows this slowly."""
-_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 LOOPS_OF_A_LANE, LOOPS_OF_A_BATCH = ("jaxplan_loop", "scan"), ("while",)
 """JAX's own `while` runs all lanes until the last is done, so it is marked after `vmap`."""
 
@@ -57,7 +54,8 @@ class LoopMarker:
 
         def function(*args: Any) -> Arrays:
             used = (True,) * len(closed.jaxpr.outvars)
-            return self._evaluate(closed, args, used, kinds, args[len(args) - has_lane :], "")
+            lane = args[len(args) - has_lane :]
+            return self._evaluate(closed.jaxpr, closed.consts, args, used, kinds, lane, "")
 
         self._left = {}
         marked = jax.make_jaxpr(function)(*closed.in_avals)
@@ -70,20 +68,26 @@ class LoopMarker:
         return saved_loop_p.bind(*args, saved=saved)
 
     def _evaluate(
-        self, function: Any, args: Arrays, used: Mask, kinds: Sequence[str], lane: Arrays, name: str
+        self,
+        jaxpr: Any,
+        consts: Arrays,
+        args: Arrays,
+        used: Mask,
+        kinds: Sequence[str],
+        lane: Arrays,
+        name: str,
     ) -> Arrays:
-        jaxpr = getattr(function, "jaxpr", function)
-        values = dict(zip(jaxpr.constvars, getattr(function, "consts", ()), strict=True))
+        values = dict(zip(jaxpr.constvars, consts, strict=True))
         values |= zip(jaxpr.invars, args, strict=True)
-        live = _live(jaxpr, used)
+        live = needed_for(jaxpr, select(jaxpr.outvars, used))
         for eqn in jaxpr.eqns:
             operands, is_used = read(values, eqn.invars), tuple(v in live for v in eqn.outvars)
             with as_written(eqn):
                 if not _leads_to_loop(eqn, kinds):
                     outs = bind(eqn, operands)
-                elif eqn.primitive.name in _CALLS:
+                elif eqn.primitive.name in CALLS:
                     inner = eqn.params.get("name", name)
-                    outs = self._evaluate(_body(eqn), operands, is_used, kinds, lane, inner)
+                    outs = self._evaluate(*callee(eqn), operands, is_used, kinds, lane, inner)
                 else:
                     is_needed = any(is_used) or bool(eqn.effects)
                     outs = self._loop(eqn, operands, is_needed, lane, scope_of(eqn) or name)
@@ -119,8 +123,7 @@ class LoopMarker:
             outs = run(eqn, arrays, _call, save_on_xla, f"{kind} in {name}")
         except _LeftAlone:
             return bind(eqn, operands)
-        pairs = zip(outs, eqn.outvars, strict=True)
-        return [weaken(x) if v.aval.weak_type else x for x, v in pairs]
+        return weak_as(outs, eqn.outvars)
 
     def _unique(self, name: str) -> str:
         unique = next(x for x in _numbered(name) if x not in self._names)
@@ -139,10 +142,10 @@ def has_loop(jaxpr: Any, kinds: Sequence[str]) -> bool:
 
 def _leads_to_loop(eqn: Any, kinds: Sequence[str]) -> bool:
     kind = eqn.primitive.name
-    if kind not in (*kinds, *_CALLS) or _is_differentiated(eqn):
+    if kind not in (*kinds, *CALLS) or _is_differentiated(eqn):
         return False
-    if kind in _CALLS:
-        return has_loop(getattr(_body(eqn), "jaxpr", _body(eqn)), kinds)
+    if kind in CALLS:
+        return has_loop(callee(eqn)[0], kinds)
     return not eqn.params["call"].taped if kind == "jaxplan_loop" else not fixed_obstacle(eqn)
 
 
@@ -150,10 +153,6 @@ def _likeness(eqn: Any) -> tuple[Any, ...]:
     """What a loop's equation has in common with the one that binding it again makes."""
     body = eqn.params.get("call", eqn.params.get("jaxpr", eqn.params.get("body_jaxpr")))
     return eqn.primitive, id(body), repr(eqn.params.get("length"))
-
-
-def _body(eqn: Any) -> Any:
-    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
 def _call(closed: Any, args: Arrays) -> Arrays:
@@ -169,15 +168,6 @@ def _is_differentiated(eqn: Any) -> bool:
 def _has_no_bytes(eqn: Any) -> bool:
     """Whether it makes something that cannot pass through the host, such as a mutable array."""
     return eqn.primitive.name in ("new_ref", "empty_ref", "create_token")
-
-
-def _live(jaxpr: Any, used: Mask) -> set[Any]:
-    """The variables that the `used` results, or the effects, depend on."""
-    live = {v for v in select(jaxpr.outvars, used) if isinstance(v, core.Var)}
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.effects or not live.isdisjoint(eqn.outvars):
-            live.update(v for v in eqn.invars if isinstance(v, core.Var))
-    return live
 
 
 def _seconds(iteration: Iteration, lanes: int) -> float:
