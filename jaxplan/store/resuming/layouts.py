@@ -24,18 +24,26 @@ class LaidOut(NamedTuple):
     members: np.ndarray
 
 
+class _StoredJob(NamedTuple):
+    part: Store
+    layout: str
+    name: str
+    width: int
+    trials: list[str]
+
+
 class Layouts:
     """The jobs of unfinished runs. On XLA a lane's rounding depends on its batch, so a resumed
     sweep takes them as they were. `stage` tells the rungs of pruning apart."""
 
     def __init__(self, folder: SweepFolder) -> None:
         self._folder, self._own = folder, set[str]()
-        self._stored: dict[int, list[tuple[Store, str, str, int, list[str]]]] = {}
+        self._stored: dict[int, list[_StoredJob]] = {}
         self.elsewhere: Collection[str] = ()
         """Unfinished trials that are another shard's. A job that has one is not resumed."""
 
-    def _jobs(self, stage: int) -> list[tuple[Store, str, str, int, list[str]]]:
-        """The part, layout, name, width and trials of each job that was stored before this run."""
+    def _jobs(self, stage: int) -> list[_StoredJob]:
+        """Those that were stored before this run."""
         if stage not in self._stored:
             jobs = self._stored[stage] = []
             for part in (self._folder.store, *self._folder.others):
@@ -45,7 +53,7 @@ class Layouts:
                         part.query(select, (stage,)) if part.has_table("layouts") else ()
                     ):
                         for name, width, trials in part.codec.decode(blob):
-                            jobs.append((part, id, name, width, trials.split()))
+                            jobs.append(_StoredJob(part, id, name, width, trials.split()))
         return self._stored[stage]
 
     def resumed(self, ids: list[str], is_missing: np.ndarray, stage: int) -> list[LaidOut]:
@@ -95,18 +103,18 @@ class Layouts:
         stages = (
             store.query("SELECT DISTINCT stage FROM layouts") if store.has_table("layouts") else []
         )
-        jobs = (job for (stage,) in stages for job in self._jobs(stage) if job[0] is store)
-        self._drop({layout for _, layout, _, _, own in jobs if not trials.isdisjoint(own)})
+        jobs = (job for (stage,) in stages for job in self._jobs(stage) if job.part is store)
+        self._drop({job.layout for job in jobs if not trials.isdisjoint(job.trials)})
 
     def _drop(self, layouts: set[str]) -> None:
         if not layouts:
             return
         store = self._folder.store
-        names = {job[2] for jobs in self._stored.values() for job in jobs if job[1] in layouts}
+        names = {j.name for jobs in self._stored.values() for j in jobs if j.layout in layouts}
         with store.transaction() as connection:
             connection.executemany("DELETE FROM layouts WHERE id = ?", zip(layouts))
         self._stored = {
-            s: [j for j in jobs if j[1] not in layouts] for s, jobs in self._stored.items()
+            s: [j for j in jobs if j.layout not in layouts] for s, jobs in self._stored.items()
         }
         if names and (
             left := [run for run in runs_with_state(store) if run.partition(" ")[0] in names]

@@ -33,8 +33,7 @@ def relatives(folder: SweepFolder, lineages: Sequence[str]) -> dict[str, dict[st
     wanted, found = set(lineages), defaultdict[str, dict[str, dict[str, int]]](dict)
     for part in (folder.store, *folder.others):
         with suppress(StoreError):
-            rows = part.query("SELECT * FROM lineages") if part.has_table("lineages") else []
-            for lineage, trial, caps in rows:
+            for lineage, trial, caps in part.rows("lineages"):
                 if lineage in wanted:
                     found[lineage][trial] = part.codec.decode(caps)
     return found
