@@ -153,6 +153,12 @@ class SweepFolder:
         runs = [run for run in load_runs(self.parts) if number in (None, run.number)]
         return runs[-1].sweep() if runs else None
 
+    def latest_runs(self, count: int) -> list[Sweep]:
+        """The runs of the `count` latest numbers, newest first."""
+        runs = {run.number: run for run in load_runs(self.parts)}
+        numbers = range(max(runs, default=0), 0, -1)[:count]
+        return [runs[number].sweep() for number in numbers if number in runs]
+
     def save_outcomes(self, outcomes: Sequence[Outcome]) -> None:
         """Store rows, which are encoded with the codec of `store`."""
         save_rows(self.store, outcomes)

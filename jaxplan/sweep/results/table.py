@@ -78,8 +78,10 @@ def _outputs(listing: Listing) -> Columns:
     """The columns of the outputs, with each loop's status by its name."""
     columns = cells.output_columns(listing)
     by_code = statuses_by_code(listing.sweeps)
-    for status in dict.fromkeys(status for own in by_code.values() for status in own):
-        rows = np.array([status in by_code.get(code, ()) for code in _codes(listing)], bool)
+    statuses = dict.fromkeys(status for own in by_code.values() for status in own)
+    codes = _codes(listing) if statuses else ()
+    for status in statuses:
+        rows = np.array([status in by_code.get(code, ()) for code in codes], bool)
         for name in columns:
             if f"{status}.".startswith(f"{name}."):
                 path, column = status[len(name) :].split(".")[1:], as_objects(columns[name])

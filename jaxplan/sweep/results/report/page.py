@@ -35,7 +35,9 @@ def write_report(
         running: include the trials that are running, with their curves so far.
     """
     results = load(folder, all_runs, running)
-    trials, runs = results.table(), _read_runs(results.folder)
+    with SweepFolder(results.folder) as opened:
+        runs = opened.latest_runs(1 + tables.LISTED)
+    trials = results.table()
     censor = Censor(results, trials)
     columns = Columns(results, trials, censor)
     name = censor(settings(results)["name"])
@@ -101,14 +103,6 @@ def _plan(results: Results, censor: Censor) -> Html:
     picture = tag("div.panel picture", Html(censor.markup(run["picture"])))
     folded = tag("details", tag("summary", "As text"), text)
     return section("Plan", "Of the first trial.", picture, folded)
-
-
-def _read_runs(folder: Path) -> list[Sweep]:
-    """The latest runs, newest first."""
-    with SweepFolder(folder) as opened:
-        latest = opened.find_run()
-        earlier = range(latest.number - 1, 0, -1)[: tables.LISTED] if latest else range(0)
-        return [run for run in (latest, *map(opened.find_run, earlier)) if run]
 
 
 def _runs(columns: Columns, runs: list[Sweep]) -> Html:

@@ -146,11 +146,12 @@ def _over_seeds(curves: Sequence[Curve]) -> tuple[np.ndarray, ...]:
 
 
 def _stroke(columns: Columns, row: int, colours: ColourScale) -> tuple[Any, str]:
-    if columns.is_unranked[row] or columns.has_status("failed")[row]:
+    status = columns.results[row].status
+    if columns.is_unranked[row] or status == "failed":
         return style.RED, "-"
-    if columns.has_status("pruned")[row]:
+    if status == "pruned":
         return style.GREY, "-"
-    is_going = columns.has_status("running")[row] or columns.has_status("suspended")[row]
+    is_going = status in ("running", "suspended")
     return colours([row])[0], ":" if columns.is_older[row] else "--" if is_going else "-"
 
 
