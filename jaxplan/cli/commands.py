@@ -146,7 +146,7 @@ def run(
     if dry_run:
         return show_forecast(read.composed(), expected)
     show_summary(found, bar.done, is_failure)
-    raise typer.Exit(Exit.FAILED) if is_failure else _exit_for(+counts(found))
+    raise typer.Exit(Exit.FAILED) if is_failure else _exit_for(counts(found))
 
 
 @app.command()

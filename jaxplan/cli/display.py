@@ -11,13 +11,13 @@ from typing import Any, Self
 from jaxplan.sweep.api import Forecast
 from jaxplan.sweep.results.load import (
     Results,
-    TrialResult,
     counts,
     objective,
     unranked_count,
     with_problems,
 )
 from jaxplan.sweep.results.summary import best_table, label, varying
+from jaxplan.sweep.results.trial import TrialResult
 from jaxplan.sweep.run.recorder import SweepListener
 
 _TRIALS_SHOWN = 5

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxplan.core.errors import ConfigError
-from jaxplan.sweep.results.load import Results, columns, outline, unranked
+from jaxplan.sweep.results.load import Results, columns, unranked
+from jaxplan.sweep.results.trial import outline
 
 _ROWS_AT_ONCE = 1 << 16
 _FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff\u200b]*[-=+@－＝＋＠]")

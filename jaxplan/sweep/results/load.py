@@ -14,12 +14,9 @@ from jaxplan.core.errors import ConfigError, StoreError
 from jaxplan.store.sweeps import SweepFolder
 from jaxplan.store.sweeps.listing import STATUS_NAMES, Listing, list_trials
 from jaxplan.sweep.results.cells import Columns, param_codes
-from jaxplan.sweep.results.cells import flatten as flatten
 from jaxplan.sweep.results.ranking import Ranking, Scores, is_capped, order, outdated, scores
 from jaxplan.sweep.results.table import as_frame, statistics, table_columns, unranked_column
-from jaxplan.sweep.results.trial import TrialResult as TrialResult
-from jaxplan.sweep.results.trial import notes as notes
-from jaxplan.sweep.results.trial import outline as outline
+from jaxplan.sweep.results.trial import TrialResult
 
 if TYPE_CHECKING:
     import pandas as pd

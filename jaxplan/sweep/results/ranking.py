@@ -14,7 +14,7 @@ from jaxplan.store import Codec
 from jaxplan.store.sweeps import Outcome, Sweep
 from jaxplan.store.sweeps.blocks import OutcomeBlock, row_of
 from jaxplan.store.sweeps.listing import Listing
-from jaxplan.store.sweeps.outcomes import notes_of as notes_of
+from jaxplan.store.sweeps.outcomes import notes_of
 from jaxplan.sweep.results.cells import param_codes, points
 
 

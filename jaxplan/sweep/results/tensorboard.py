@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxplan.core.errors import ConfigError
 from jaxplan.store.files.failures import reporting
-from jaxplan.sweep.results.load import flatten
+from jaxplan.sweep.results.cells import flatten
 from jaxplan.sweep.results.summary import brief
 
 _MOST_ITEMS = 16

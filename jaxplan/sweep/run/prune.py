@@ -22,8 +22,9 @@ from jaxplan.graph.walk import all_nodes
 from jaxplan.lowering.region import saved_loops
 from jaxplan.store import checkpoints
 from jaxplan.store.sweeps import Outcome, SweepFolder
+from jaxplan.store.sweeps.outcomes import notes_of
 from jaxplan.sweep.config.read import Config
-from jaxplan.sweep.results.ranking import badness, notes_of, over_seeds, score
+from jaxplan.sweep.results.ranking import badness, over_seeds, score
 from jaxplan.sweep.run.jobs import Ended, Pause
 from jaxplan.sweep.run.recorder import Recorder
 from jaxplan.sweep.trials.groups import Built, Group, Work

@@ -48,7 +48,7 @@ class SweepListener:
 
 
 class Recorder:
-    """The `Link` of one round of trials. Threads may share it.
+    """The `DriverLink` of one round of trials. Threads may share it.
 
     What a listener raises cancels the job that it was called for. `tick` then raises it.
     """
